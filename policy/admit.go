@@ -1,0 +1,111 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// admission is one request on its way through the checks.
+type admission struct {
+	*Request
+	policy  *Policy
+	profile *profile
+	host    *Host
+	out     *Decision
+	verdict *Verdict
+
+	wishes wishes
+	floors floors
+	// process is the container's first process, or an exec.
+	process *specs.Process
+	// shared are the namespaces that the container would not have to itself.
+	shared []sharedNamespace
+	files  *fileView
+	binds  []bind
+	client *client
+	guards *guardSet
+}
+
+// Admit decides a request. It reports every violation, not just the first.
+func (p *Policy) Admit(r *Request) *Decision {
+	d := &Decision{policy: p, request: r}
+	a := &admission{Request: r, policy: p, profile: p.fallback, out: d, verdict: &d.Verdict}
+	d.Profile = a.profile.name
+	if a.checkShape(); !d.Admitted() {
+		return d
+	}
+	a.profile, d.Rule = p.profileFor(r)
+	d.profile, d.Profile = a.profile, a.profile.name
+	d.Ephemeral, d.Limits = a.profile.ephemeral, a.profile.limits
+	a.host, a.process = r.Host.complete(r), r.Spec.Process
+
+	// Find out what the request means, judge that, and only then tighten it:
+	// a floor that removes something must not hide that it was asked for.
+	a.readAnnotations()
+	a.addUpFloors()
+	a.resolveNamespaces()
+	a.resolveSources()
+	a.files = newFileView(r.Spec.Mounts, a.binds, a.host)
+	for _, check := range createChecks {
+		check(a)
+	}
+	a.chooseBackend()
+	if d.Admitted() {
+		d.Spec = a.tighten()
+	}
+	return d
+}
+
+// AdmitExec decides a further process for the admitted container. It returns
+// the process to run, which is nil unless it is admitted.
+func (d *Decision) AdmitExec(r *ExecRequest) (*specs.Process, Verdict) {
+	var verdict Verdict
+	a := d.followUp(&verdict)
+	a.Logs, a.process, a.host = r.Logs, r.Process, r.Host.complete(a.Request)
+	if a.checkProcessShape(r.Process); !verdict.Admitted() {
+		return nil, verdict
+	}
+	a.files = newRunningFileView(d.Spec.Mounts, a.host)
+	for _, check := range execChecks {
+		check(a)
+	}
+	if !verdict.Admitted() {
+		return nil, verdict
+	}
+	process := a.tightenExec()
+	return process, verdict
+}
+
+// AdmitUpdate decides new resources for the admitted container. It returns
+// those to apply, which are nil unless they are admitted.
+func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxResources, Verdict) {
+	var verdict Verdict
+	a := d.followUp(&verdict)
+	a.checkDeviceRules(resources.Devices)
+	updated := a.limitUpdate(resources)
+	if !verdict.Admitted() {
+		return nil, verdict
+	}
+	return updated, verdict
+}
+
+func (d *Decision) followUp(verdict *Verdict) *admission {
+	request := *d.request
+	return &admission{Request: &request, policy: d.policy, profile: d.profile, out: d, verdict: verdict, floors: floorsOf(d.Traits)}
+}
+
+// refuse records a violation, which the profile may waive.
+func (a *admission) refuse(check, format string, args ...any) {
+	v := Violationf(check, format, args...)
+	if waivable(check) && (a.profile.auditOnly || slices.Contains(a.profile.waive, check)) {
+		a.verdict.Waived = append(a.verdict.Waived, v)
+	} else {
+		a.verdict.Violations = append(a.verdict.Violations, v)
+	}
+}
+
+func (a *admission) changed(format string, args ...any) {
+	a.verdict.Changes = append(a.verdict.Changes, oneLine(shorten(fmt.Sprintf(format, args...))))
+}

@@ -1,0 +1,125 @@
+package policy
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/suggest"
+)
+
+// The annotations by which a workload chooses within its profile, or tightens it.
+const (
+	AnnotationBackend = ownPrefix + "backend"
+	AnnotationTraits  = ownPrefix + "traits"
+	AnnotationEgress  = ownPrefix + "egress"
+
+	ownPrefix = "io.bulkhead."
+)
+
+var ownAnnotations = []string{AnnotationBackend, AnnotationTraits, AnnotationEgress}
+
+// wishes are what a workload's annotations ask for.
+type wishes struct {
+	backend string
+	traits  []string
+	egress  EgressMode
+}
+
+func (a *admission) readAnnotations() {
+	for _, key := range slices.Sorted(maps.Keys(a.Spec.Annotations)) {
+		value := strings.ToLower(strings.TrimSpace(a.Spec.Annotations[key]))
+		switch key {
+		case AnnotationBackend:
+			a.readBackendWish(value)
+		case AnnotationTraits:
+			a.readTraitsWish(value)
+		case AnnotationEgress:
+			a.readEgressWish(value)
+		default:
+			if nearest, meant := meantForBulkhead(key); meant {
+				a.refuse("annotation.unknown", "%s is not a bulkhead annotation; did you mean %s?", key, nearest)
+			}
+		}
+	}
+}
+
+// meantForBulkhead also catches a slip in the prefix, which would otherwise
+// drop a trait in silence.
+func meantForBulkhead(key string) (nearest string, meant bool) {
+	folded := strings.ToLower(strings.TrimSpace(key))
+	inPrefix := strings.HasPrefix(folded, ownPrefix) || strings.HasPrefix(folded, "io.bulkhead/")
+	dot := strings.LastIndexAny(folded, "./")
+	if !inPrefix && (dot < 0 || !slices.Contains(ownAnnotations, ownPrefix+folded[dot+1:])) {
+		return "", false
+	}
+	nearest, _ = suggest.Nearest(folded, ownAnnotations)
+	return nearest, inPrefix || folded[:dot] == "bulkhead" || folded[:dot] == "bulkhead.io" || suggest.Slip(folded[:dot]+".", ownPrefix)
+}
+
+func (a *admission) readBackendWish(name string) {
+	switch _, known := a.policy.backends[name]; {
+	case !known:
+		a.refuse("annotation.value", "%s=%s names no backend; %s", AnnotationBackend, name, suggest.Fix(name, a.policy.backendNames()))
+	case !slices.Contains(a.profile.backends, name):
+		a.refuse("annotation.value", "%s=%s is not one of the backends of profile %s (%s); remove the annotation, or add %[2]s to that profile in the policy",
+			AnnotationBackend, name, a.profile.name, listed(a.profile.backends))
+	default:
+		a.wishes.backend = name
+	}
+}
+
+func (a *admission) readTraitsWish(list string) {
+	for name := range strings.SplitSeq(list, ",") {
+		if name = strings.TrimSpace(name); name == "" {
+			continue
+		}
+		if known := traitNames(); !slices.Contains(known, name) {
+			a.refuse("annotation.value", "%s has the unknown trait %s; %s", AnnotationTraits, name, suggest.Fix(name, known))
+			return
+		}
+		a.wishes.traits = append(a.wishes.traits, name)
+	}
+}
+
+func (a *admission) readEgressWish(name string) {
+	switch mode := EgressMode(slices.Index(egressNames, name)); {
+	case mode < 0:
+		a.refuse("annotation.value", "%s=%s names no mode; %s", AnnotationEgress, name, suggest.Fix(name, egressNames))
+	case mode < a.profile.egress:
+		a.refuse("annotation.value", "%s=%s is looser than the %s of profile %s; remove the annotation, or name a stricter mode",
+			AnnotationEgress, name, a.profile.egress, a.profile.name)
+	default:
+		a.wishes.egress = mode
+	}
+}
+
+// backendPrefixes start the annotations that are known to change a sandbox.
+var backendPrefixes = []string{
+	"dev.gvisor.", "io.katacontainers.", "org.systemd.property.", "run.oci.", "aws.firecracker.",
+	"io.kubernetes.cri-o.ContainerType", "io.kubernetes.cri-o.SandboxID", "io.containerd.runc.v2.group",
+}
+
+func (a *admission) checkBackendAnnotations() {
+	var found []string
+	for key := range a.Spec.Annotations {
+		if slices.ContainsFunc(backendPrefixes, func(p string) bool { return strings.HasPrefix(key, p) }) && !a.passesToBackend(key) {
+			found = append(found, key)
+		}
+	}
+	if slices.Sort(found); len(found) > 0 {
+		a.refuse("annotation.backend", "%s would configure the backend; remove it, or list it in annotations.allow of profile %s", listed(found), a.profile.name)
+	}
+}
+
+// passesToBackend is the allow-list of what a backend, and so a hook, gets to see.
+func (a *admission) passesToBackend(key string) bool {
+	switch {
+	case strings.HasPrefix(key, criPrefix):
+		// gVisor puts a container in another's sandbox on the word of these.
+		return a.PodID() != ""
+	case strings.HasPrefix(key, "io.kubernetes.cri-o."):
+		return false
+	}
+	return strings.HasPrefix(key, "nerdctl/") || strings.HasPrefix(key, ownPrefix) || matchAny(a.profile.annotations, key)
+}

@@ -1,0 +1,109 @@
+package policy
+
+import (
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// ordinaryCapabilities are the default of ctr, nerdctl, Docker and CRI.
+var ordinaryCapabilities = []string{
+	"CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL", "CAP_MKNOD",
+	"CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
+}
+
+var otherCapabilities = []string{
+	"CAP_AUDIT_CONTROL", "CAP_AUDIT_READ", "CAP_BLOCK_SUSPEND", "CAP_BPF", "CAP_CHECKPOINT_RESTORE",
+	"CAP_DAC_READ_SEARCH", "CAP_IPC_LOCK", "CAP_IPC_OWNER", "CAP_LEASE", "CAP_LINUX_IMMUTABLE", "CAP_MAC_ADMIN",
+	"CAP_MAC_OVERRIDE", "CAP_NET_ADMIN", "CAP_NET_BROADCAST", "CAP_PERFMON", "CAP_SYSLOG", "CAP_SYS_ADMIN",
+	"CAP_SYS_BOOT", "CAP_SYS_MODULE", "CAP_SYS_NICE", "CAP_SYS_PACCT", "CAP_SYS_PTRACE", "CAP_SYS_RAWIO",
+	"CAP_SYS_RESOURCE", "CAP_SYS_TIME", "CAP_SYS_TTY_CONFIG", "CAP_WAKE_ALARM",
+}
+
+func capabilitySets(c *specs.LinuxCapabilities) []*[]string {
+	return []*[]string{&c.Bounding, &c.Effective, &c.Permitted, &c.Inheritable, &c.Ambient}
+}
+
+// capabilitiesBeyond returns those in any set of c that are not in allowed.
+func capabilitiesBeyond(c *specs.LinuxCapabilities, allowed []string) []string {
+	var extra []string
+	for _, set := range capabilitySets(c) {
+		for _, name := range *set {
+			if !slices.Contains(allowed, name) {
+				extra = append(extra, name)
+			}
+		}
+	}
+	slices.Sort(extra)
+	return slices.Compact(extra)
+}
+
+func (a *admission) checkCapabilities() {
+	if a.process.Capabilities == nil {
+		a.refuse("capability.absent", "the spec has no process.capabilities, so it would keep them all; add the block, which may be empty")
+		return
+	}
+	if extra := capabilitiesBeyond(a.process.Capabilities, slices.Concat(ordinaryCapabilities, a.profile.capabilities)); len(extra) > 0 {
+		a.refuse("capability.dangerous", "the container asks for %s; drop --privileged and added capabilities, or list them in capabilities.allow of profile %s", listed(extra), a.profile.name)
+	}
+}
+
+func (a *admission) checkExecPrivilege() {
+	container := a.Spec.Process
+	if a.process.Capabilities != nil && container.Capabilities != nil {
+		if extra := capabilitiesBeyond(a.process.Capabilities, capabilitiesBeyond(container.Capabilities, nil)); len(extra) > 0 {
+			a.refuse("exec.privilege", "the exec asks for %s, which its container lacks; run it without --privileged", listed(extra))
+		}
+	}
+	for _, label := range []struct{ kind, exec, container string }{
+		{"AppArmor profile", a.process.ApparmorProfile, container.ApparmorProfile},
+		{"SELinux label", a.process.SelinuxLabel, container.SelinuxLabel},
+	} {
+		if label.exec != "" && label.container != "" && label.exec != label.container {
+			a.refuse("exec.privilege", "the exec asks for the %s %s and its container has %s; use the container's", label.kind, label.exec, label.container)
+		}
+	}
+}
+
+func (a *admission) checkSysctls() {
+	host := func(t specs.LinuxNamespaceType) bool {
+		return slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == t && ns.Host })
+	}
+	var found []string
+	for _, key := range slices.Sorted(maps.Keys(a.Spec.Linux.Sysctl)) {
+		name := strings.ReplaceAll(key, "/", ".")
+		var scope specs.LinuxNamespaceType
+		switch {
+		case strings.Contains(name, ".."):
+		case strings.HasPrefix(name, "net."):
+			scope = specs.NetworkNamespace
+		case matchAny([]string{"kernel.shm*", "kernel.msg*", "kernel.sem", "fs.mqueue.*"}, name):
+			scope = specs.IPCNamespace
+		case name == "kernel.domainname" || name == "kernel.hostname":
+			scope = specs.UTSNamespace
+		}
+		if scope == "" || host(scope) {
+			found = append(found, key)
+		}
+	}
+	if len(found) > 0 {
+		a.refuse("sysctl.host", "the sysctl %s would change the whole node; set it on the node instead", listed(found))
+	}
+}
+
+// checkCgroupPath matters because deleting a container kills all in its cgroup.
+func (a *admission) checkCgroupPath() {
+	p := a.Spec.Linux.CgroupsPath
+	if p != "" && (path.Clean("/"+p) == "/" || slices.Contains(strings.Split(p, "/"), "..")) {
+		a.refuse("cgroup.path", "the cgroup %s is not the container's own; name a cgroup below the root, with no ..", p)
+	}
+}
+
+func (a *admission) checkSeccompListener() {
+	if s := a.Spec.Linux.Seccomp; s != nil && s.ListenerPath != "" {
+		a.refuse("seccomp.listener", "the seccomp profile would have the runtime connect to %s on the node; remove its listenerPath", s.ListenerPath)
+	}
+}

@@ -1,0 +1,170 @@
+package policy
+
+import (
+	"cmp"
+	"io/fs"
+	"path"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// bind is a bind mount, or the root, with its source resolved.
+type bind struct {
+	Source
+	index    int
+	written  string
+	readOnly bool
+	// own is the container's folder in its client's state that the source lies in.
+	own     *Location
+	refused bool
+}
+
+func (b bind) describe() string { return describePath(b.written, b.Path) }
+
+func describePath(written, resolved string) string {
+	if path.Clean(written) == resolved {
+		return "at " + resolved
+	}
+	return written + " resolves to " + resolved
+}
+
+func (a *admission) resolveSources() {
+	a.client = a.identifyClient()
+	a.resolveSource(RootFS, specs.Mount{Source: a.Spec.Root.Path})
+	for i, m := range a.Spec.Mounts {
+		if IsBind(m) {
+			a.resolveSource(i, m)
+		}
+	}
+}
+
+func (a *admission) resolveSource(index int, m specs.Mount) {
+	source, err := a.host.Source(index)
+	if err != nil {
+		a.refuse("path.unresolved", "the source %s cannot be opened (%v); create it, or correct the path", m.Source, err)
+		return
+	}
+	b := bind{Source: source, index: index, written: m.Source, readOnly: readOnly(m)}
+	if folder := a.client.ownFolder(source.Path); folder != "" && index != RootFS {
+		b.own = new(a.host.Locate(folder))
+	}
+	a.binds = append(a.binds, b)
+}
+
+// inOwnFolder reports whether l really is one of the container's files, and
+// not something else that is bound there.
+func (b bind) inOwnFolder(l Location) bool {
+	return b.own != nil && (l.in(*b.own) || within(l.Origin, b.own.Path) && !slices.Contains(kernelFilesystems, l.FSType))
+}
+
+// clientOwns reports whether the client made b for this container. A disk that
+// it mounted counts; a volume that is a bind of some folder of the node does not.
+func (a *admission) clientOwns(b bind) bool {
+	return b.inOwnFolder(b.Location) || b.own != nil && b.Device != b.own.Device && withinAny(b.Origin, a.client.roots)
+}
+
+// readOnlyHabits are harmless to read, and commonly mounted.
+var readOnlyHabits = []string{
+	"/etc/localtime", "/etc/timezone", "/usr/share/zoneinfo",
+	"/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/os-release",
+	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/ca-certificates", "/etc/pki/ca-trust",
+	"/etc/pki/tls/certs", "/etc/pki/tls/cert.pem", "/usr/share/ca-certificates", "/usr/local/share/ca-certificates",
+	"/usr/share/fonts",
+}
+
+// isInit reports whether b is the program that --init adds.
+func (b bind) isInit() bool {
+	return b.readOnly && b.Type.IsRegular() && b.Origin == b.Path &&
+		slices.Contains([]string{"docker-init", "tini", "tini-static", "catatonit", "dumb-init"}, path.Base(b.Path))
+}
+
+func (a *admission) isHabit(b bind) bool {
+	switch {
+	case b.index == RootFS:
+		return false
+	case slices.Contains([]string{"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}, b.Path):
+		return b.Type&^fs.ModeDevice&^fs.ModeCharDevice == 0
+	case b.isInit() || a.isGPUFile(b):
+		return true
+	}
+	return b.readOnly && b.own == nil && len(b.Submounts) == 0 &&
+		slices.ContainsFunc(readOnlyHabits, func(habit string) bool { return within(b.Path, a.host.Locate(habit).Path) })
+}
+
+// isOwnRoot reports whether the root is the one that containerd or Docker prepared.
+func (a *admission) isOwnRoot(b bind) bool {
+	if b.written == "rootfs" {
+		return a.Bundle == "" || b.Path == path.Join(a.Bundle, "rootfs") || b.Path == path.Join(a.host.Locate(a.Bundle).Path, "rootfs")
+	}
+	return a.dockerRoot() == path.Dir(path.Dir(path.Dir(b.Path)))
+}
+
+func (a *admission) checkProtectedSources() {
+	for i, b := range a.binds {
+		if b.index == RootFS && a.isOwnRoot(b) || a.isHabit(b) {
+			continue
+		}
+		breach := a.sourceBreach(b)
+		if breach == "" {
+			continue
+		}
+		a.binds[i].refused = true
+		switch {
+		case b.index == RootFS:
+			a.refuse("rootfs.protected", "the root %s%s; use an image, or a folder made for it", b.describe(), breach)
+		case !b.readOnly && withinAny(path.Clean(b.written), readOnlyHabits):
+			a.refuse("mount.protected", "%s%s; mount it read-only", b.subject(), breach)
+		default:
+			a.refuse("mount.protected", "%s%s; mount a narrower path", b.subject(), breach)
+		}
+	}
+}
+
+// subject starts a sentence about the source.
+func (b bind) subject() string {
+	if path.Clean(b.written) == b.Path {
+		return "the source is " + b.Path
+	}
+	return b.describe()
+}
+
+func (a *admission) sourceBreach(b bind) string {
+	if !b.inOwnFolder(b.Location) {
+		if breach := a.protectedPaths().breach(b.Location, b.own); breach != "" {
+			return breach
+		}
+	}
+	if b.Type&fs.ModeDevice != 0 {
+		return ", a device"
+	}
+	for _, sub := range b.Submounts {
+		if b.inOwnFolder(sub) {
+			continue
+		}
+		if breach := a.protectedPaths().breach(sub, b.own); breach != "" {
+			return ", which holds the mount " + sub.Path + breach
+		}
+	}
+	return ""
+}
+
+func (a *admission) allowListed(b bind) bool {
+	return slices.ContainsFunc(a.profile.mounts, func(dir string) bool {
+		allowed := a.host.Locate(dir)
+		return within(b.Path, allowed.Path) || b.in(allowed)
+	})
+}
+
+func (a *admission) checkAllowedSources() {
+	if a.profile.mounts == nil {
+		return
+	}
+	for _, b := range a.binds {
+		if b.refused || b.index == RootFS && a.isOwnRoot(b) || a.clientOwns(b) || a.isHabit(b) || a.allowListed(b) {
+			continue
+		}
+		a.refuse("mount.allow", "%s, outside mounts.allow of profile %s (%s); move the files there, or add the folder to that list",
+			b.subject(), a.profile.name, cmp.Or(listed(a.profile.mounts), "empty"))
+	}
+}

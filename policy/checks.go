@@ -1,0 +1,106 @@
+package policy
+
+import "slices"
+
+// createChecks is all that is checked before a container is created, once its
+// annotations, namespaces and mount sources have been resolved.
+var createChecks = []func(*admission){
+	(*admission).checkBackendAnnotations,
+	(*admission).checkPod,
+	(*admission).checkCapabilities,
+	(*admission).checkDevices,
+	(*admission).checkHostNamespaces,
+	(*admission).checkJoinedNamespaces,
+	(*admission).checkSysctls,
+	(*admission).checkCgroupPath,
+	(*admission).checkSeccompListener,
+	(*admission).checkMountTypes,
+	(*admission).checkKernelMounts,
+	(*admission).checkPropagation,
+	(*admission).checkProtectedSources,
+	(*admission).checkAllowedSources,
+	(*admission).checkProc,
+	(*admission).checkDev,
+	(*admission).checkDestinations,
+	(*admission).checkCwd,
+	(*admission).checkProgram,
+	(*admission).checkHooks,
+	(*admission).checkLogs,
+	(*admission).checkFloorNamespaces,
+	(*admission).checkFloorMounts,
+}
+
+// execChecks is all that is checked before a further process starts.
+var execChecks = []func(*admission){
+	(*admission).checkExecPrivilege,
+	(*admission).checkCwd,
+	(*admission).checkProgram,
+	(*admission).checkLogs,
+}
+
+// Check describes one reason for which bulkhead refuses.
+type Check struct {
+	// ID never changes. Refusals carry it, and a profile's waive lists it.
+	ID string `json:"id"`
+	// Waivable is whether waive and audit mode apply.
+	Waivable bool   `json:"waivable"`
+	Refuses  string `json:"refuses"`
+}
+
+// Checks returns every check.
+func Checks() []Check { return slices.Clone(catalogue) }
+
+var catalogue = []Check{
+	{"capability.dangerous", true, "a capability, in any set, beyond the clients' default 14 and `capabilities.allow`"},
+	{"capability.absent", true, "a spec with no capabilities block, for which runc keeps every capability"},
+	{"device.host", true, "a device of the node, or a network interface moved in from it"},
+	{"device.rule", true, "a device cgroup rule that opens more than the standard devices, on update too"},
+	{"namespace.host-network", true, "the node's network namespace"},
+	{"namespace.host-pid", true, "the node's PID namespace"},
+	{"namespace.host-ipc", true, "the node's IPC namespace"},
+	{"namespace.host-uts", true, "the node's UTS namespace"},
+	{"namespace.host-mount", true, "the node's mount namespace"},
+	{"namespace.join", true, "a namespace of a process that bulkhead did not start, or of a sandbox under other terms"},
+	{"sysctl.host", true, "a sysctl that reaches beyond the container's own namespaces"},
+	{"cgroup.path", true, "a cgroup path that is the root or climbs out of its parent"},
+	{"seccomp.listener", true, "a seccomp listener, which is a socket of the node"},
+	{"mount.type", true, "a filesystem other than bind, tmpfs, proc, sysfs, devpts, mqueue and cgroup"},
+	{"mount.sys-writable", true, "a writable `/sys`, or sysfs in another place"},
+	{"mount.cgroup-writable", true, "a writable cgroup filesystem"},
+	{"mount.propagation", true, "shared propagation, on a mount or the root"},
+	{"mount.protected", true, "a source that is, lies under or contains a protected path"},
+	{"mount.allow", true, "a source outside the profile's `mounts.allow`"},
+	{"rootfs.protected", true, "a `root.path` that is, lies under or contains a protected path"},
+	{"mount.proc", true, "a `/proc` that is a symlink or lies in a volume, a second procfs, or a mount inside it"},
+	{"mount.dev", true, "a `/dev` that is a symlink or not a private tmpfs, or a mount over `/dev/null`, `/dev/console` or `/dev/pts`"},
+	{"mount.destination", true, "a destination that is `/`, or that a symlink in a volume leads out of that volume"},
+	{"process.cwd", true, "a working directory that reaches a process's links in `/proc`, on exec too"},
+	{"process.program", true, "a program or `#!` interpreter that reaches them, on exec too"},
+	{"hook.program", true, "a hook that is neither a client's own nor in `hooks.allow`"},
+	{"hook.environment", true, "`LD_PRELOAD` or `LD_AUDIT` where a hook would get it"},
+	{"log.uri", true, "a logger that is neither nerdctl's nor in `loggers.allow`, or a log file in a protected path"},
+	{"annotation.backend", true, "an annotation that would configure a backend, unless `annotations.allow` lists it"},
+	{"exec.privilege", true, "an exec with capabilities that its container lacks, or another AppArmor or SELinux label"},
+	{"limits.ceiling", true, "an update that raises a limit above the profile's"},
+	{"runc.version", true, "a runc older than 1.2.8, 1.3.3 or 1.4.0"},
+	{"harden.seccomp", true, "nothing: waiving it keeps the default seccomp profile from being added on runc"},
+	{"harden.paths", true, "nothing: waiving it keeps masked and read-only paths from being added on runc"},
+	{"annotation.unknown", false, "an `io.bulkhead.*` key that does not exist"},
+	{"annotation.value", false, "an unknown value, a backend outside the profile, or an egress mode looser than the profile's"},
+	{"floor.namespace", false, "a shared namespace that a trait or the egress mode rules out"},
+	{"floor.mounts", false, "a host mount that `tool-authority` rules out"},
+	{"pod.mismatch", false, "a container that needs another profile, another backend or a higher floor than its pod has"},
+	{"pod.missing", false, "a container whose pod is not running under this shim"},
+	{"backend.none", false, "a workload that no backend of the profile can run, with each backend's reason"},
+	{"path.unresolved", false, "a source or namespace that cannot be opened, or a path with more than 40 symlinks"},
+	{"spec.invalid", false, "a spec that cannot be read, or lacks a process, a root or a `linux` block"},
+	{"spec.limit", false, "a spec over 8 MiB, 2,048 mounts or 1,024 annotations, or with a path over 4,096 bytes"},
+	{"runtime.options", false, "a runtime option that bulkhead does not honour, such as `BinaryName` or `NoPivotRoot`"},
+	{"checkpoint", false, "a checkpoint, or a restore from one"},
+	{"policy.invalid", false, "every new sandbox, while the policy is missing, invalid or open to writing by others"},
+	{"audit.unwritable", false, "whatever cannot be recorded in the audit log"},
+}
+
+func waivable(id string) bool {
+	return slices.ContainsFunc(catalogue, func(c Check) bool { return c.ID == id && c.Waivable })
+}

@@ -1,0 +1,114 @@
+package policy
+
+import (
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"golang.org/x/mod/semver"
+)
+
+// chooseBackend takes the first backend that meets every floor, works on the
+// node and can serve the spec.
+func (a *admission) chooseBackend() {
+	named := a.wishes.backend
+	if a.Pod != nil {
+		named = a.Pod.Backend.Name
+	}
+	candidates := a.profile.backends
+	if named != "" {
+		candidates = []string{named}
+	}
+	first := a.policy.backends[candidates[0]]
+	for _, name := range candidates {
+		b := a.policy.backends[name]
+		reason := a.unfit(b)
+		if reason == "" && b.Isolation < first.Isolation {
+			reason = fmt.Sprintf("it is weaker than %s, so it is used only when %s=%s names it", first.Name, AnnotationBackend, name)
+		}
+		var status BackendStatus
+		if reason == "" {
+			status = a.host.Backend(b)
+			reason = a.unable(status)
+		}
+		if reason != "" {
+			a.out.PassedOver = append(a.out.PassedOver, PassedOver{name, oneLine(shorten(reason))})
+			continue
+		}
+		a.out.Backend = b
+		// A pod's sandbox starts before the container that has the GPU is known.
+		a.out.GPU = a.profile.gpu && (a.wantsGPU() || a.host.GPU && a.PodID() != "")
+		a.checkNamespaceUsers()
+		if name == Runc {
+			a.checkRuncVersion(status.Version)
+		}
+		return
+	}
+	reasons := mapped(a.out.PassedOver, func(p PassedOver) string { return "(" + p.Backend + ": " + p.Reason + ")" })
+	a.verdict.Violations = append(a.verdict.Violations, Violation{"backend.none",
+		oneLine("no backend of profile " + a.profile.name + " can run this " + strings.Join(reasons, " "))})
+}
+
+// unfit says why the backend could not run the container on any node.
+func (a *admission) unfit(b Backend) string {
+	if trait := a.traitWith(func(f floors) bool { return f.isolation > b.Isolation }); trait != "" {
+		return fmt.Sprintf("trait %s needs %s isolation; use a profile that has such a backend", trait, a.floors.isolation)
+	}
+	if a.profile.limits.Disk > 0 && b.Name != Firecracker && (b.Name != GVisor || !a.profile.ephemeral) {
+		return "it cannot enforce limits.disk; use gvisor with an ephemeral rootfs, or remove the limit"
+	}
+	if b.Name == Runc || b.Shim != "" {
+		return ""
+	}
+	if b.Name != GVisor && a.wantsGPU() {
+		return "it has no GPU; use gvisor"
+	}
+	for _, ns := range a.shared {
+		if !ns.Host {
+			return fmt.Sprintf("it cannot share the %s namespace of %s; put both in one pod, or use a profile with runc", ns.Type, ns.owner())
+		}
+	}
+	const hostSockets = "dev.gvisor.flag.host-uds"
+	if b.Name == GVisor && a.passesToBackend(hostSockets) && a.Spec.Annotations[hostSockets] != "" {
+		return ""
+	}
+	for _, bind := range a.binds {
+		// A protected socket is refused already, with a better fix.
+		if bind.Type == fs.ModeSocket && !bind.refused && !a.isGPUFile(bind) {
+			return "it cannot pass in the socket " + bind.Path + "; connect over TCP, or use a profile with runc"
+		}
+	}
+	return ""
+}
+
+// unable says why the backend cannot run the container on this node.
+func (a *admission) unable(status BackendStatus) string {
+	if status.Problem != "" {
+		return status.Problem
+	}
+	if egress := a.out.Egress; egress != EgressOpen && !slices.Contains(status.Egress, egress) {
+		modes := mapped(append([]EgressMode{EgressOpen}, status.Egress...), EgressMode.String)
+		return fmt.Sprintf("it cannot enforce egress %s; it has the modes %s", egress, listed(modes))
+	}
+	for _, event := range a.profile.monitor {
+		if !slices.Contains(status.Events, event) {
+			return "it cannot report " + event + " events; remove them from monitor.events"
+		}
+	}
+	return ""
+}
+
+// checkRuncVersion wants the fixes for CVE-2025-31133, CVE-2025-52565 and CVE-2025-52881.
+func (a *admission) checkRuncVersion(version string) {
+	if version == "" && (a.Host == nil || a.Host.Backend == nil) {
+		return
+	}
+	// Debian writes 1.3.0~rc1+ds1 for what upstream calls 1.3.0-rc.1.
+	v, _, _ := strings.Cut("v"+strings.Replace(version, "~", "-", 1), "+")
+	atLeast := func(floor string) bool { return semver.Compare(v, floor) >= 0 }
+	if atLeast("v1.4.0") || atLeast("v1.3.3") && semver.MajorMinor(v) == "v1.3" || atLeast("v1.2.8") && semver.MajorMinor(v) == "v1.2" {
+		return
+	}
+	a.refuse("runc.version", "runc '%s' is not known to have the fixes of 1.2.8, 1.3.3 and 1.4.0 for three escapes; upgrade it, or waive runc.version if your distribution has backported them", version)
+}

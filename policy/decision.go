@@ -1,0 +1,175 @@
+package policy
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// Violation is one reason to refuse.
+type Violation struct {
+	// Check is the ID of one of [Checks].
+	Check string `json:"check"`
+	// Message names the offending value and the fix. It is one line, with no
+	// double quote or control character.
+	Message string `json:"message"`
+}
+
+// Violationf makes a Violation whose message is safe to show, whatever a
+// workload's author put in its arguments.
+func Violationf(check, format string, args ...any) Violation {
+	for i, arg := range args {
+		if s, ok := arg.(string); ok {
+			args[i] = shorten(s)
+		}
+	}
+	return Violation{check, oneLine(fmt.Sprintf(format, args...))}
+}
+
+// Verdict is the part of a decision that says yes or no.
+type Verdict struct {
+	// Violations refuse the request.
+	Violations []Violation
+	// Waived would have refused it, but for the profile's waive or audit mode.
+	Waived []Violation
+	// Changes describe how what runs differs from what was asked for.
+	Changes []string
+}
+
+// Admitted reports whether the request may go ahead.
+func (v *Verdict) Admitted() bool { return len(v.Violations) == 0 }
+
+// Refusal returns the one line that tells a client of the violations.
+func (v *Verdict) Refusal() string {
+	const maxShown = 16
+	var line strings.Builder
+	line.WriteString("bulkhead: refused")
+	for i, violation := range v.Violations {
+		if i > 0 {
+			line.WriteString(" |")
+		}
+		if i == maxShown {
+			fmt.Fprintf(&line, " and %d more, which are in the audit log", len(v.Violations)-i)
+			break
+		}
+		fmt.Fprintf(&line, " [%s]: %s", violation.Check, violation.Message)
+	}
+	return line.String()
+}
+
+// Floor is the least that a trait demands.
+type Floor struct {
+	Trait    string `json:"trait"`
+	Requires string `json:"requires"`
+}
+
+// PassedOver is a backend of the profile that was not chosen, and why.
+type PassedOver struct {
+	Backend string `json:"backend"`
+	Reason  string `json:"reason"`
+}
+
+// Decision is the answer to a [Request].
+type Decision struct {
+	Verdict
+
+	Profile string
+	// Rule names the rule that chose the profile. It is empty for the default profile.
+	Rule   string
+	Traits []string
+	Floors []Floor
+	// Backend has no name if none could be chosen.
+	Backend    Backend
+	PassedOver []PassedOver
+
+	// Spec is what the backend must run. It shares unchanged parts with the
+	// request's, and is nil unless the request is admitted.
+	Spec *specs.Spec
+	// DefaultSeccomp asks the caller to give Spec a default seccomp profile,
+	// which depends on the node's kernel.
+	DefaultSeccomp bool
+	Egress         EgressMode
+	// HostNetwork is whether the spec has the node's network namespace.
+	HostNetwork bool
+	Ephemeral   bool
+	// GPU is whether the sandbox must be able to reach the node's GPUs.
+	GPU    bool
+	Limits Limits
+
+	policy  *Policy
+	profile *profile
+	request *Request
+}
+
+// Fingerprint is equal for containers that run under the same terms, and may
+// therefore share a namespace.
+func (d *Decision) Fingerprint() string {
+	var terms profile
+	if d.profile != nil {
+		terms = *d.profile
+		terms.line = 0
+	}
+	hash := sha256.New()
+	// Only what is set counts, so that a release that adds a setting still
+	// agrees with the containers that an earlier one started.
+	for _, term := range []struct{ name, value string }{
+		{"profile", terms.name},
+		{"backend", d.Backend.Name},
+		{"traits", strings.Join(d.Traits, ",")},
+		{"egress", d.Egress.String()},
+		{"allow", strings.Join(mapped(terms.allow, destination.String), ",")},
+		{"waive", strings.Join(terms.waive, ",")},
+		{"capabilities", strings.Join(terms.capabilities, ",")},
+		{"audit", strings.TrimPrefix(fmt.Sprint(terms.auditOnly), "false")},
+	} {
+		if term.value != "" {
+			fmt.Fprintf(hash, "%s=%s\n", term.name, term.value)
+		}
+	}
+	return hex.EncodeToString(hash.Sum(nil)[:8])
+}
+
+func mapped[T any](values []T, f func(T) string) []string {
+	texts := make([]string, len(values))
+	for i, v := range values {
+		texts[i] = f(v)
+	}
+	return texts
+}
+
+// shorten keeps a hostile value from burying the fix that follows it.
+func shorten(s string) string {
+	const keep = 600
+	if len(s) <= keep {
+		return s
+	}
+	return s[:keep/2] + "..." + s[len(s)-keep/2:]
+}
+
+// oneLine makes text safe for a terminal, a log line and nerdctl, which
+// escapes double quotes.
+func oneLine(s string) string {
+	return strings.Map(func(r rune) rune {
+		switch {
+		case r == '"':
+			return '\''
+		case r == utf8.RuneError || !unicode.IsPrint(r):
+			return '?'
+		}
+		return r
+	}, s)
+}
+
+// listed joins the first few of many values.
+func listed(values []string) string {
+	const maxListed = 6
+	if more := len(values) - maxListed; more > 0 {
+		return fmt.Sprintf("%s and %d more", strings.Join(values[:maxListed], ", "), more)
+	}
+	return strings.Join(values, ", ")
+}

@@ -1,0 +1,137 @@
+package policy
+
+import (
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/suggest"
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/tomltree"
+)
+
+type node = tomltree.Node
+
+// decoder reads typed values from a TOML tree. It carries on after a problem,
+// so that one run reports them all. A nil node is an absent key.
+type decoder struct {
+	policy   *Policy
+	problems []Problem
+}
+
+func (d *decoder) fail(n *node, format string, args ...any) {
+	const maxProblems = 100
+	if len(d.problems) < maxProblems {
+		d.problems = append(d.problems, Problem{n.Line, oneLine(fmt.Sprintf(format, args...))})
+	}
+}
+
+func (d *decoder) isTable(n *node) bool {
+	if n.Kind != tomltree.Table {
+		d.fail(n, "%s is a table; write %[1]s.KEY = VALUE", n.Key)
+	}
+	return n.Kind == tomltree.Table
+}
+
+// named yields a table's fields by their lower-case names.
+func (d *decoder) named(table *node) iter.Seq2[string, *node] {
+	return func(yield func(string, *node) bool) {
+		if table == nil || !d.isTable(table) {
+			return
+		}
+		lines := make(map[string]int, len(table.Children))
+		for _, n := range table.Children {
+			name := strings.ToLower(strings.TrimSpace(n.Key))
+			if line, seen := lines[name]; seen {
+				d.fail(n, "%s is already set on line %d; keep one of them", n.Key, line)
+				continue
+			}
+			lines[name] = n.Line
+			if !yield(name, n) {
+				return
+			}
+		}
+	}
+}
+
+// fields returns a table's fields, which must be among known.
+func (d *decoder) fields(table *node, known ...string) map[string]*node {
+	if table == nil {
+		return nil
+	}
+	found := make(map[string]*node, len(table.Children))
+	for name, n := range d.named(table) {
+		if slices.Contains(known, name) {
+			found[name] = n
+		} else if table.Key != "" && (name == "version" || name == "default_profile" || name == "audit") {
+			d.fail(n, "%s is inside the table %s; move it above the first [header]", n.Key, table.Key)
+		} else {
+			d.fail(n, "unknown key %s; %s", n.Key, suggest.Fix(name, known))
+		}
+	}
+	return found
+}
+
+func (d *decoder) text(n *node) string {
+	if n.Kind == tomltree.Table || n.Kind == tomltree.List {
+		d.fail(n, "%s takes a single value here, not a list or a table", n.Key)
+	}
+	return strings.TrimSpace(n.Text)
+}
+
+// choice returns the index of n's value in options. The first is the default.
+func (d *decoder) choice(n *node, options ...string) int {
+	if n == nil {
+		return 0
+	}
+	word := strings.ToLower(d.text(n))
+	i := slices.Index(options, word)
+	if i < 0 {
+		d.fail(n, "unknown value %s for %s; %s", n.Text, n.Key, suggest.Fix(word, options))
+		return 0
+	}
+	return i
+}
+
+// words returns the distinct values of a list, which must be among known.
+func (d *decoder) words(n *node, known []string) []string {
+	var words []string
+	for _, item := range items(n) {
+		before := len(d.problems)
+		if w := known[d.choice(item, known...)]; len(d.problems) == before && !slices.Contains(words, w) {
+			words = append(words, w)
+		}
+	}
+	return words
+}
+
+func (d *decoder) path(n *node) string { return parseOne(d, n, parsePath) }
+
+// items returns a list's items. A single value counts as a list of one.
+func items(n *node) []*node {
+	switch {
+	case n == nil:
+		return nil
+	case n.Kind == tomltree.List:
+		return n.Children
+	}
+	return []*node{n}
+}
+
+func parseOne[T any](d *decoder, n *node, parse func(string) (T, error)) (value T) {
+	if n == nil {
+		return value
+	}
+	value, err := parse(d.text(n))
+	if err != nil {
+		d.fail(n, "%s: %s %v", n.Key, n.Text, err)
+	}
+	return value
+}
+
+func parseEach[T any](d *decoder, n *node, parse func(string) (T, error)) (values []T) {
+	for _, item := range items(n) {
+		values = append(values, parseOne(d, item, parse))
+	}
+	return values
+}

@@ -1,0 +1,191 @@
+package policy
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+
+	securejoin "github.com/cyphar/filepath-securejoin"
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// maxLookups bounds the work that an image full of symlinks can cause.
+const maxLookups = 100_000
+
+var (
+	errMagicLink = errors.New("reaches a process's links in /proc")
+	errSymlinks  = fmt.Errorf("more than %d symlinks", MaxSymlinks)
+	errLookups   = fmt.Errorf("the spec's paths have more than %d parts", maxLookups)
+)
+
+// fileView is the files that a container would see: its root with its mounts
+// on top, none of which has been made yet.
+type fileView struct {
+	host   *Host
+	mounts []specs.Mount
+	// layers has the index of the last mount on each resolved destination.
+	layers map[string]int
+	// opened has the mounts whose files the Host can show.
+	opened map[int]bool
+	// destinations has where each of the spec's mounts would land.
+	destinations []resolution
+	lookups      int
+}
+
+// resolution is where a path leads in a fileView.
+type resolution struct {
+	// path has no symlink in it. After an error it is as far as the walk got.
+	path string
+	err  error
+	// parent is the mount that path lies in.
+	parent int
+	// leftVolume is where a volume is mounted, if a symlink in it led elsewhere.
+	leftVolume string
+}
+
+func (r resolution) magic() bool { return errors.Is(r.err, errMagicLink) }
+
+// newFileView lays the mounts in order, since each changes where the next one lands.
+func newFileView(mounts []specs.Mount, binds []bind, host *Host) *fileView {
+	v := &fileView{host: host, mounts: mounts, layers: make(map[string]int, len(mounts)), opened: make(map[int]bool, len(binds))}
+	for _, b := range binds {
+		v.opened[b.index] = true
+	}
+	for i, m := range mounts {
+		dest := v.resolve(m.Destination)
+		v.destinations = append(v.destinations, dest)
+		if dest.err == nil {
+			v.layers[dest.path] = i
+		}
+	}
+	return v
+}
+
+// newRunningFileView is for a container whose mounts are in place, so that the
+// Host's RootFS shows all there is. Only /proc and /dev's links are laid over it.
+func newRunningFileView(mounts []specs.Mount, host *Host) *fileView {
+	v := &fileView{host: host, mounts: mounts, layers: map[string]int{}, opened: map[int]bool{RootFS: true}}
+	for i, m := range mounts {
+		if is(m, "proc") {
+			v.layers[written(m)] = i
+		}
+	}
+	return v
+}
+
+// layerOf returns the mount that shows at p, and p's path inside it.
+func (v *fileView) layerOf(p string) (mount int, inner string) {
+	mount, inner = RootFS, p
+	for dir := p; ; dir = dir[:max(1, strings.LastIndexByte(dir, '/'))] {
+		// A later mount hides an earlier one, even one that is deeper.
+		if i, ok := v.layers[dir]; ok && i > mount {
+			mount, inner = i, path.Join("/", p[len(dir):])
+		}
+		if dir == "/" {
+			return mount, inner
+		}
+	}
+}
+
+// runtimeLinks are the symlinks that a runtime adds to /dev.
+var runtimeLinks = map[string]string{
+	"/dev/fd": "/proc/self/fd", "/dev/stdin": "/proc/self/fd/0", "/dev/stdout": "/proc/self/fd/1", "/dev/stderr": "/proc/self/fd/2",
+}
+
+func (v *fileView) entry(p string) (Entry, int, error) {
+	mount, inner := v.layerOf(p)
+	switch {
+	case runtimeLinks[p] != "":
+		return Entry{Mode: fs.ModeSymlink, Target: runtimeLinks[p]}, mount, nil
+	case mount != RootFS && is(v.mounts[mount], "proc"):
+		return procEntry(inner, mount)
+	case !v.opened[mount]:
+		return Entry{}, mount, fs.ErrNotExist
+	}
+	e, err := v.host.Entry(mount, inner)
+	return e, mount, err
+}
+
+// procEntry knows procfs's own symlinks, since .. after one does not undo it.
+func procEntry(inner string, mount int) (Entry, int, error) {
+	switch inner {
+	case "/thread-self":
+		return Entry{Mode: fs.ModeSymlink, Target: "self/task/1"}, mount, nil
+	case "/net", "/mounts":
+		return Entry{Mode: fs.ModeSymlink, Target: "self" + inner}, mount, nil
+	}
+	process, rest, _ := strings.Cut(inner[1:], "/")
+	if (process == "self" || strings.Trim(process, "0123456789") == "") &&
+		slices.Contains([]string{"fd", "exe", "root", "cwd", "map_files"}, path.Base(rest)) {
+		return Entry{}, mount, errMagicLink
+	}
+	return Entry{}, mount, fs.ErrNotExist
+}
+
+// resolve follows p as the kernel would for a process in the container.
+// Parts that do not exist are taken for folders, which the runtime makes.
+func (v *fileView) resolve(p string) resolution {
+	w := &walk{view: v}
+	resolved, err := securejoin.SecureJoinVFS("/", p, w)
+	if err != nil {
+		resolved = cmp.Or(w.at, "/")
+	}
+	r := resolution{path: resolved, err: err}
+	r.parent, _ = v.layerOf(resolved)
+	for _, volume := range w.volumes {
+		if dir := v.destinations[volume].path; !within(resolved, dir) {
+			r.leftVolume = dir
+		}
+	}
+	return r
+}
+
+func (v *fileView) interpreter(p string) string {
+	if mount, inner := v.layerOf(p); v.opened[mount] {
+		return v.host.Interpreter(mount, inner)
+	}
+	return ""
+}
+
+// walk is one path's way through a fileView, in the form that securejoin asks for.
+type walk struct {
+	view  *fileView
+	at    string
+	entry Entry
+	mount int
+	links int
+	// volumes are the bind mounts whose symlinks were followed.
+	volumes []int
+}
+
+func (w *walk) Lstat(name string) (_ fs.FileInfo, err error) {
+	w.at = path.Clean(name)
+	if w.view.lookups++; w.view.lookups > maxLookups {
+		return nil, errLookups
+	}
+	w.entry, w.mount, err = w.view.entry(w.at)
+	return modeInfo{mode: w.entry.Mode}, err
+}
+
+// Readlink is called right after Lstat, for the same name.
+func (w *walk) Readlink(string) (string, error) {
+	if w.links++; w.links > MaxSymlinks {
+		return "", errSymlinks
+	}
+	if w.mount != RootFS && w.view.opened[w.mount] {
+		w.volumes = append(w.volumes, w.mount)
+	}
+	return w.entry.Target, nil
+}
+
+// modeInfo answers the one question that securejoin asks of a file.
+type modeInfo struct {
+	fs.FileInfo
+	mode fs.FileMode
+}
+
+func (m modeInfo) Mode() fs.FileMode { return m.mode }

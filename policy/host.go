@@ -1,0 +1,196 @@
+package policy
+
+import (
+	"io/fs"
+	"path"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// RootFS stands for the container's root filesystem where a [Host] takes the
+// index of one of the spec's mounts.
+const RootFS = -1
+
+// Host is how admission learns about the node. A function that is nil answers
+// as if paths held no symlinks and everything worked.
+type Host struct {
+	// Source resolves the source of a bind mount, or root.path. The caller must
+	// see to it that the container gets the very file described.
+	Source func(mount int) (Source, error)
+	// Entry looks at a path in that source, following no symlink on the way.
+	Entry func(mount int, path string) (Entry, error)
+	// Interpreter returns the program named by the #! line of a file in that
+	// source, or nothing.
+	Interpreter func(mount int, path string) string
+	// Locate resolves a path of the node, which need not exist.
+	Locate func(path string) Location
+	// Program describes a program of the node.
+	Program func(path string) (Program, error)
+	// Namespace describes the namespace at a path that the spec joins.
+	Namespace func(ns specs.LinuxNamespace) (Namespace, error)
+	// Backend says whether a backend works on the node, and what it can do.
+	Backend func(Backend) BackendStatus
+
+	// Protected are closed to mounts, besides the paths that are on every node.
+	Protected []ProtectedPath
+	// Homes are the users' home folders, which hold credentials.
+	Homes []string
+	// SearchPath is containerd's PATH.
+	SearchPath []string
+	// GPU is whether the node has one.
+	GPU bool
+}
+
+// ProtectedPath is a path that no workload may mount.
+type ProtectedPath struct {
+	Path string
+	// What finishes the sentence "it is ...", as in "a runtime socket".
+	What string
+}
+
+// Location is where a file really is. Two paths lead to the same file, even
+// through a bind mount, when their Device and Inner are equal.
+type Location struct {
+	// Path is the file's path on the node, with no symlink in it.
+	Path string
+	// Device names the filesystem, and Inner is the path from its own root.
+	Device, Inner string
+	// FSType is the type of the filesystem.
+	FSType string
+	// Origin is the path of the same file through the widest mount of that
+	// filesystem. It differs from Path when Path is in a bind mount.
+	Origin string
+}
+
+// Source is what a bind mount would expose.
+type Source struct {
+	Location
+	// Type is the file's type bits.
+	Type fs.FileMode
+	// Submounts are the mounts below it that would come along.
+	Submounts []Location
+}
+
+// Entry is one name in a container's files.
+type Entry struct {
+	Mode fs.FileMode
+	// Target is what a symlink points to.
+	Target string
+}
+
+// Program is a program of the node that a spec asks to have run.
+type Program struct {
+	// Path has no symlink in it.
+	Path string
+	// RootOnly is whether root alone can change the file.
+	RootOnly bool
+}
+
+// Namespace is a namespace that exists on the node.
+type Namespace struct {
+	// Host is whether it is the node's own.
+	Host bool
+	// Users are the running bulkhead containers that are in it.
+	Users []NamespaceUser
+}
+
+// NamespaceUser is a running container.
+type NamespaceUser struct {
+	Namespace, ID, PodID string
+	// Fingerprint is that of the container's [Decision].
+	Fingerprint string
+}
+
+// BackendStatus is what a backend can do on the node.
+type BackendStatus struct {
+	// Problem says why the backend does not work, and how to mend that.
+	Problem string
+	// Version is that of the backend's program, if it is known.
+	Version string
+	// Egress lists the modes other than open that the backend can enforce.
+	Egress []EgressMode
+	// Events lists the monitor events that it can report.
+	Events []string
+}
+
+// complete returns a copy of h in which every function is set.
+func (h *Host) complete(r *Request) *Host {
+	var c Host
+	if h != nil {
+		c = *h
+	}
+	if c.Locate == nil {
+		c.Locate = locateAsWritten
+	}
+	if c.Source == nil {
+		c.Source = func(mount int) (Source, error) { return Source{Location: c.Locate(r.SourcePath(mount))}, nil }
+	}
+	if c.Entry == nil {
+		c.Entry = func(int, string) (Entry, error) { return Entry{}, fs.ErrNotExist }
+	}
+	if c.Interpreter == nil {
+		c.Interpreter = func(int, string) string { return "" }
+	}
+	if c.Program == nil {
+		c.Program = func(p string) (Program, error) { return Program{Path: path.Clean(p), RootOnly: true}, nil }
+	}
+	if c.Namespace == nil {
+		c.Namespace = namespaceAsWritten
+	}
+	if c.Backend == nil {
+		c.Backend = func(Backend) BackendStatus {
+			return BackendStatus{
+				Egress: []EgressMode{EgressPublic, EgressAllowlist, EgressNone},
+				Events: []string{"exec", "connect", "write"},
+			}
+		}
+	}
+	return &c
+}
+
+// SourcePath returns the path on the node that a bind mount, or [RootFS], names.
+// It is not cleaned: only the kernel knows where .. after a symlink leads.
+func (r *Request) SourcePath(mount int) string {
+	source := r.Spec.Root.Path
+	if mount != RootFS {
+		source = r.Spec.Mounts[mount].Source
+	}
+	if path.IsAbs(source) {
+		return source
+	}
+	if r.Bundle == "" {
+		return path.Join("/run/containerd", taskFolder, r.Namespace, r.ID) + "/" + source
+	}
+	return r.Bundle + "/" + source
+}
+
+func locateAsWritten(p string) Location {
+	if p = path.Clean(p); within(p, "/var/run") {
+		p = strings.TrimPrefix(p, "/var")
+	}
+	return Location{Path: p, Inner: p, Origin: p}
+}
+
+// namespaceAsWritten knows the names that clients give the node's namespaces.
+func namespaceAsWritten(ns specs.LinuxNamespace) (Namespace, error) {
+	p := path.Clean(ns.Path)
+	return Namespace{Host: withinAny(p, []string{"/proc/1", "/proc/self", "/proc/thread-self"}) || strings.HasSuffix(p, "/netns/default")}, nil
+}
+
+// within reports whether the clean path p is dir or lies under it.
+func within(p, dir string) bool {
+	return strings.HasPrefix(p, dir) && (len(p) == len(dir) || dir == "/" || p[len(dir)] == '/')
+}
+
+func withinAny(p string, dirs []string) bool {
+	for _, dir := range dirs {
+		if within(p, dir) {
+			return true
+		}
+	}
+	return false
+}
+
+// in reports whether l is dir or lies under it, by whatever mount either was reached.
+func (l Location) in(dir Location) bool { return l.Device == dir.Device && within(l.Inner, dir.Inner) }

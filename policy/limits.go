@@ -1,0 +1,160 @@
+package policy
+
+import (
+	"cmp"
+	"maps"
+
+	"slices"
+	"strconv"
+
+	"github.com/docker/go-units"
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// defaultCPUPeriod is the kernel's, in microseconds.
+const defaultCPUPeriod = 100_000
+
+// above reports whether a limit is past a ceiling. For both, zero or less is none.
+func above[T ~int64 | ~float64](limit, ceiling T) bool {
+	return ceiling > 0 && (limit <= 0 || limit > ceiling)
+}
+
+// A ceiling holds one resource to the profile's limit.
+type ceiling struct {
+	name string
+	// raw are the cgroup v2 files that a spec could set the same limit through.
+	raw []string
+	// asked returns the part of r that sets the limit, or nil if r leaves it alone.
+	asked func(r *specs.LinuxResources) []int64
+	// lower brings r down to the limit, and says what it set if it had to.
+	lower func(r *specs.LinuxResources, limits Limits) string
+	set   func(limits Limits) bool
+}
+
+var ceilings = []ceiling{
+	{"memory", []string{"memory.max", "memory.swap.max"}, askedMemory, lowerMemory, func(l Limits) bool { return l.Memory > 0 }},
+	{"cpus", []string{"cpu.max"}, askedCPU, lowerCPU, func(l Limits) bool { return l.CPUs > 0 }},
+	{"pids", []string{"pids.max"}, askedPids, lowerPids, func(l Limits) bool { return l.Pids > 0 }},
+}
+
+func nonZero(values ...int64) []int64 {
+	if !slices.ContainsFunc(values, func(v int64) bool { return v != 0 }) {
+		return nil
+	}
+	return values
+}
+
+func askedMemory(r *specs.LinuxResources) []int64 {
+	m := valueOr(r.Memory, specs.LinuxMemory{})
+	return nonZero(valueOr(m.Limit, 0), valueOr(m.Swap, 0))
+}
+
+func askedCPU(r *specs.LinuxResources) []int64 {
+	c := valueOr(r.CPU, specs.LinuxCPU{})
+	return nonZero(valueOr(c.Quota, 0), int64(valueOr(c.Period, 0))) //nolint:gosec // Only compared.
+}
+
+func askedPids(r *specs.LinuxResources) []int64 {
+	if r.Pids == nil || r.Pids.Limit == nil {
+		return nil
+	}
+	return nonZero(*r.Pids.Limit)
+}
+
+// lowerMemory holds memory and swap together to the limit.
+func lowerMemory(r *specs.LinuxResources, limits Limits) (change string) {
+	m := valueOr(r.Memory, specs.LinuxMemory{})
+	if above(valueOr(m.Swap, 0), limits.Memory) {
+		m.Swap, change = new(limits.Memory), "memory with swap to "+units.BytesSize(float64(limits.Memory))
+	}
+	if above(valueOr(m.Limit, 0), limits.Memory) {
+		m.Limit, change = new(*m.Swap), "memory to "+units.BytesSize(float64(*m.Swap))
+	}
+	if m.Reservation != nil && *m.Reservation > *m.Limit {
+		m.Reservation = m.Limit
+	}
+	r.Memory = &m
+	return change
+}
+
+func lowerCPU(r *specs.LinuxResources, limits Limits) (change string) {
+	c := valueOr(r.CPU, specs.LinuxCPU{})
+	// The period is always stated, so that no quota is ever read against another.
+	c.Period = new(cmp.Or(valueOr(c.Period, 0), defaultCPUPeriod))
+	if above(float64(valueOr(c.Quota, 0))/float64(*c.Period), limits.CPUs) {
+		c.Quota, c.Period = new(int64(limits.CPUs*defaultCPUPeriod)), new(uint64(defaultCPUPeriod))
+		change = "cpus to " + strconv.FormatFloat(limits.CPUs, 'g', -1, 64)
+	}
+	r.CPU = &c
+	return change
+}
+
+func lowerPids(r *specs.LinuxResources, limits Limits) string {
+	if asked := askedPids(r); asked != nil && !above(asked[0], limits.Pids) {
+		return ""
+	}
+	r.Pids = &specs.LinuxPids{Limit: new(limits.Pids)}
+	return "pids to " + strconv.FormatInt(limits.Pids, 10)
+}
+
+// limit returns r with the profile's limits as both default and ceiling.
+func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
+	limits := a.profile.limits
+	if limits == (Limits{}) {
+		return r
+	}
+	limited := valueOr(r, specs.LinuxResources{})
+	for _, c := range ceilings {
+		if c.set(limits) {
+			a.dropRaw(&limited, c)
+			if change := c.lower(&limited, limits); change != "" {
+				a.changed("limited %s", change)
+			}
+		}
+	}
+	if limits.Disk > 0 {
+		a.changed("limited disk to %s", units.BytesSize(float64(limits.Disk)))
+	}
+	if limits.Lifetime > 0 {
+		a.changed("limited lifetime to %s", limits.Lifetime)
+	}
+	return &limited
+}
+
+// limitUpdate refuses to raise a limit past the profile's. The kubelet repeats
+// what it first asked for with each update, so that is lowered again instead.
+func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
+	limits, first := a.profile.limits, valueOr(a.Spec.Linux.Resources, specs.LinuxResources{})
+	limited := *r
+	for _, c := range ceilings {
+		if !c.set(limits) {
+			continue
+		}
+		a.dropRaw(&limited, c)
+		asked := c.asked(r)
+		if asked == nil {
+			continue
+		}
+		lowered := limited
+		change := c.lower(&lowered, limits)
+		raises := asked[0] != 0 && asked[0] != c.asked(&lowered)[0]
+		if firstAsked := c.asked(&first); raises && (firstAsked == nil || asked[0] != firstAsked[0]) {
+			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; ask for less, or raise limits.%[1]s", c.name, a.profile.name, change)
+			continue
+		}
+		if limited = lowered; change != "" {
+			a.changed("limited %s", change)
+		}
+	}
+	return &limited
+}
+
+func (a *admission) dropRaw(r *specs.LinuxResources, c ceiling) {
+	for _, file := range c.raw {
+		if _, ok := r.Unified[file]; ok {
+			r.Unified = maps.Clone(r.Unified)
+			delete(r.Unified, file)
+			a.changed("dropped the cgroup setting %s, which limits.%s governs", file, c.name)
+		}
+	}
+}

@@ -1,0 +1,225 @@
+package policy
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/suggest"
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/tomltree"
+)
+
+// MaxPolicySize is the size in bytes of the largest policy that Parse reads.
+const MaxPolicySize = 1 << 20
+
+// Problem is something wrong at one line of a policy.
+type Problem struct {
+	Line    int    `json:"line"`
+	Message string `json:"message"`
+}
+
+func (p Problem) String() string { return fmt.Sprintf("line %d: %s", p.Line, p.Message) }
+
+// ParseError lists what is wrong with a policy, in line order.
+type ParseError struct {
+	Problems []Problem
+}
+
+func (e *ParseError) Error() string {
+	if more := len(e.Problems) - 1; more > 0 {
+		return fmt.Sprintf("%s (and %d more)", e.Problems[0], more)
+	}
+	return e.Problems[0].String()
+}
+
+// Parse reads a policy file. Its error is a [*ParseError].
+func Parse(data []byte) (*Policy, error) {
+	if len(data) > MaxPolicySize {
+		return nil, &ParseError{[]Problem{{1, "the policy is larger than the limit of 1 MiB; merge rules with globs"}}}
+	}
+	root, err := tomltree.Parse(data)
+	if err != nil {
+		return nil, &ParseError{[]Problem{{err.Line, oneLine(err.Message)}}}
+	}
+	d := decoder{policy: Default()}
+	d.document(root)
+	if len(d.problems) > 0 {
+		slices.SortStableFunc(d.problems, func(a, b Problem) int { return a.Line - b.Line })
+		return nil, &ParseError{d.problems}
+	}
+	return d.policy, nil
+}
+
+// document decodes the sections in the order in which they refer to each other.
+func (d *decoder) document(root *node) {
+	top := d.fields(root, "version", "default_profile", "audit", "backends", "profiles", "rules")
+	switch v := top["version"]; {
+	case v == nil:
+		d.fail(root, "version is missing; start the file with version = 1")
+	case d.text(v) != "1":
+		d.fail(v, "version %s is not one that this bulkhead reads; write version = 1, or upgrade bulkhead", v.Text)
+	}
+	if n := d.fields(top["audit"], "path")["path"]; n != nil {
+		d.policy.auditPath = d.path(n)
+	}
+	for name, n := range d.named(top["backends"]) {
+		d.backend(name, n)
+	}
+	for name, n := range d.named(top["profiles"]) {
+		d.policy.profiles[name] = d.profile(n)
+	}
+	d.policy.fallback = d.policy.profiles[builtinProfile]
+	if n := top["default_profile"]; n != nil {
+		d.policy.fallback = d.profileRef(n)
+	}
+	if n := top["rules"]; n != nil && n.Kind != tomltree.List {
+		d.fail(n, "rules is a list; start each rule with [[rules]]")
+	} else if n != nil {
+		for i, item := range n.Children {
+			d.policy.rules = append(d.policy.rules, d.rule(i, item))
+		}
+	}
+}
+
+func (d *decoder) backend(name string, n *node) {
+	b, builtin := d.policy.backends[name]
+	if builtin {
+		if p := d.fields(n, "path")["path"]; p != nil {
+			b.Path = d.path(p)
+		}
+		d.policy.backends[name] = b
+		return
+	}
+	f := d.fields(n, "shim", "isolation")
+	if f["shim"] == nil || f["isolation"] == nil {
+		d.fail(n, "%s is not a built-in backend; give it a shim and an isolation, or %s", name, suggest.Fix(name, d.policy.backendNames()))
+		return
+	}
+	d.policy.backends[name] = Backend{Name: name, Shim: d.text(f["shim"]), Isolation: Isolation(d.choice(f["isolation"], isolationNames...))}
+}
+
+func (d *decoder) profile(n *node) *profile {
+	f := d.fields(n, "backends", "traits", "rootfs", "gpu", "limits", "network", "monitor",
+		"mode", "waive", "mounts", "capabilities", "hooks", "loggers", "annotations")
+	allowed := func(section string) *node { return d.fields(f[section], "allow")["allow"] }
+
+	p := newProfile(strings.TrimSpace(n.Key))
+	p.line = n.Line
+	if b := f["backends"]; b != nil {
+		p.backends = d.words(b, d.policy.backendNames())
+		if len(items(b)) == 0 {
+			d.fail(b, "backends is empty, so nothing could run; list at least one, such as gvisor")
+		}
+	}
+	p.traits = d.words(f["traits"], traitNames())
+	p.ephemeral = d.choice(f["rootfs"], "persistent", "ephemeral") == 1
+	p.gpu = d.choice(f["gpu"], "false", "true") == 1
+	p.limits = d.limits(f["limits"])
+	p.monitor = d.words(d.fields(f["monitor"], "events")["events"], []string{"exec", "connect", "write"})
+
+	network := d.fields(f["network"], "egress", "allow", "resolvers")
+	p.egress = EgressMode(d.choice(network["egress"], egressNames...))
+	p.allow = parseEach(d, network["allow"], parseDestination)
+	p.resolvers = parseEach(d, network["resolvers"], parseResolver)
+
+	p.auditOnly = d.choice(f["mode"], "enforce", "audit") == 1
+	p.waive = d.waivers(f["waive"])
+	p.mounts = parseEach(d, allowed("mounts"), parsePath)
+	if m := allowed("mounts"); m != nil && p.mounts == nil {
+		p.mounts = []string{} // an empty list allows nothing; an absent one, anything
+	}
+	p.capabilities = parseEach(d, allowed("capabilities"), parseCapability)
+	p.hooks = parseEach(d, allowed("hooks"), parsePath)
+	p.loggers = parseEach(d, allowed("loggers"), parsePath)
+	p.annotations = parseEach(d, allowed("annotations"), parseGlob)
+	return p
+}
+
+func (d *decoder) limits(n *node) Limits {
+	f := d.fields(n, "memory", "cpus", "pids", "disk", "lifetime")
+	return Limits{
+		Memory:   parseOne(d, f["memory"], parseSize),
+		CPUs:     parseOne(d, f["cpus"], parseCPUs),
+		Pids:     parseOne(d, f["pids"], parseCount),
+		Disk:     parseOne(d, f["disk"], parseSize),
+		Lifetime: parseOne(d, f["lifetime"], parseLifetime),
+	}
+}
+
+func (d *decoder) waivers(n *node) []string {
+	if n == nil {
+		return nil
+	}
+	var known []string
+	for _, c := range catalogue {
+		known = append(known, c.ID)
+	}
+	ids := d.words(n, known)
+	for _, id := range ids {
+		if !waivable(id) {
+			d.fail(n, "%s cannot be waived; remove it from waive", id)
+		}
+	}
+	return ids
+}
+
+func (d *decoder) profileRef(n *node) *profile {
+	name := strings.ToLower(d.text(n))
+	p := d.policy.profiles[name]
+	if p == nil {
+		d.fail(n, "there is no profile %s; %s", n.Text, suggest.Fix(name, slices.Sorted(maps.Keys(d.policy.profiles))))
+	}
+	return p
+}
+
+func (d *decoder) rule(index int, n *node) rule {
+	f := d.fields(n, "name", "match", "profile")
+	r := rule{line: n.Line}
+	if f["name"] != nil {
+		r.name = d.text(f["name"])
+	} else {
+		r.name = fmt.Sprintf("rule %d", index+1)
+	}
+	if f["profile"] == nil {
+		d.fail(n, "%s has no profile; add profile = 'NAME'", r.name)
+	} else {
+		r.profile = d.profileRef(f["profile"])
+	}
+	match := d.fields(f["match"], fieldNamespace, fieldPodNamespace, fieldRuntime, fieldAnnotations)
+	for _, field := range []string{fieldNamespace, fieldPodNamespace, fieldRuntime} {
+		if m := match[field]; m != nil {
+			r.conditions = append(r.conditions, d.condition(field, "", m))
+		}
+	}
+	if m := match[fieldAnnotations]; m != nil && d.isTable(m) {
+		r.conditions = d.annotationConditions(r.conditions, "", m)
+	}
+	if len(r.conditions) == 0 && len(d.problems) == 0 {
+		d.fail(n, "%s has nothing to match, so it would match everything; add match = { namespace = 'NAME' }, or set default_profile", r.name)
+	}
+	return r
+}
+
+func (d *decoder) condition(field, key string, n *node) condition {
+	c := condition{field: field, key: key, globs: parseEach(d, n, parseGlob)}
+	if field == fieldPodNamespace || field == fieldRuntime {
+		for i, g := range c.globs {
+			c.globs[i] = strings.ToLower(g)
+		}
+	}
+	return c
+}
+
+// annotationConditions joins nested keys again: TOML reads an unquoted
+// example.com/team as a table named example.
+func (d *decoder) annotationConditions(to []condition, prefix string, table *node) []condition {
+	for _, n := range table.Children {
+		if n.Kind == tomltree.Table && len(n.Children) > 0 {
+			to = d.annotationConditions(to, prefix+n.Key+".", n)
+		} else {
+			to = append(to, d.condition(fieldAnnotations, strings.TrimSpace(prefix+n.Key), n))
+		}
+	}
+	return to
+}

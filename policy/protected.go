@@ -1,0 +1,214 @@
+package policy
+
+import (
+	"path"
+	"slices"
+	"strings"
+)
+
+// A guard is a path of the node that no workload may mount.
+type guard struct {
+	path, what string
+	// except are folders under it whose contents, though not they themselves, are open.
+	except []string
+}
+
+func (g guard) opens(p string) bool {
+	return slices.ContainsFunc(g.except, func(dir string) bool { return p != dir && within(p, dir) })
+}
+
+const (
+	runtimeSocket = "a runtime socket"
+	runtimeState  = "a container runtime's state"
+	systemFolder  = "a system folder"
+	credentials   = "a store of credentials"
+)
+
+// sourceFolders are where people keep projects under /usr.
+var sourceFolders = []string{"/usr/src", "/usr/local/src"}
+
+func guards(what string, paths ...string) (list []guard) {
+	for _, p := range paths {
+		list = append(list, guard{path: p, what: what})
+	}
+	return list
+}
+
+var builtinGuards = slices.Concat(
+	guards(runtimeSocket, "/run/docker.sock", "/run/containerd/containerd.sock", "/run/cri-dockerd.sock", "/run/snapd.socket"),
+	guards("bulkhead's own", "/etc/bulkhead", "/run/bulkhead", "/var/lib/bulkhead", "/var/cache/bulkhead", "/var/log/bulkhead"),
+	guards(runtimeState,
+		"/run/containerd", "/run/docker", "/run/crio", "/run/containers", "/run/podman", "/run/buildkit", "/run/runc",
+		"/run/k3s", "/run/k0s", "/run/nri", "/run/cdi", "/run/netns", "/run/libvirt",
+		"/var/lib/containerd", "/var/lib/docker", "/var/lib/nerdctl", "/var/lib/containers", "/var/lib/buildkit",
+		"/var/lib/kubelet", "/var/lib/etcd", "/var/lib/cni", "/var/lib/k0s", "/var/lib/libvirt", "/var/lib/lxd", "/var/lib/incus",
+		"/var/log/pods", "/var/log/containers", "/opt/cni", "/opt/containerd", "/opt/nri"),
+	guards(systemFolder,
+		"/etc", "/boot", "/proc", "/sys", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/snap", "/nix/store",
+		"/run/systemd", "/run/dbus", "/run/udev", "/run/user", "/run/credentials",
+		"/var/spool/cron", "/var/lib/dpkg", "/var/lib/rpm", "/var/lib/systemd", "/var/lib/cloud", "/var/snap"),
+	[]guard{
+		{"/usr", systemFolder, sourceFolders},
+		{"/dev", systemFolder, []string{"/dev/shm"}},
+		{"/var/lib/rancher", runtimeState, []string{"/var/lib/rancher/k3s/storage"}},
+	},
+)
+
+// homeSecrets are where tools keep credentials, from a home folder.
+var homeSecrets = []string{
+	".ssh", ".gnupg", ".aws", ".kube", ".azure", ".docker", ".config/gcloud", ".config/gh",
+	".netrc", ".git-credentials", ".npmrc", ".pypirc",
+}
+
+// secretFolders hold credentials wherever they are.
+var secretFolders = homeSecrets[:4]
+
+var runtimeSockets = []string{
+	"docker.sock", "containerd.sock", "containerd.sock.ttrpc", "crio.sock", "podman.sock", "buildkitd.sock", "cri-dockerd.sock",
+}
+
+// kernelFilesystems give access to the kernel or to other processes, wherever they are mounted.
+var kernelFilesystems = []string{
+	"proc", "sysfs", "devtmpfs", "devpts", "cgroup", "cgroup2", "bpf", "debugfs", "tracefs", "securityfs",
+	"configfs", "efivarfs", "selinuxfs", "binfmt_misc", "nsfs", "mqueue",
+}
+
+type locatedGuard struct {
+	guard
+	at Location
+}
+
+// guardSet is the protected paths as they lie on one node.
+type guardSet struct {
+	guards []locatedGuard
+}
+
+// protectedPaths locates the guards on first use: most containers mount
+// nothing but their own files, and never need them.
+func (a *admission) protectedPaths() *guardSet {
+	if a.guards != nil {
+		return a.guards
+	}
+	var all []guard
+	for _, p := range a.host.Protected {
+		all = append(all, guard{path: p.Path, what: p.What})
+	}
+	all = append(all, guards("bulkhead's audit log", a.policy.auditPath)...)
+	for _, name := range a.policy.backendNames() {
+		if program := a.policy.backends[name].Path; program != "" {
+			all = append(all, guards("a backend's program", program, path.Join(path.Dir(program), "gvisor-bin"))...)
+		}
+	}
+	for _, p := range a.policy.profiles {
+		all = append(all, guards("a program that runs on the node", slices.Concat(p.hooks, p.loggers)...)...)
+	}
+	all = append(all, builtinGuards...)
+	all = append(all, guards("a folder on containerd's PATH", a.host.SearchPath...)...)
+	if a.client != nil {
+		all = append(all, guards(runtimeState, a.client.roots...)...)
+	}
+	for _, home := range append([]string{"/root"}, a.host.Homes...) {
+		for _, secret := range homeSecrets {
+			all = append(all, guard{path: path.Join(home, secret), what: credentials})
+		}
+	}
+	a.guards = &guardSet{guards: make([]locatedGuard, 0, len(all))}
+	for _, g := range all {
+		if g.path != "" {
+			a.guards.guards = append(a.guards.guards, locatedGuard{g, a.host.Locate(g.path)})
+		}
+	}
+	return a.guards
+}
+
+// breach finishes a sentence about l if it is, lies under or contains
+// something protected. own is the container's folder that l.Path lies in, if any.
+func (s *guardSet) breach(l Location, own *Location) string {
+	if own == nil {
+		if found := s.breachByName(l.Path); found != "" {
+			return found
+		}
+	}
+	if slices.Contains(kernelFilesystems, l.FSType) {
+		return ", which is on the kernel's " + l.FSType
+	}
+	// The file may have another name, through a bind mount.
+	alias := func(found string) string { return ", a bind of " + l.Origin + found }
+	for _, g := range s.guards {
+		if l.in(g.at) && !g.opens(path.Join(g.path, strings.TrimPrefix(l.Inner, g.at.Inner))) {
+			return alias(g.relation(l.Inner, g.at.Inner))
+		}
+		if g.at.in(l) {
+			return alias(g.relation(l.Inner, g.at.Inner))
+		}
+	}
+	// Another pod's secrets or root have a filesystem of their own, which no
+	// guard is on. Disks are left out: CSI mounts them in the kubelet's state.
+	volatile := l.FSType == "tmpfs" || l.FSType == "ramfs" || l.FSType == "overlay"
+	if l.Origin != l.Path && (own == nil || volatile && !within(l.Origin, own.Path)) {
+		if found := s.breachByName(l.Origin); found != "" {
+			return alias(found)
+		}
+	}
+	if found := breachByPattern(l.Origin); found != "" && l.Origin != l.Path {
+		return alias(found)
+	}
+	return ""
+}
+
+func (s *guardSet) breachByName(p string) string {
+	if p == "/" {
+		return ", the node's root"
+	}
+	if slices.Contains(runtimeSockets, path.Base(p)) {
+		return ", " + runtimeSocket
+	}
+	for _, g := range s.guards {
+		if within(p, g.at.Path) && !g.opens(path.Join(g.path, strings.TrimPrefix(p, g.at.Path))) {
+			return g.relation(p, g.at.Path)
+		}
+	}
+	for _, g := range s.guards {
+		if within(g.at.Path, p) {
+			return g.relation(p, g.at.Path)
+		}
+		// Whoever holds the folder of a symlink can point it elsewhere.
+		if within(g.path, p) {
+			return g.relation(p, g.path)
+		}
+	}
+	return breachByPattern(p)
+}
+
+// breachByPattern covers the users that the node does not list.
+func breachByPattern(p string) string {
+	parts := strings.Split(p, "/")
+	if i := slices.IndexFunc(parts, func(part string) bool { return slices.Contains(secretFolders, part) }); i >= 0 {
+		dir := strings.Join(parts[:i+1], "/")
+		return guard{path: dir, what: credentials}.relation(p, dir)
+	}
+	if !within(p, "/home") {
+		return ""
+	}
+	home := "/home/USER"
+	if len(parts) > 2 {
+		home = "/home/" + parts[2]
+	}
+	for _, secret := range homeSecrets {
+		if dir := home + "/" + secret; within(p, dir) || within(dir, p) {
+			return guard{path: dir, what: credentials}.relation(p, dir)
+		}
+	}
+	return ""
+}
+
+// relation says how p stands to the guard, which is at dir.
+func (g guard) relation(p, dir string) string {
+	switch {
+	case p == dir:
+		return ", " + g.what
+	case within(p, dir):
+		return ", under " + g.path + ", " + g.what
+	}
+	return ", which contains " + g.path + ", " + g.what
+}

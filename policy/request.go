@@ -1,0 +1,96 @@
+package policy
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// Limits on a spec. One that is past any of them is refused before anything else is done.
+const (
+	MaxSpecSize    = 8 << 20 // bytes of config.json
+	MaxMounts      = 2048
+	MaxAnnotations = 1024
+	MaxPathLength  = 4096
+	MaxSymlinks    = 40 // followed in one path, as in the kernel
+)
+
+// Request is one container that asks to run.
+type Request struct {
+	// Namespace is the containerd namespace, and ID the container's name in it.
+	Namespace, ID string
+	// Runtime is the name that the shim was called by.
+	Runtime string
+	// Bundle is the folder that relative paths in the spec start from.
+	Bundle string
+	Spec   *specs.Spec
+	// Logs are the paths or URIs that the container's output goes to.
+	Logs []string
+	// Pod is the decision for the pod's pause container, when this is a later
+	// container of that pod.
+	Pod *Decision
+	// Host describes the node. If it is nil, every path is taken as written,
+	// and every backend and floor is taken to work.
+	Host *Host
+}
+
+// ExecRequest is a process that asks to run in an admitted container.
+type ExecRequest struct {
+	Process *specs.Process
+	Logs    []string
+	// Host describes the node and the container's files as they are now.
+	Host *Host
+}
+
+// The containerd namespace of Kubernetes, and the annotations in it that a
+// pod's author cannot forge.
+const (
+	criNamespace     = "k8s.io"
+	criPrefix        = "io.kubernetes.cri."
+	criContainerType = criPrefix + "container-type"
+	criPodID         = criPrefix + "sandbox-id"
+	criPodUID        = criPrefix + "sandbox-uid"
+	criPodNamespace  = criPrefix + "sandbox-namespace"
+)
+
+// cri returns one of CRI's annotations. Outside its namespace, anyone can write them.
+func (r *Request) cri(key string) string {
+	if r.Namespace != criNamespace {
+		return ""
+	}
+	return r.Spec.Annotations[key]
+}
+
+// PodID returns the ID of the pause container of the request's Kubernetes pod,
+// which may be the request's own. It is empty outside a pod.
+func (r *Request) PodID() string { return r.cri(criPodID) }
+
+// joinsPod reports whether this is a container of a pod other than its first.
+func (r *Request) joinsPod() bool {
+	return r.PodID() != "" && r.cri(criContainerType) == "container"
+}
+
+func (r *Request) fromDocker() bool {
+	return r.Namespace == "moby" || strings.HasPrefix(r.Namespace, "moby-")
+}
+
+// IsBind reports whether a runtime takes m for a bind mount, whatever its type says.
+func IsBind(m specs.Mount) bool {
+	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
+}
+
+// readOnly reads the options as a runtime does: the last word wins, and the
+// recursive ones are applied after the plain ones.
+func readOnly(m specs.Mount) bool {
+	plain, recursive := false, ""
+	for _, o := range m.Options {
+		switch o {
+		case "ro", "rw":
+			plain = o == "ro"
+		case "rro", "rrw":
+			recursive = o
+		}
+	}
+	return recursive == "rro" || plain && recursive == ""
+}

@@ -1,0 +1,152 @@
+package policy
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// tighten returns the spec to run. Each step copies what it changes, so the
+// request's spec stays as it came.
+func (a *admission) tighten() *specs.Spec {
+	spec := *a.Spec
+	spec.Linux = new(*spec.Linux)
+	spec.Process = a.tightenProcess(*spec.Process)
+	spec.Annotations = a.filterAnnotations()
+	spec.Mounts = a.resolvedMounts()
+	spec.Hooks = a.isolateHooks()
+	spec.Linux.Resources = a.limit(spec.Linux.Resources)
+	if a.out.Backend.Isolation == IsolationContainer {
+		a.hardenSeccomp(spec.Linux)
+		a.hardenPaths(spec.Linux)
+	}
+	return &spec
+}
+
+func (a *admission) tightenProcess(p specs.Process) *specs.Process {
+	if !a.floors.leastPrivilege {
+		return &p
+	}
+	if !p.NoNewPrivileges {
+		p.NoNewPrivileges = true
+		a.changed("set no new privileges (trait generated-code)")
+	}
+	if p.Capabilities == nil {
+		p.Capabilities = &specs.LinuxCapabilities{Bounding: codeCapabilities, Effective: codeCapabilities, Permitted: codeCapabilities}
+		a.changed("kept only the capabilities of trait generated-code")
+	}
+	if extra := capabilitiesBeyond(p.Capabilities, codeCapabilities); len(extra) > 0 {
+		p.Capabilities = new(*p.Capabilities)
+		for _, set := range capabilitySets(p.Capabilities) {
+			*set = slices.DeleteFunc(slices.Clone(*set), func(name string) bool { return !slices.Contains(codeCapabilities, name) })
+		}
+		a.changed("dropped %s (trait generated-code)", strings.Join(extra, ", "))
+	}
+	return &p
+}
+
+// tightenExec fills what the exec leaves out from its container, since a
+// runtime takes some omissions for leave to do without.
+func (a *admission) tightenExec() *specs.Process {
+	p, container := *a.process, a.out.Spec.Process
+	p.Capabilities = cmp.Or(p.Capabilities, container.Capabilities)
+	p.ApparmorProfile = cmp.Or(p.ApparmorProfile, container.ApparmorProfile)
+	p.SelinuxLabel = cmp.Or(p.SelinuxLabel, container.SelinuxLabel)
+	if container.NoNewPrivileges && !p.NoNewPrivileges {
+		p.NoNewPrivileges = true
+		a.changed("set no new privileges, as the container has")
+	}
+	return a.tightenProcess(p)
+}
+
+func (a *admission) filterAnnotations() map[string]string {
+	kept := maps.Clone(a.Spec.Annotations)
+	var withheld []string
+	for key := range kept {
+		if !a.passesToBackend(key) {
+			withheld = append(withheld, key)
+			delete(kept, key)
+		}
+	}
+	if slices.Sort(withheld); len(withheld) > 0 {
+		a.changed("withheld the annotations %s from the backend", listed(withheld))
+	}
+	return kept
+}
+
+// resolvedMounts gives the backend the destinations that were checked, so that
+// it follows none of the symlinks again.
+func (a *admission) resolvedMounts() []specs.Mount {
+	mounts := slices.Clone(a.Spec.Mounts)
+	for i := range mounts {
+		if dest := a.files.destinations[i]; dest.err == nil {
+			mounts[i].Destination = dest.path
+		}
+	}
+	return mounts
+}
+
+// isolateHooks gives an environment to each hook in the container's namespaces
+// that has none, because it would inherit the one that the image sets.
+func (a *admission) isolateHooks() *specs.Hooks {
+	if a.Spec.Hooks == nil {
+		return nil
+	}
+	hooks := *a.Spec.Hooks
+	hooks.CreateContainer = slices.Clone(hooks.CreateContainer)
+	for i, h := range hooks.CreateContainer {
+		if len(h.Env) == 0 {
+			hooks.CreateContainer[i].Env = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+			a.changed("gave the hook %s an environment of its own", h.Path)
+		}
+	}
+	return &hooks
+}
+
+// skips reports whether the profile waives a hardening step, and records that.
+// Audit mode does not: it is for seeing what a workload does under enforcement.
+func (a *admission) skips(step, gap string) bool {
+	if !slices.Contains(a.profile.waive, step) {
+		return false
+	}
+	a.verdict.Waived = append(a.verdict.Waived, Violation{step, gap})
+	return true
+}
+
+func (a *admission) hardenSeccomp(linux *specs.Linux) {
+	s := linux.Seccomp
+	if s != nil && (s.DefaultAction != specs.ActAllow || len(s.Syscalls) > 0) || a.skips("harden.seccomp", "the container has no seccomp profile") {
+		return
+	}
+	a.out.DefaultSeccomp = true
+	a.changed("added the default seccomp profile")
+}
+
+var (
+	maskedPaths = []string{
+		"/proc/acpi", "/proc/asound", "/proc/kcore", "/proc/keys", "/proc/latency_stats", "/proc/sched_debug",
+		"/proc/scsi", "/proc/timer_list", "/proc/timer_stats", "/sys/firmware", "/sys/devices/virtual/powercap",
+	}
+	readOnlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
+)
+
+func (a *admission) hardenPaths(linux *specs.Linux) {
+	missing := func(wanted, present []string) []string {
+		return slices.DeleteFunc(slices.Clone(wanted), func(p string) bool { return slices.Contains(present, p) })
+	}
+	mask, protect := missing(maskedPaths, linux.MaskedPaths), missing(readOnlyPaths, linux.ReadonlyPaths)
+	if len(mask)+len(protect) == 0 || a.skips("harden.paths", "the container can reach "+listed(slices.Concat(protect, mask))) {
+		return
+	}
+	if len(mask) > 0 {
+		linux.MaskedPaths = slices.Concat(linux.MaskedPaths, mask)
+		a.changed("masked %s", strings.Join(mask, ", "))
+	}
+	if len(protect) > 0 {
+		linux.ReadonlyPaths = slices.Concat(linux.ReadonlyPaths, protect)
+		a.changed("made %s read-only", strings.Join(protect, ", "))
+	}
+}

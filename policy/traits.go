@@ -1,0 +1,148 @@
+package policy
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// floors are the least that a set of traits demands.
+type floors struct {
+	isolation Isolation
+	egress    EgressMode
+	// leastPrivilege means no new privileges, and only codeCapabilities.
+	leastPrivilege bool
+	// listedMounts means no host mounts but the client's own and mounts.allow.
+	listedMounts bool
+	// ownNetwork and ownNamespaces mean that these are not shared outside the pod.
+	ownNetwork, ownNamespaces bool
+}
+
+type trait struct {
+	name, requires string
+	floors
+}
+
+var traits = []trait{
+	{"generated-code", "a sandbox, egress allowlist, no new privileges and few capabilities",
+		floors{isolation: IsolationSandbox, egress: EgressAllowlist, leastPrivilege: true}},
+	{"untrusted-content", "a sandbox, and egress public in a network namespace of its own",
+		floors{isolation: IsolationSandbox, egress: EgressPublic, ownNetwork: true}},
+	{"tool-authority", "a sandbox, egress allowlist, and no host mounts outside mounts.allow",
+		floors{isolation: IsolationSandbox, egress: EgressAllowlist, listedMounts: true}},
+	{"multi-agent", "a sandbox, egress public, and no namespace shared outside its pod",
+		floors{isolation: IsolationSandbox, egress: EgressPublic, ownNetwork: true, ownNamespaces: true}},
+	{"broad-credentials", "a VM", floors{isolation: IsolationVM}},
+	{"regulated-data", "a VM", floors{isolation: IsolationVM}},
+	{"multi-tenant", "a VM", floors{isolation: IsolationVM}},
+}
+
+// codeCapabilities are enough to install packages and to drop to another user.
+var codeCapabilities = []string{
+	"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL", "CAP_SETUID", "CAP_SETGID", "CAP_NET_BIND_SERVICE",
+}
+
+func traitNames() []string { return mapped(traits, func(t trait) string { return t.name }) }
+
+func floorsOf(names []string) floors {
+	var sum floors
+	for _, t := range traits {
+		if slices.Contains(names, t.name) {
+			sum = floors{
+				isolation:      max(sum.isolation, t.isolation),
+				egress:         max(sum.egress, t.egress),
+				leastPrivilege: sum.leastPrivilege || t.leastPrivilege,
+				listedMounts:   sum.listedMounts || t.listedMounts,
+				ownNetwork:     sum.ownNetwork || t.ownNetwork,
+				ownNamespaces:  sum.ownNamespaces || t.ownNamespaces,
+			}
+		}
+	}
+	return sum
+}
+
+// addUpFloors settles the container's traits and its egress mode.
+func (a *admission) addUpFloors() {
+	names := slices.Concat(a.profile.traits, a.wishes.traits)
+	if a.Pod != nil {
+		names = append(names, a.Pod.Traits...)
+	}
+	for _, t := range traits {
+		if slices.Contains(names, t.name) {
+			a.out.Traits = append(a.out.Traits, t.name)
+			a.out.Floors = append(a.out.Floors, Floor{t.name, t.requires})
+		}
+	}
+	a.floors = floorsOf(names)
+
+	egress := max(a.floors.egress, a.wishes.egress)
+	if a.profile.auditOnly && a.profile.egress > egress {
+		a.changed("left egress %s in place of %s (audit mode)", egress, a.profile.egress)
+	} else {
+		egress = max(egress, a.profile.egress)
+	}
+	if egress == EgressAllowlist && len(a.profile.allow) == 0 {
+		egress = EgressNone
+	}
+	a.out.Egress = egress
+}
+
+// traitWith names one of the container's traits for which has is true.
+func (a *admission) traitWith(has func(floors) bool) string {
+	for _, t := range traits {
+		if has(t.floors) && slices.Contains(a.out.Traits, t.name) {
+			return t.name
+		}
+	}
+	return ""
+}
+
+func (a *admission) checkFloorNamespaces() {
+	for _, ns := range a.shared {
+		network := ns.Type == specs.NetworkNamespace
+		trait := a.traitWith(func(f floors) bool { return f.ownNamespaces || network && f.ownNetwork })
+		switch {
+		case trait != "":
+			a.refuse("floor.namespace", "trait %s rules out sharing the %s namespace of %s; give the container its own", trait, string(ns.Type), ns.owner())
+		case network && ns.Host && a.out.Egress != EgressOpen:
+			a.refuse("floor.namespace", "egress %s cannot be enforced in the node's network namespace; give the container its own", a.out.Egress)
+		}
+	}
+}
+
+func (a *admission) checkFloorMounts() {
+	if !a.floors.listedMounts {
+		return
+	}
+	for _, b := range a.binds {
+		if b.index != RootFS && !a.clientOwns(b) && !b.isInit() && !a.allowListed(b) {
+			a.refuse("floor.mounts", "trait tool-authority rules out a host mount (%s); use a volume, or list the folder in mounts.allow of profile %s", b.subject(), a.profile.name)
+		}
+	}
+}
+
+// checkPod holds a later container to what its pause container fixed.
+func (a *admission) checkPod() {
+	pod := a.Pod
+	if pod == nil {
+		return
+	}
+	if a.profile != pod.profile {
+		a.refuse("pod.mismatch", "this container matches profile %s and its pod has profile %s; set the annotations that %s matches on the pod",
+			a.profile.name, pod.Profile, cmp.Or(a.out.Rule, pod.Rule))
+		return
+	}
+	if wish := a.wishes.backend; wish != "" && wish != pod.Backend.Name {
+		a.refuse("pod.mismatch", "this container asks for %s and its pod runs on %s; set %s=%[1]s on the pod", wish, pod.Backend.Name, AnnotationBackend)
+	}
+	podFloors := floorsOf(pod.Traits)
+	if trait := a.traitWith(func(f floors) bool {
+		return f.isolation > pod.Backend.Isolation || f.egress > pod.Egress || f.ownNetwork && !podFloors.ownNetwork || f.ownNamespaces && !podFloors.ownNamespaces
+	}); trait != "" {
+		a.refuse("pod.mismatch", "trait %s needs more than this container's pod has; set %s=%[1]s on the pod", trait, AnnotationTraits)
+	} else if a.out.Egress > pod.Egress {
+		a.refuse("pod.mismatch", "this container needs egress %s and its pod has %s; set %s=%[1]s on the pod", a.out.Egress, pod.Egress, AnnotationEgress)
+	}
+	a.out.Egress = max(a.out.Egress, pod.Egress)
+}

@@ -1,0 +1,142 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Warnings returns what is valid in the policy but probably not meant, in line order.
+func (p *Policy) Warnings() []Problem {
+	var found []Problem
+	warn := func(line int, format string, args ...any) {
+		found = append(found, Problem{line, oneLine(fmt.Sprintf(format, args...))})
+	}
+	for i, r := range p.rules {
+		if why := r.neverMatches(p.rules[:i]); why != "" {
+			warn(r.line, "%s can never match: %s", r.name, why)
+		} else if more := p.grantsMore(r.profile, p.fallback); more != "" && r.authorChooses() {
+			warn(r.line, "%s grants more than the default profile (%s) on annotations or runtime alone, which a workload's author chooses; match namespace or pod_namespace too", r.name, more)
+		}
+	}
+	used := p.Backends()
+	for _, prof := range p.profiles {
+		if _, ok := used[prof.name]; !ok && prof.line > 0 {
+			warn(prof.line, "no rule uses profile %s and it is not the default; add a rule, or set default_profile", prof.name)
+		}
+		floors := floorsOf(prof.traits)
+		if !slices.ContainsFunc(prof.backends, func(b string) bool { return p.backends[b].Isolation >= floors.isolation }) {
+			warn(prof.line, "no backend of profile %s gives the %s isolation that its traits need; add one that does", prof.name, floors.isolation)
+		}
+		if egress := max(prof.egress, floors.egress); len(prof.allow) > 0 && (egress == EgressOpen || egress == EgressNone) {
+			warn(prof.line, "network.allow has no effect in profile %s, where egress is %s; set network.egress to allowlist", prof.name, egress)
+		}
+		for _, dir := range prof.mounts {
+			for _, g := range builtinGuards {
+				if within(dir, g.path) && !g.opens(dir) {
+					warn(prof.line, "mounts.allow lists %s, which is %s and stays closed; keep the files elsewhere", dir, g.what)
+					break
+				}
+			}
+		}
+	}
+	slices.SortStableFunc(found, func(a, b Problem) int { return a.Line - b.Line })
+	return found
+}
+
+// neverMatches says why no workload can reach the rule, if that is so.
+func (r rule) neverMatches(earlier []rule) string {
+	for _, c := range r.conditions {
+		if why := c.neverHolds(r); why != "" {
+			return why
+		}
+	}
+	for _, e := range earlier {
+		if !slices.ContainsFunc(e.conditions, func(c condition) bool { return !slices.ContainsFunc(r.conditions, c.covers) }) {
+			return fmt.Sprintf("%s on line %d matches all that it does; move it above that rule", e.name, e.line)
+		}
+	}
+	return ""
+}
+
+func (c condition) neverHolds(r rule) string {
+	all := func(f func(string) bool) bool {
+		return !slices.ContainsFunc(c.globs, func(g string) bool { return !f(g) })
+	}
+	switch {
+	case len(c.globs) == 0:
+		return c.field + " is an empty list; list a value"
+	case c.field == fieldAnnotations:
+		if strings.HasPrefix(c.key, ownPrefix) && !slices.Contains(ownAnnotations, c.key) {
+			return "a workload with the unknown annotation " + c.key + " is refused; match a key outside io.bulkhead."
+		}
+	case all(func(g string) bool { return g == "" || strings.ContainsAny(g, ", ") }):
+		return "no " + c.field + " is empty or holds a comma or a space; write several as a list"
+	case c.field == fieldRuntime && all(func(g string) bool { return isLiteral(g) && !strings.HasPrefix(g, "io.containerd.") }):
+		return "runtime is a whole runtime name; write one like io.containerd.bulkhead.v1"
+	case c.field == fieldNamespace && !matchAny(c.globs, criNamespace) &&
+		slices.ContainsFunc(r.conditions, func(o condition) bool { return o.field == fieldPodNamespace }):
+		return "pods are in the containerd namespace k8s.io alone; remove namespace"
+	}
+	return ""
+}
+
+// covers reports whether c surely holds whenever other does.
+func (c condition) covers(other condition) bool {
+	return c.field == other.field && c.key == other.key && !slices.ContainsFunc(other.globs, func(g string) bool {
+		if isLiteral(g) {
+			return !matchAny(c.globs, g)
+		}
+		return !slices.ContainsFunc(c.globs, func(own string) bool {
+			prefix, open := strings.CutSuffix(own, "*")
+			return own == g || open && isLiteral(prefix) && strings.HasPrefix(g, prefix)
+		})
+	})
+}
+
+// authorChooses reports whether a workload's author can meet the rule at will.
+func (r rule) authorChooses() bool {
+	return !slices.ContainsFunc(r.conditions, func(c condition) bool {
+		return (c.field == fieldNamespace || c.field == fieldPodNamespace) && !slices.Contains(c.globs, "*")
+	})
+}
+
+// grantsMore names one thing that profile a allows and profile b does not.
+func (p *Policy) grantsMore(a, b *profile) string {
+	weakest := func(prof *profile) Isolation {
+		least := IsolationVM
+		for _, name := range prof.backends {
+			least = min(least, p.backends[name].Isolation)
+		}
+		return max(least, floorsOf(prof.traits).isolation)
+	}
+	egress := func(prof *profile) EgressMode { return max(prof.egress, floorsOf(prof.traits).egress) }
+	for _, c := range []struct {
+		what string
+		more bool
+	}{
+		{"weaker isolation", weakest(a) < weakest(b)},
+		{"audit mode", a.auditOnly && !b.auditOnly},
+		{"waived checks", !subset(a.waive, b.waive)},
+		{"fewer traits", !subset(b.traits, a.traits)},
+		{"more of the network", egress(a) < egress(b) || egress(b) != EgressOpen && egress(a) != EgressNone && !subset(a.allow, b.allow)},
+		{"more host folders", b.mounts != nil && (a.mounts == nil || slices.ContainsFunc(a.mounts, func(m string) bool { return !withinAny(m, b.mounts) }))},
+		{"more capabilities", !subset(a.capabilities, b.capabilities)},
+		{"more hooks or loggers", !subset(a.hooks, b.hooks) || !subset(a.loggers, b.loggers)},
+		{"annotations for the backend", !subset(a.annotations, b.annotations)},
+		{"GPUs", a.gpu && !b.gpu},
+		{"a persistent rootfs", b.ephemeral && !a.ephemeral},
+		{"less monitoring", !subset(b.monitor, a.monitor)},
+		{"higher limits", above(a.limits.Memory, b.limits.Memory) || above(a.limits.CPUs, b.limits.CPUs) ||
+			above(a.limits.Pids, b.limits.Pids) || above(a.limits.Disk, b.limits.Disk) || above(a.limits.Lifetime, b.limits.Lifetime)},
+	} {
+		if c.more {
+			return c.what
+		}
+	}
+	return ""
+}
+
+func subset[T comparable](a, b []T) bool {
+	return !slices.ContainsFunc(a, func(v T) bool { return !slices.Contains(b, v) })
+}
