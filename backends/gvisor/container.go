@@ -1,0 +1,182 @@
+package gvisor
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+)
+
+// sandbox is the process that gVisor's kernel runs in.
+type sandbox struct {
+	*child.Process
+	cgroup *cgroup.Group
+}
+
+// container is what a sandbox's first container and a pod's later ones have in common.
+type container struct {
+	inst    backends.Instance
+	runsc   *runsccmd.Runsc
+	sandbox *sandbox
+	inPod   bool
+	console *os.File
+	oom     *cgroup.OOMWatch
+
+	mu     sync.Mutex
+	paused bool
+	// held are the signals sent during a pause. runsc refuses those, where a
+	// frozen process would get them on thawing.
+	held []heldSignal
+}
+
+type heldSignal struct {
+	sig  syscall.Signal
+	opts runsccmd.KillOpts
+}
+
+func (c *container) create(ctx context.Context, stdio backends.Stdio, terminal bool, pidFile string) error {
+	io, err := oci.NewIO(stdio, terminal)
+	if err != nil {
+		return err
+	}
+	defer io.Close()
+	opts := &runsccmd.CreateOpts{IO: io, ConsoleSocket: io.ConsoleSocket(), PidFile: pidFile}
+	if err := c.runsc.Create(ctx, c.inst.ID, c.inst.Bundle, opts); err != nil {
+		return oci.Log(c.runsc.Log).Explain("create", err)
+	}
+	c.console, err = io.Console(ctx)
+	return err
+}
+
+func (c *container) start(ctx context.Context, stdio backends.Stdio) error {
+	io, err := oci.NewIO(stdio, false)
+	if err != nil {
+		return err
+	}
+	defer io.Close()
+	return oci.Log(c.runsc.Log).Explain("start", c.runsc.Start(ctx, c.inst.ID, io))
+}
+
+func (c *container) Pid() int             { return c.sandbox.Pid() }
+func (c *container) Console() *os.File    { return c.console }
+func (c *container) OOM() <-chan struct{} { return c.oom.Kills() }
+
+func (c *container) Resize(_ context.Context, width, height uint16) error {
+	return child.Resize(c.console, width, height)
+}
+
+// Pids returns the sandbox's processes on the node. The workload's own PIDs
+// mean nothing there, and a client would show the wrong processes for them.
+func (c *container) Pids(context.Context) ([]int, error) { return c.sandbox.cgroup.Pids() }
+
+func (c *container) Update(ctx context.Context, resources *specs.LinuxResources) error {
+	return c.runsc.Update(ctx, c.inst.ID, resources)
+}
+
+func (c *container) Pause(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.runsc.Pause(ctx, c.inst.ID); err != nil {
+		return err
+	}
+	c.paused = true
+	return nil
+}
+
+func (c *container) Resume(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.paused {
+		return nil
+	}
+	if err := c.runsc.Resume(ctx, c.inst.ID); err != nil {
+		return err
+	}
+	for _, h := range c.held {
+		// An earlier one may have ended the process.
+		_ = c.runsc.Kill(ctx, c.inst.ID, int(h.sig), &h.opts)
+	}
+	c.paused, c.held = false, nil
+	return nil
+}
+
+// kill signals inside the sandbox. done is closed when the target has ended.
+func (c *container) kill(ctx context.Context, sig syscall.Signal, opts runsccmd.KillOpts, done <-chan struct{}) error {
+	c.mu.Lock()
+	paused := c.paused
+	if h := (heldSignal{sig, opts}); paused && !slices.Contains(c.held, h) {
+		c.held = append(c.held, h)
+	}
+	c.mu.Unlock()
+	if paused {
+		return nil
+	}
+	err := c.runsc.Kill(ctx, c.inst.ID, int(sig), &opts)
+	if err == nil {
+		return nil
+	}
+	// runsc fails on a process that has just ended, before the exit gets here.
+	select {
+	case <-done:
+		return os.ErrProcessDone
+	case <-time.After(exitLag):
+		return err
+	}
+}
+
+// exitLag is how long an exit inside the sandbox may take to show on the node.
+const exitLag = 2 * time.Second
+
+// finish settles the exit status. The kernel may pick any of the sandbox's
+// processes when memory runs out, and the rest then fail in their own ways.
+func (c *container) finish(exit backends.Exit, sandboxFailed bool) backends.Exit {
+	if c.oom.Check() && sandboxFailed {
+		exit.Status = backends.Killed
+	}
+	c.oom.Close()
+	return exit
+}
+
+// root is a sandbox's first container.
+type root struct {
+	*container
+}
+
+func (r *root) Start(ctx context.Context) error { return r.start(ctx, backends.Stdio{}) }
+
+func (r *root) Wait() backends.Exit {
+	exit := r.sandbox.Wait()
+	// These are how Go and runsc end after a fatal error.
+	return r.finish(exit, exit.Status == 2 || exit.Status == runscFailed)
+}
+
+func (r *root) Signal(ctx context.Context, sig syscall.Signal) error {
+	return r.signal(ctx, sig, false)
+}
+
+func (r *root) SignalAll(ctx context.Context, sig syscall.Signal) error {
+	if err := r.signal(ctx, sig, true); !errors.Is(err, os.ErrProcessDone) {
+		return err
+	}
+	return nil
+}
+
+func (r *root) signal(ctx context.Context, sig syscall.Signal, all bool) error {
+	// SIGKILL ends the sandbox anyway. Sent from outside, it also works on
+	// one that is paused or no longer answers.
+	if sig == syscall.SIGKILL || r.sandbox.Ended() {
+		return r.sandbox.Signal(ctx, sig)
+	}
+	return r.kill(ctx, sig, runsccmd.KillOpts{All: all}, r.sandbox.Done())
+}
