@@ -1,0 +1,14 @@
+// Command bulkhead-resident is the shim process that containerd-shim-bulkhead-v1 starts.
+package main
+
+import (
+	"os"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/gvisor"
+	"github.com/bulkhead-runtime/bulkhead/backends/runc"
+	"github.com/bulkhead-runtime/bulkhead/shim/resident"
+)
+
+func main() {
+	os.Exit(resident.Main(runc.New(), gvisor.New()))
+}

@@ -1,0 +1,14 @@
+// Command bulkhead checks specs and policies, and shows what runs on this node.
+package main
+
+import (
+	"os"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/gvisor"
+	"github.com/bulkhead-runtime/bulkhead/backends/runc"
+	"github.com/bulkhead-runtime/bulkhead/shim/cli"
+)
+
+func main() {
+	os.Exit(cli.Main(runc.New(), gvisor.New()))
+}

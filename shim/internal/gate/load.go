@@ -1,0 +1,137 @@
+package gate
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+const (
+	// PolicyEnv names the policy file in containerd's environment.
+	PolicyEnv = "BULKHEAD_POLICY"
+	// DefaultPolicyPath is read if it exists and nothing names another file.
+	DefaultPolicyPath = "/etc/bulkhead/policy.toml"
+)
+
+// Policy is a policy and where it came from.
+type Policy struct {
+	*policy.Policy
+	// Path is empty for the built-in policy.
+	Path string
+}
+
+// Name says which policy this is.
+func (p Policy) Name() string { return cmp.Or(p.Path, "built-in") }
+
+// PolicyPath returns the file that is in force: the first of configured,
+// PolicyEnv and DefaultPolicyPath. It is empty for the built-in policy.
+func PolicyPath(configured string) string {
+	if path := cmp.Or(configured, os.Getenv(PolicyEnv)); path != "" {
+		return path
+	}
+	// A dangling symlink is a policy that is missing, not the absence of one.
+	if _, err := os.Lstat(DefaultPolicyPath); errors.Is(err, fs.ErrNotExist) {
+		return ""
+	}
+	return DefaultPolicyPath
+}
+
+// LoadPolicy reads the policy that is in force. There is no fallback from a
+// file that cannot be used: the next in line might allow more.
+func LoadPolicy(configured string) (Policy, error) {
+	path := PolicyPath(configured)
+	if path == "" {
+		return Policy{Policy: policy.Default()}, nil
+	}
+	if !filepath.IsAbs(path) {
+		return Policy{}, fmt.Errorf("the policy %s is not an absolute path; start it with /", path)
+	}
+	p, info, err := ReadPolicy(path)
+	if err == nil {
+		err = CheckOwner(path, info)
+	}
+	return p, err
+}
+
+// ReadPolicy reads a policy file, whoever can write to it.
+func ReadPolicy(path string) (Policy, fs.FileInfo, error) {
+	data, info, err := readFile(path, policy.MaxPolicySize)
+	if err != nil {
+		return Policy{}, nil, fmt.Errorf("the policy cannot be read (%w); create it, or name another", err)
+	}
+	parsed, err := policy.Parse(data)
+	if err != nil {
+		return Policy{}, nil, fmt.Errorf("%s, %w", path, err)
+	}
+	abs, err := filepath.Abs(path)
+	return Policy{Policy: parsed, Path: abs}, info, err
+}
+
+// CheckOwner says why the shim would not trust a policy file.
+func CheckOwner(path string, info fs.FileInfo) error {
+	if uid := owner(info); uid != 0 && uid != os.Geteuid() {
+		return fmt.Errorf("the policy %s belongs to user %d; run chown root %[1]s", path, uid)
+	}
+	if info.Mode()&0o022 != 0 {
+		return fmt.Errorf("the policy %s has mode %04o, so others can write to it; run chmod go-w %[1]s", path, info.Mode().Perm())
+	}
+	return nil
+}
+
+func owner(info fs.FileInfo) int {
+	if st, ok := info.Sys().(*syscall.Stat_t); ok {
+		return int(st.Uid)
+	}
+	return -1
+}
+
+// readFile reads up to one byte past limit. A FIFO with no writer reads as empty.
+func readFile(path string, limit int64) ([]byte, fs.FileInfo, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return nil, nil, err
+	}
+	data := bytes.NewBuffer(make([]byte, 0, min(info.Size(), limit)+bytes.MinRead))
+	_, err = data.ReadFrom(io.LimitReader(f, limit+1))
+	return data.Bytes(), info, err
+}
+
+// ErrSpecTooLarge is ReadSpec's error for a file past the limit.
+var ErrSpecTooLarge = errors.New("the spec is larger than the limit of 8 MiB; pass large data in a mount")
+
+// ReadSpec reads a config.json.
+func ReadSpec(path string) (*specs.Spec, error) {
+	data, _, err := readFile(path, policy.MaxSpecSize)
+	if err != nil {
+		return nil, err
+	}
+	return ParseSpec(data)
+}
+
+// ParseSpec reads the contents of a config.json.
+func ParseSpec(data []byte) (*specs.Spec, error) {
+	if len(data) > policy.MaxSpecSize {
+		return nil, ErrSpecTooLarge
+	}
+	var spec specs.Spec
+	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &spec); err != nil {
+		return nil, fmt.Errorf("the spec is not valid (%w); give an OCI config.json", err)
+	}
+	return &spec, nil
+}

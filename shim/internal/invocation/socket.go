@@ -1,0 +1,40 @@
+package invocation
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Listening reports whether a shim may be serving on the socket at path.
+func Listening(path string) bool {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return true
+	}
+	defer unix.Close(fd)
+	err = unix.Connect(fd, &unix.SockaddrUnix{Name: path})
+	return !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, unix.ENOENT)
+}
+
+// RemoveDeadSocket removes the socket of the shim that was started for the
+// bundle, unless that shim still serves the rest of a pod.
+func RemoveDeadSocket(bundle string) {
+	address, err := os.ReadFile(filepath.Join(bundle, AddressFile))
+	path, ok := strings.CutPrefix(string(address), "unix://")
+	if err != nil || !ok {
+		return
+	}
+	// A killed shim's connections close a moment before its listener does.
+	for range 5 {
+		if !Listening(path) {
+			_ = unix.Unlink(path)
+			return
+		}
+		time.Sleep(2 * time.Millisecond)
+	}
+}

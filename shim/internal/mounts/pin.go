@@ -1,0 +1,117 @@
+package mounts
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// Pins is a folder of bind mounts that only root can reach. A backend is given
+// these paths in place of the spec's, so it mounts the files that were checked
+// even if their names lead elsewhere by then.
+//
+// The folder must not be in a bundle: containerd removes those recursively, and
+// would empty the node's folders through any pin that was left.
+type Pins struct {
+	dir   string
+	count int
+}
+
+func pinDir(containerDir string) string { return filepath.Join(containerDir, "pins") }
+
+// NewPins makes the pins' folder in a container's run folder. group may also
+// reach them, if it is not zero: it is that of root in the container's user namespace.
+func NewPins(containerDir string, group uint32) (*Pins, error) {
+	dir := pinDir(containerDir)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return nil, err
+	}
+	options := "mode=0700"
+	if group != 0 {
+		options = fmt.Sprintf("mode=0710,gid=%d", group)
+	}
+	// On a tmpfs of their own, all the pins go with one unmount, and no name in
+	// the folder ever has to be removed.
+	if err := unix.Mount("bulkhead", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
+		return nil, fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
+	}
+	if err := unix.Mount("", dir, "", unix.MS_PRIVATE, ""); err != nil {
+		return nil, fmt.Errorf("make %s private: %w", dir, err)
+	}
+	return &Pins{dir: dir}, nil
+}
+
+// Add pins s and returns the path to mount in its place. With shared, mounts
+// that the container makes under it reach the node, as the spec asked.
+func (p *Pins) Add(s *Source, shared bool) (string, error) {
+	pin := filepath.Join(p.dir, strconv.Itoa(p.count))
+	p.count++
+	var err error
+	if s.mode.IsDir() {
+		err = unix.Mkdir(pin, 0o700)
+	} else {
+		err = unix.Mknod(pin, unix.S_IFREG|0o600, 0)
+	}
+	if err != nil {
+		return "", fmt.Errorf("make %s: %w", pin, err)
+	}
+	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH)
+	if s.recursive {
+		flags |= unix.AT_RECURSIVE
+	}
+	tree, err := unix.OpenTree(s.fd, "", flags)
+	if err != nil {
+		return "", fmt.Errorf("open_tree: %w", err)
+	}
+	defer unix.Close(tree)
+	if err := unix.MoveMount(tree, "", unix.AT_FDCWD, pin, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+		return "", fmt.Errorf("move_mount: %w", err)
+	}
+	// The copy of a shared mount is its peer. As a slave it still passes the
+	// node's new mounts on to the container, but sends no unmount back.
+	if !shared && s.mode.IsDir() {
+		if err := unix.Mount("", pin, "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
+			return "", fmt.Errorf("make %s a slave: %w", pin, err)
+		}
+	}
+	return pin, nil
+}
+
+// Unpin removes the pins in a container's run folder, if there are any. It
+// only unmounts and removes one empty folder, so it cannot delete a file.
+func Unpin(containerDir string) error {
+	dir := pinDir(containerDir)
+	// Unmounting a peer's submount would unmount the node's own too.
+	switch err := unix.Mount("", dir, "", unix.MS_PRIVATE|unix.MS_REC, ""); {
+	case errors.Is(err, unix.ENOENT):
+		return nil
+	case errors.Is(err, unix.EINVAL): // not mounted
+	case err != nil:
+		return fmt.Errorf("make %s private: %w", dir, err)
+	default:
+		if err := Detach(dir); err != nil {
+			return err
+		}
+	}
+	if err := unix.Rmdir(dir); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("remove %s: %w", dir, err)
+	}
+	return nil
+}
+
+// Detach unmounts all that is mounted on dir and below, and never waits for its users.
+func Detach(dir string) error {
+	for {
+		err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+		if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
+			return nil
+		}
+		if err != nil {
+			return fmt.Errorf("unmount %s: %w", dir, err)
+		}
+	}
+}

@@ -1,0 +1,138 @@
+// Package state owns what is on disk about each container: a record in its
+// bundle, and a folder under the run directory that leads to that bundle.
+//
+// The record is written before anything that it would have to undo, and removed
+// last, so clean-up can follow a crash at any point.
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
+)
+
+// Version is the format of the records that this release writes.
+const Version = 1
+
+// Record is one container.
+type Record struct {
+	Version int `json:"version"`
+	backends.Instance
+	Pod         string    `json:"pod,omitempty"`
+	Profile     string    `json:"profile"`
+	Backend     string    `json:"backend"`
+	Fingerprint string    `json:"fingerprint"`
+	AuditPath   string    `json:"audit_path"`
+	Created     time.Time `json:"created"`
+	Shim        Process   `json:"shim"`
+
+	// Status is creating, created, running, paused or stopped.
+	Status string `json:"status"`
+	Pid    int    `json:"pid,omitempty"`
+	// Exit is set once the exit is in the audit log.
+	Exit *Exit `json:"exit,omitempty"`
+}
+
+// Exit is how a container ended.
+type Exit struct {
+	Status int       `json:"status"`
+	At     time.Time `json:"at"`
+}
+
+// Dir returns the container's folder under the run directory. It can hold
+// mounts of the node's files, so it is never removed recursively.
+func (r *Record) Dir() string { return filepath.Join(backends.RunDir, r.Namespace, r.ID) }
+
+func (r *Record) file() string { return filepath.Join(r.Bundle, invocation.RecordFile) }
+func (r *Record) link() string { return filepath.Join(r.Dir(), "bundle") }
+
+// Save writes the record.
+func (r *Record) Save() error {
+	r.Version = Version
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(r.file()+".new", data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(r.file()+".new", r.file())
+}
+
+// Load reads the record in a bundle.
+func Load(bundle string) (*Record, error) {
+	data, err := os.ReadFile(filepath.Join(bundle, invocation.RecordFile))
+	if err != nil {
+		return nil, err
+	}
+	var r Record
+	if err := json.Unmarshal(data, &r); err != nil {
+		return nil, fmt.Errorf("read the record in %s: %w", bundle, err)
+	}
+	if r.Version > Version {
+		return nil, fmt.Errorf("the record in %s has format %d, from a later bulkhead; upgrade again to remove that container", bundle, r.Version)
+	}
+	return &r, nil
+}
+
+// Claim takes the container's name on this node, which several containerds may share.
+func (r *Record) Claim() error {
+	// A container with a user namespace must be able to reach its root through these.
+	if err := os.MkdirAll(r.Dir(), 0o711); err != nil {
+		return err
+	}
+	err := os.Symlink(r.Bundle, r.link())
+	if !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	if other, err := Load(r.link()); err == nil && other.Bundle != r.Bundle {
+		return fmt.Errorf("another containerd on this node runs %s/%s, from %s; use another name: %w", r.Namespace, r.ID, other.Bundle, fs.ErrExist)
+	}
+	// Its bundle was removed with no clean-up.
+	return errors.Join(os.Remove(r.link()), os.Symlink(r.Bundle, r.link()))
+}
+
+// Claimed reports whether the name is this container's. If it is not, then
+// neither is anything that a backend keeps under that name.
+func (r *Record) Claimed() bool {
+	bundle, err := os.Readlink(r.link())
+	return err == nil && bundle == r.Bundle
+}
+
+// Remove gives the name up and removes the record.
+func (r *Record) Remove() error {
+	if r.Claimed() {
+		if err := os.Remove(r.link()); err != nil {
+			return err
+		}
+	}
+	_ = unix.Rmdir(r.Dir()) // not empty if the name is another container's
+	if err := os.Remove(r.file()); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// List returns the containers on this node.
+func List() ([]*Record, error) {
+	links, _ := filepath.Glob(filepath.Join(backends.RunDir, "[^.]*", "*", "bundle"))
+	var records []*Record
+	var errs []error
+	for _, link := range links {
+		if r, err := Load(link); err == nil {
+			records = append(records, r)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			errs = append(errs, err)
+		}
+	}
+	return records, errors.Join(errs...)
+}

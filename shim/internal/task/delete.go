@@ -1,0 +1,126 @@
+package task
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
+	"github.com/containerd/errdefs"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
+)
+
+// Delete removes a process that has stopped or never started.
+func (s *Service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
+	c, p, err := s.process(r.GetID(), r.GetExecID())
+	if err != nil {
+		return nil, err
+	}
+	// A clean-up that has begun goes on even if its caller gives up.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+	defer cancel()
+	if p == c.init {
+		err = s.deleteContainer(ctx, c)
+	} else {
+		err = c.deleteExec(ctx, p)
+	}
+	if err != nil {
+		return nil, err
+	}
+	last := p.snapshot()
+	return &taskapi.DeleteResponse{Pid: last.pid, ExitStatus: last.exitStatus, ExitedAt: last.exitedAt}, nil
+}
+
+func (c *container) deleteExec(ctx context.Context, p *process) error {
+	if err := p.begin(ctx, "delete"); err != nil {
+		return err
+	}
+	defer p.end()
+	if last := p.snapshot(); last.status == created {
+		c.stopExec(ctx, p, backends.Exit{At: time.Now()}, "never started")
+	} else if last.io != nil {
+		last.io.Close()
+	}
+	c.removeExec(p)
+	return nil
+}
+
+func (s *Service) deleteContainer(ctx context.Context, c *container) error {
+	if err := c.init.begin(ctx, "delete"); err != nil {
+		return err
+	}
+	if c.init.snapshot().status == created {
+		c.kill(ctx, "never started")
+	}
+	c.init.end()
+	if !c.init.awaitStop(ctx, callTimeout) {
+		return fmt.Errorf("container %s did not stop when it was killed: %w", c.id, errdefs.ErrUnavailable)
+	}
+
+	if err := c.init.begin(ctx, "delete"); err != nil {
+		return err
+	}
+	defer c.init.end()
+	// Another Delete may have had the turn, and the ID may be in use again.
+	if current, _ := s.container(c.id); current != c {
+		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrNotFound)
+	}
+	last := c.init.snapshot()
+	last.io.Close()
+	for _, p := range c.allExecs() {
+		warn(ctx, "delete exec "+p.execID, c.deleteExec(ctx, p))
+	}
+	if err := destroy(ctx, c.backend, new(c.currentRecord())); err != nil {
+		return err
+	}
+	s.Events.Publish(topicDelete, &eventtypes.TaskDelete{ContainerID: c.id, Pid: last.pid, ExitStatus: last.exitStatus, ExitedAt: last.exitedAt})
+	s.remove(c.id)
+	return nil
+}
+
+// destroy removes all that r's container has on the node. The record goes
+// last, and stays if anything else does, so that destroy can be tried again.
+func destroy(ctx context.Context, backend backends.Backend, r *state.Record) error {
+	var errs []error
+	if r.Claimed() {
+		errs = append(errs, backend.Destroy(ctx, &r.Instance), mounts.Unpin(r.Dir()))
+	}
+	if err := errors.Join(append(errs, mounts.Detach(rootfsDir(r.Bundle)))...); err != nil {
+		return err
+	}
+	return r.Remove()
+}
+
+// CleanUp removes a container whose shim containerd has lost, going by its
+// bundle alone: the policy may have changed, or be broken.
+func CleanUp(ctx context.Context, bundle string, all []backends.Backend) (*taskapi.DeleteResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	r, err := state.Load(bundle)
+	if err != nil {
+		return nil, err
+	}
+	if r.ID == r.SandboxID {
+		// A shim that is still there would race with this, and nothing will ever stop it.
+		r.Shim.Kill()
+		if r, err = state.Load(bundle); err != nil {
+			return nil, err
+		}
+	}
+	backend := gate.Backend(all, r.Backend)
+	if backend == nil {
+		return nil, fmt.Errorf("this release of bulkhead has no backend %s to remove %s with", r.Backend, r.ID)
+	}
+	if r.Exit == nil {
+		recordExit(ctx, r, backends.Exit{Status: backends.Killed, At: time.Now()}, "shim lost")
+		warn(ctx, "save the container's record", r.Save())
+	}
+	return &taskapi.DeleteResponse{Pid: wire(r.Pid), ExitStatus: wire(r.Exit.Status), ExitedAt: timestamppb.New(r.Exit.At)}, destroy(ctx, backend, r)
+}
