@@ -1,0 +1,44 @@
+export GOTOOLCHAIN := go1.27.3
+export CGO_ENABLED := 0
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocation.version=$(VERSION)
+# no_grpc keeps a gRPC server and net/http out of containerd's API packages.
+GO_FLAGS := -trimpath -tags no_grpc
+
+.PHONY: build tools packages demo test test-vm bench lint clean
+
+build:
+	go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+
+include integration/tools/tools.mk
+
+# runc needs a C compiler and libseccomp; the test image is made from busybox.
+packages:
+	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
+
+$(TOOLS)/runc $(GVISOR_HELPERS): | packages
+
+tools: $(TEST_TOOLS)
+
+demo: build $(DEMO_TOOLS)
+	@integration/isolate integration/demo
+
+test: build tools
+	integration/run-tests
+
+test-vm: build tools
+	@$(TOOL_SRC)/need-packages qemu-system-x86 cpio kmod
+	integration/run-tests-in-vm
+
+bench: build tools
+	integration/run-bench
+
+lint: $(TOOLS)/golangci-lint
+	go vet $(GO_FLAGS) ./...
+	go -C integration vet ./...
+	$(TOOLS)/golangci-lint run ./...
+	cd integration && ../$(TOOLS)/golangci-lint run ./...
+
+clean:
+	rm -rf bin

@@ -1,0 +1,54 @@
+# The peers that the tests and the demo run, each built from a pinned Go module.
+# They have a module each, outside the product's go.mod, because their
+# requirements conflict: runsc does not compile against containerd's runtime-spec.
+
+TOOLS    := bin/tools
+TOOL_SRC := integration/tools
+
+# $(call tool,MODULE,FLAGS AND PACKAGE) builds the target.
+tool = go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURDIR)/$@ $(2)
+
+GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gvisor-proc-umounter runsc-fd-parking)
+DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
+TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian shimtest-testbin)
+
+$(TOOLS)/containerd: $(TOOL_SRC)/containerd/go.mod
+	$(call tool,containerd,-tags 'no_btrfs no_devmapper no_zfs' github.com/containerd/containerd/v2/cmd/containerd)
+
+$(TOOLS)/ctr: $(TOOL_SRC)/containerd/go.mod
+	$(call tool,containerd,-tags 'no_btrfs no_devmapper no_zfs' github.com/containerd/containerd/v2/cmd/ctr)
+
+# As containerd's releases build it. Without no_grpc it is a slower, unfair baseline.
+$(TOOLS)/containerd-shim-runc-v2: $(TOOL_SRC)/containerd/go.mod
+	$(call tool,containerd,-tags no_grpc -ldflags '-s -w' github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2)
+
+$(TOOLS)/containerd-1.7: $(TOOL_SRC)/containerd-1.7/go.mod
+	$(call tool,containerd-1.7,-tags 'no_btrfs no_devmapper no_zfs no_aufs no_cri' github.com/containerd/containerd/cmd/containerd)
+
+# The distribution's containerd (1.6 on Debian 12) is unpacked, never installed,
+# because its package starts a daemon.
+$(TOOLS)/containerd-debian:
+	$(TOOL_SRC)/unpack-deb containerd usr/bin/containerd $@
+
+$(TOOLS)/runc: $(TOOL_SRC)/runc/go.mod
+	CGO_ENABLED=1 $(call tool,runc,-tags seccomp github.com/opencontainers/runc)
+
+$(TOOLS)/runsc: $(TOOL_SRC)/runsc/go.mod
+	$(call tool,runsc,gvisor.dev/gvisor/runsc)
+
+$(TOOLS)/gvisor-bin/gvisor_sentry: $(TOOL_SRC)/runsc/go.mod
+	$(call tool,runsc,gvisor.dev/gvisor/runsc/cmd/sentry)
+
+# runsc's module carries three freestanding C programs that it needs beside it.
+$(TOOLS)/gvisor-bin/gvisor-sentry-prewarmer: HELPER := prewarmer
+$(TOOLS)/gvisor-bin/gvisor-proc-umounter:    HELPER := procumounter
+$(TOOLS)/gvisor-bin/runsc-fd-parking:        HELPER := fdparking
+$(GVISOR_HELPERS): $(TOOLS)/gvisor-bin/gvisor_sentry
+	$(CC) -Os -static -no-pie -nostdlib -ffreestanding -fno-stack-protector -o $@ \
+		"$$(go -C $(TOOL_SRC)/runsc list -m -f '{{.Dir}}' gvisor.dev/gvisor)/runsc/$(HELPER)/$(HELPER).c"
+
+$(TOOLS)/shimtest-testbin: integration/go.mod
+	go -C integration build -trimpath -o $(CURDIR)/$@ github.com/containerd/shimtest/cmd/testbin
+
+$(TOOLS)/golangci-lint: $(TOOL_SRC)/golangci-lint/go.mod
+	$(call tool,golangci-lint,github.com/golangci/golangci-lint/v2/cmd/golangci-lint)
