@@ -145,7 +145,9 @@ func (n *node) refusal(check string, opts ...oci.SpecOpts) string {
 func (n *node) requireRefused(check string, err error) string {
 	n.Helper()
 	require.ErrorContains(n, err, "["+check+"]")
-	require.ErrorIs(n, err, errdefs.ErrPermissionDenied)
+	if n.program == "containerd" { // 1.x passes on no such code
+		require.ErrorIs(n, err, errdefs.ErrPermissionDenied)
+	}
 	require.NotContains(n, err.Error(), "\n")
 	require.NotContains(n, err.Error(), `"`)
 	return err.Error()

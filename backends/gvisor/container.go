@@ -3,6 +3,7 @@ package gvisor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"sync"
@@ -15,6 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 )
 
@@ -153,7 +155,16 @@ type root struct {
 	*container
 }
 
-func (r *root) Start(ctx context.Context) error { return r.start(ctx, backends.Stdio{}) }
+func (r *root) Start(ctx context.Context) error {
+	// runsc copies the interfaces that are up. runc brings lo up itself, so
+	// some clients do not, and their workloads would have no localhost.
+	if r.runsc.Config["network"] == "" {
+		if err := netns.Do(r.Pid(), netns.LoopbackUp); err != nil {
+			return fmt.Errorf("bring up the loopback interface: %w", err)
+		}
+	}
+	return r.start(ctx, backends.Stdio{})
+}
 
 func (r *root) Wait() backends.Exit {
 	exit := r.sandbox.Wait()
