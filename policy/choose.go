@@ -104,8 +104,12 @@ func (a *admission) checkRuncVersion(version string) {
 	if version == "" && (a.Host == nil || a.Host.Backend == nil) {
 		return
 	}
-	// Debian writes 1.3.0~rc1+ds1 for what upstream calls 1.3.0-rc.1.
-	v, _, _ := strings.Cut("v"+strings.Replace(version, "~", "-", 1), "+")
+	// Distributions add to it, as in 1.3.3-0ubuntu1 and 1.4.0~rc2+ds1.
+	suffix := strings.TrimLeft(version, "0123456789.")
+	v := "v" + strings.TrimSuffix(version, suffix)
+	if strings.HasPrefix(strings.TrimLeft(suffix, "-~"), "rc") {
+		v += "-rc"
+	}
 	atLeast := func(floor string) bool { return semver.Compare(v, floor) >= 0 }
 	if atLeast("v1.4.0") || atLeast("v1.3.3") && semver.MajorMinor(v) == "v1.3" || atLeast("v1.2.8") && semver.MajorMinor(v) == "v1.2" {
 		return

@@ -61,11 +61,12 @@ func (d *decoder) fields(table *node, known ...string) map[string]*node {
 	}
 	found := make(map[string]*node, len(table.Children))
 	for name, n := range d.named(table) {
-		if slices.Contains(known, name) {
+		switch {
+		case slices.Contains(known, name):
 			found[name] = n
-		} else if table.Key != "" && (name == "version" || name == "default_profile" || name == "audit") {
+		case table.Key != "" && (name == "version" || name == "default_profile" || name == "audit"):
 			d.fail(n, "%s is inside the table %s; move it above the first [header]", n.Key, table.Key)
-		} else {
+		default:
 			d.fail(n, "unknown key %s; %s", n.Key, suggest.Fix(name, known))
 		}
 	}

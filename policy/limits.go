@@ -58,7 +58,7 @@ func askedPids(r *specs.LinuxResources) []int64 {
 	if r.Pids == nil || r.Pids.Limit == nil {
 		return nil
 	}
-	return nonZero(*r.Pids.Limit)
+	return []int64{*r.Pids.Limit}
 }
 
 // lowerMemory holds memory and swap together to the limit.
@@ -137,8 +137,7 @@ func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
 		}
 		lowered := limited
 		change := c.lower(&lowered, limits)
-		raises := asked[0] != 0 && asked[0] != c.asked(&lowered)[0]
-		if firstAsked := c.asked(&first); raises && (firstAsked == nil || asked[0] != firstAsked[0]) {
+		if !agrees(asked, c.asked(&lowered)) && !agrees(asked, c.asked(&first)) {
 			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; ask for less, or raise limits.%[1]s", c.name, a.profile.name, change)
 			continue
 		}
@@ -147,6 +146,11 @@ func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
 		}
 	}
 	return &limited
+}
+
+// agrees reports whether other has each value that asked sets.
+func agrees(asked, other []int64) bool {
+	return slices.EqualFunc(asked, other, func(a, b int64) bool { return a == 0 || a == b })
 }
 
 func (a *admission) dropRaw(r *specs.LinuxResources, c ceiling) {

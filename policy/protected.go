@@ -21,7 +21,7 @@ const (
 	runtimeSocket = "a runtime socket"
 	runtimeState  = "a container runtime's state"
 	systemFolder  = "a system folder"
-	credentials   = "a store of credentials"
+	credentials   = "a store of credentials" //nolint:gosec // It is a description.
 )
 
 // sourceFolders are where people keep projects under /usr.

@@ -68,7 +68,7 @@ func becomeResident() error {
 	if err != nil {
 		return err
 	}
-	return syscall.Exec(resident, append([]string{resident}, os.Args[1:]...), os.Environ()) //nolint:gosec // It is bulkhead's own program.
+	return syscall.Exec(resident, append([]string{resident}, os.Args[1:]...), os.Environ())
 }
 
 // cleanUp answers delete. After an orderly end there is nothing left to do.

@@ -61,7 +61,7 @@ func readFile(ctx context.Context, f *os.File, follow bool, visit func(Entry) er
 		case !errors.Is(err, io.EOF):
 			return err
 		case last || ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // The end of the file, or of following it.
 		default:
 			// Read once more after a rotation: a shim may have had the old file open.
 			last = replaced(f, offset)

@@ -16,8 +16,9 @@ import (
 const (
 	// RuntimeName is the name that bulkhead is registered under.
 	RuntimeName = "io.containerd.bulkhead.v1"
-	// FrontBinary is what containerd runs, and ResidentBinary what that starts.
-	FrontBinary    = "containerd-shim-bulkhead-v1"
+	// FrontBinary is what containerd runs.
+	FrontBinary = "containerd-shim-bulkhead-v1"
+	// ResidentBinary is what the front starts.
 	ResidentBinary = "bulkhead-resident"
 
 	// ListenerFD is the descriptor on which the resident gets its socket.

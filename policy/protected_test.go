@@ -1,0 +1,165 @@
+package policy_test
+
+import (
+	"io/fs"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+func TestRealClientsSpecs(t *testing.T) {
+	table, err := os.ReadFile("testdata/verdicts.tsv")
+	require.NoError(t, err)
+	rows := strings.Split(strings.TrimSuffix(string(table), "\n"), "\n")[1:]
+	specs, err := os.ReadDir("testdata/specs")
+	require.NoError(t, err)
+	require.Len(t, rows, len(specs))
+	for _, row := range rows {
+		name, want, _ := strings.Cut(row, "\t")
+		d := policy.Default().Admit(request(t, name))
+		assert.Equal(t, want, strings.Join(checksOf(d.Violations), ","), "%s: %s", name, d.Refusal())
+		if want == "" {
+			assert.Equal(t, policy.GVisor, d.Backend.Name, name)
+		}
+		if want == "" && !strings.Contains(name, "docker26-annotation") || want == "backend.none" {
+			r := request(t, name)
+			delete(r.Spec.Annotations, policy.AnnotationBackend)
+			assert.Empty(t, withProfile(t, onRunc).Admit(r).Violations, "%s on runc", name)
+		}
+	}
+}
+
+func refusalOf(t *testing.T, name string, edit change) string {
+	r := request(t, name)
+	edit(r)
+	d := policy.Default().Admit(r)
+	if d.Admitted() {
+		return ""
+	}
+	require.Equal(t, []string{"mount.protected"}, checksOf(d.Violations), d.Refusal())
+	return d.Refusal()
+}
+
+func TestProtectedPaths(t *testing.T) {
+	node := func(r *policy.Request) {
+		host(r).Homes, host(r).SearchPath = []string{"/data/people/ann"}, []string{"/opt/tools/bin"}
+		host(r).Protected = []policy.ProtectedPath{{Path: "/srv/conf/policy.toml", What: "bulkhead's policy"}}
+	}
+	for path, want := range map[string]string{
+		"/":                          "the node's root",
+		"/var/run/docker.sock":       "a runtime socket",
+		"/srv/rootless/docker.sock":  "a runtime socket",
+		"/run":                       "which contains /run/docker.sock",
+		"/var/lib":                   "which contains /var/lib/",
+		"/var/log":                   "audit log",
+		"/etc/passwd":                "under /etc, a system folder",
+		"/etc/ssl":                   "a system folder",
+		"/etc/bulkhead/policy.toml":  "bulkhead's own",
+		"/usr/src":                   "a system folder",
+		"/usr/bin/runc":              "a system folder",
+		"/proc/1/root":               "a system folder",
+		"/dev/shm":                   "a system folder",
+		"/var/lib/docker/volumes/v":  "a container runtime's state",
+		"/root":                      "contains /root/.ssh",
+		"/home":                      "credentials",
+		"/home/dev":                  "contains /home/dev/.ssh",
+		"/home/dev/.config":          "contains /home/dev/.config/gcloud",
+		"/home/dev/.docker":          "credentials",
+		"/srv/backup/.aws/config":    "credentials",
+		"/data/people":               "contains /data/people/ann/.ssh",
+		"/opt/tools":                 "containerd's PATH",
+		"/srv/conf":                  "bulkhead's policy",
+		"/srv/conf/app.toml":         "",
+		"/home/dev/project":          "",
+		"/home/dev/project/.docker":  "",
+		"/home/dev/.cache":           "",
+		"/home/dev/.config/app":      "",
+		"/root/project":              "",
+		"/data/people/ann/project":   "",
+		"/usr/src/app":               "",
+		"/dev/shm/scratch":           "",
+		"/dev/null":                  "",
+		"/tmp":                       "",
+		"/var/log/app":               "",
+		"/var/lib/postgresql":        "",
+		"/run/secrets/app":           "",
+		"/etc/localtime":             "",
+		"/etc/ssl/certs/ca.crt":      "",
+		"/usr/libexec/docker-init":   "",
+		"/var/lib/rancher/k3s/agent": "a container runtime's state",
+
+		"/var/lib/rancher/k3s/storage/pvc-1": "",
+	} {
+		got := refusalOf(t, "ctr-plain", all(node, bind(path, "ro")))
+		assert.True(t, strings.Contains(got, want) && (got == "") == (want == ""), "%s: %s", path, got)
+	}
+	for _, habit := range []string{"/etc/localtime", "/etc/ssl/certs", "/usr/bin/tini"} {
+		assert.NotEmpty(t, refusalOf(t, "ctr-plain", bind(habit, "ro", "rw")), habit)
+	}
+}
+
+func TestAClientsFilesPassForTheirOwnContainerAlone(t *testing.T) {
+	const (
+		ownPod   = "/var/lib/kubelet/pods/e4bde8cf-c60a-45b3-8db1-8f4cb88b0c6c"
+		otherPod = "/var/lib/kubelet/pods/00000000-0000-0000-0000-000000000000"
+		volume   = "/var/lib/docker/volumes/v/_data"
+	)
+	inNamespace := func(name string) change { return func(r *policy.Request) { r.Namespace = name } }
+	named := func(id string) change { return func(r *policy.Request) { r.ID = id } }
+	for name, c := range map[string]struct {
+		spec    string
+		edit    change
+		refused bool
+	}{
+		"another pod's secret":             {"kubelet-volumes-app", bind(otherPod + "/volumes/kubernetes.io~secret/s"), true},
+		"its own pod's whole folder":       {"kubelet-volumes-app", bind(ownPod), true},
+		"a pod that names a Docker volume": {"kubelet-volumes-app", bind(volume), true},
+		"CRI's annotations from ctr":       {"kubelet-volumes-pause", inNamespace("default"), true},
+		"a subPath of its own volume":      {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom(ownPod+"/volumes/v/sub")), false},
+		"a subPath of /etc":                {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom("/etc/cron.d")), true},
+		"a subPath of another pod":         {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom(otherPod+"/volumes/v")), true},
+		"another pod's tmpfs":              {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), onDisk("tmpfs", otherPod+"/volumes/s")), true},
+		"its own tmpfs":                    {"kubelet-volumes-app", all(bind(ownPod+"/volumes/k/s"), onDisk("tmpfs", "")), false},
+		"a CSI disk":                       {"kubelet-volumes-app", all(bind(ownPod+"/volumes/csi/pv/mount"), onDisk("ext4", "/var/lib/kubelet/plugins/csi/globalmount")), false},
+		"a moved kubelet":                  {"kubelet-volumes-app", moved("/var/lib/kubelet", "/usr/local/kubelet"), false},
+		"the rest of a moved kubelet":      {"kubelet-volumes-app", all(bind("/var/lib/kubelet/pki"), moved("/var/lib/kubelet", "/data/k")), true},
+
+		"another container's hosts":     {"docker26-plain", named("other"), true},
+		"a volume that binds /etc":      {"docker26-plain", all(bind(volume), boundFrom("/etc")), true},
+		"a volume that binds a home":    {"docker26-plain", all(bind(volume), boundFrom("/home/dev")), true},
+		"a volume that binds a project": {"docker26-plain", all(bind(volume), boundFrom("/home/dev/project")), false},
+		"a volume that is a procfs":     {"docker26-plain", all(bind(volume), onDisk("proc", "")), true},
+		"an NFS volume":                 {"docker26-plain", all(bind(volume), onDisk("nfs4", "")), false},
+		"a volume's shape elsewhere":    {"docker26-plain", bind("/etc/volumes/v/_data"), true},
+		"a moved Docker":                {"docker26-volume", moved("/var/lib/docker", "/data/docker"), false},
+		"the rest of a moved Docker":    {"docker26-volume", all(bind("/var/lib/docker/image"), moved("/var/lib/docker", "/data/docker")), true},
+
+		"another namespace's volume":  {"nerdctl-volume", bind("/var/lib/nerdctl/1935db59/volumes/other/data/_data"), true},
+		"a moved nerdctl":             {"nerdctl-volume", moved("/var/lib/nerdctl", "/data/n"), false},
+		"the rest of a moved nerdctl": {"nerdctl-volume", all(bind("/var/lib/nerdctl/1935db59/names"), moved("/var/lib/nerdctl", "/data/n")), true},
+
+		"a device elsewhere": {"ctr-plain", all(bind("/srv/disk"), source(policy.Source{Location: at("/srv/disk"), Type: fs.ModeDevice}, nil)), true},
+		"a submount of /proc": {"ctr-plain", all(bind("/srv/chroot"), source(policy.Source{
+			Location: at("/srv/chroot"), Submounts: []policy.Location{{Path: "/srv/chroot/p", Device: "0:5", Inner: "/", FSType: "proc", Origin: "/proc"}},
+		}, nil)), true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			got := refusalOf(t, c.spec, c.edit)
+			assert.Equal(t, c.refused, got != "", got)
+		})
+	}
+}
+
+func TestAVolumeThatBindsAFolderIsHeldToMountsAllow(t *testing.T) {
+	p := withProfile(t, "mounts.allow = ['/srv/work']")
+	for origin, want := range map[string][]string{"/var/lib/docker/volumes/v/_data": {}, "/srv/work/a": {}, "/srv/other": {"mount.allow"}} {
+		r := request(t, "docker26-plain")
+		all(bind("/var/lib/docker/volumes/v/_data"), boundFrom(origin))(r)
+		assert.Equal(t, want, checksOf(p.Admit(r).Violations), origin)
+	}
+}

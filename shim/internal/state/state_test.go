@@ -1,0 +1,35 @@
+package state
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestVersion1OpensWhole(t *testing.T) {
+	stored, err := os.ReadFile("testdata/v1/bulkhead.json")
+	require.NoError(t, err)
+	r, err := Load("testdata/v1")
+	require.NoError(t, err)
+	again, err := json.Marshal(r)
+	require.NoError(t, err)
+	assert.JSONEq(t, string(stored), string(again))
+}
+
+func TestALaterFormatIsNotGuessedAt(t *testing.T) {
+	bundle := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(bundle, "bulkhead.json"), []byte(`{"version":2}`), 0o600))
+	_, err := Load(bundle)
+	assert.ErrorContains(t, err, "from a later bulkhead")
+}
+
+func TestAReusedPIDIsAnotherProcess(t *testing.T) {
+	self := Self()
+	assert.True(t, self.Alive())
+	self.Started++
+	assert.False(t, self.Alive())
+}
