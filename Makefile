@@ -13,9 +13,9 @@ build:
 
 include integration/tools/tools.mk
 
-# runc needs a C compiler and libseccomp; the test image is made from busybox.
+# runc needs a C compiler and libseccomp; the test image is made from busybox, and a test hook uses ip.
 packages:
-	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
+	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static iproute2
 
 $(TOOLS)/runc $(GVISOR_HELPERS): | packages
 
@@ -28,7 +28,6 @@ test: build tools
 	integration/run-tests
 
 test-vm: build tools
-	@$(TOOL_SRC)/need-packages qemu-system-x86 cpio kmod
 	integration/run-tests-in-vm
 
 bench: build tools

@@ -124,7 +124,8 @@ func footprint() (items []string) {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	for _, dir := range processes {
 		// containerd itself may have been restarted.
-		if cmdline := strings.ReplaceAll(read(dir+"/cmdline"), "\x00", " "); !strings.Contains(cmdline, "/config.toml") {
+		cmdline := strings.ReplaceAll(read(dir+"/cmdline"), "\x00", " ")
+		if kernelThread := strings.Contains(read(dir+"/status"), "\nPPid:\t2\n") && underSystemd; !kernelThread && !strings.Contains(cmdline, "/config.toml") {
 			items = append(items, "process "+dir+" "+cmdline)
 		}
 	}
@@ -133,7 +134,7 @@ func footprint() (items []string) {
 	}
 	for _, pattern := range []string{
 		"/sys/fs/cgroup" + cgroupRoot + "/*/.", "/sys/fs/cgroup/*" + cgroupRoot + "/*/.",
-		"/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.[^r]*/*",
+		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.[^r]*/*",
 		"/run/*/io.containerd.runtime.v2.task/*/*", os.TempDir() + "/pty*", os.TempDir() + "/runc*",
 	} {
 		dirsOnly := strings.HasSuffix(pattern, "/.")
