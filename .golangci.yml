@@ -1,8 +1,5 @@
 version: "2"
 
-run:
-  build-tags: [no_grpc]
-
 linters:
   enable:
     - bodyclose

@@ -1,15 +1,14 @@
 export GOTOOLCHAIN := go1.27.3
-export CGO_ENABLED := 0
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocation.version=$(VERSION)
 # no_grpc keeps a gRPC server and net/http out of containerd's API packages.
 GO_FLAGS := -trimpath -tags no_grpc
 
-.PHONY: build tools packages demo test test-vm bench lint clean
+.PHONY: build guest tools packages demo test test-vm bench lint clean
 
 build:
-	go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
 include integration/tools/tools.mk
 
@@ -20,6 +19,14 @@ packages:
 $(TOOLS)/runc $(GVISOR_HELPERS): | packages
 
 tools: $(TEST_TOOLS)
+
+# libcontainer needs cgo to start a container, and the agent has no libraries beside it.
+# GUEST_KERNEL names a vmlinux to use in place of the distribution's.
+guest: packages
+	@$(TOOL_SRC)/need-packages kmod lz4 xz-utils zstd
+	CGO_ENABLED=1 go build -trimpath -tags 'no_grpc seccomp netgo osusergo' -ldflags '-s -w -extldflags -static' \
+		-o $(TOOLS)/agent ./backends/firecracker/agent
+	backends/firecracker/make-guest $(TOOLS)/agent bin/guest $(GUEST_KERNEL)
 
 demo: build $(DEMO_TOOLS)
 	@integration/isolate integration/demo
@@ -33,7 +40,7 @@ test-vm: build tools
 bench: build tools
 	integration/run-bench
 
-lint: $(TOOLS)/golangci-lint
+lint: packages $(TOOLS)/golangci-lint
 	go vet $(GO_FLAGS) ./...
 	go -C integration vet ./...
 	$(TOOLS)/golangci-lint run ./...

@@ -37,6 +37,12 @@ type Backend interface {
 	Destroy(ctx context.Context, inst *Instance) error
 }
 
+// Reprober is a Backend whose Probe remembers what it found.
+type Reprober interface {
+	// Reprobe makes the next Probe find out afresh.
+	Reprobe()
+}
+
 // Instance is all that Destroy needs. It is stored before Create is called, and
 // later releases read it.
 type Instance struct {
@@ -71,6 +77,8 @@ type Stdio struct {
 type Exit struct {
 	Status int
 	At     time.Time
+	// Reason is set if the backend knows of more than the status tells.
+	Reason string
 }
 
 // Killed is the Status of a process that SIGKILL ended.

@@ -258,30 +258,28 @@ func TestAKilledShimLeavesNothingAndItsExitIsRecorded(t *testing.T) {
 
 func TestAContainerOutlivesARestartOfContainerd(t *testing.T) {
 	d := ownDaemon(t, &daemon{program: "containerd"})
-	for _, backend := range allBackends {
-		t.Run(backend, func(t *testing.T) {
-			n := newNode(t, d, "default").withProfile(backend, "")
-			id := newID()
-			require.Equal(t, result{}, n.ctrRun(id, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--detach"))
-			d.stop(syscall.SIGKILL)
-			d.start(t)
+	onBackends(t, func(t *testing.T, backend string) {
+		n := newNode(t, d, "default").withProfile(backend, "")
+		id := newID()
+		require.Equal(t, result{}, n.ctrRun(id, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--detach"))
+		d.stop(syscall.SIGKILL)
+		d.start(t)
 
-			b := &box{proc: proc{n: n}}
-			var err error
-			b.container, err = d.client.LoadContainer(n.ctx, id)
-			require.NoError(t, err)
-			defer b.remove()
-			b.Process, err = b.container.Task(n.ctx, cio.NewAttach(cio.WithStreams(nil, &b.stdout, &b.stderr)))
-			require.NoError(t, err)
-			b.await("tick")
-			seen := len(b.stdout.String())
-			eventually(t, "more output", func() bool { return len(b.stdout.String()) > seen })
-			events := watchEvents(n, id)
-			b.signal(syscall.SIGTERM)
-			assert.Equal(t, 7, b.finish().code)
-			assert.Equal(t, []string{"exit", "delete"}, events())
-		})
-	}
+		b := &box{proc: proc{n: n}}
+		var err error
+		b.container, err = d.client.LoadContainer(n.ctx, id)
+		require.NoError(t, err)
+		defer b.remove()
+		b.Process, err = b.container.Task(n.ctx, cio.NewAttach(cio.WithStreams(nil, &b.stdout, &b.stderr)))
+		require.NoError(t, err)
+		b.await("tick")
+		seen := len(b.stdout.String())
+		eventually(t, "more output", func() bool { return len(b.stdout.String()) > seen })
+		events := watchEvents(n, id)
+		b.signal(syscall.SIGTERM)
+		assert.Equal(t, 7, b.finish().code)
+		assert.Equal(t, []string{"exit", "delete"}, events())
+	})
 }
 
 func TestOlderContainerdsRunTheSameBinary(t *testing.T) {
@@ -291,16 +289,14 @@ func TestOlderContainerdsRunTheSameBinary(t *testing.T) {
 			version, err := d.client.Version(t.Context())
 			require.NoError(t, err)
 			t.Log("containerd", version.Version)
-			for _, backend := range allBackends {
-				t.Run(backend, func(t *testing.T) {
-					n := newNode(t, d, "default").withProfile(backend, "")
-					assert.Equal(t, result{stdout: "hi\n", code: 5}, n.run("echo hi; exit 5"))
-					n.refusal("annotation.unknown", annotate("io.bulkhead.trait", "x"))
-					b := n.serve()
-					assert.Equal(t, result{stdout: "inside\n"}, b.exec("echo inside"))
-					b.killShim()
-				})
-			}
+			onBackends(t, func(t *testing.T, backend string) {
+				n := newNode(t, d, "default").withProfile(backend, "")
+				assert.Equal(t, result{stdout: "hi\n", code: 5}, n.run("echo hi; exit 5"))
+				n.refusal("annotation.unknown", annotate("io.bulkhead.trait", "x"))
+				b := n.serve()
+				assert.Equal(t, result{stdout: "inside\n"}, b.exec("echo inside"))
+				b.killShim()
+			})
 		})
 	}
 }

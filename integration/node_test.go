@@ -3,10 +3,12 @@ package integration
 import (
 	"context"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -55,8 +57,32 @@ func (n *node) withProfile(backend, extra string) *node {
 	return n
 }
 
-// allBackends is what every story runs on.
-var allBackends = []string{"runc", "gvisor"}
+var backendsFlag = flag.String("backends", "runc,gvisor,firecracker", "the backends that the stories run on")
+
+// onBackends runs a story once for each backend that was asked for and can run here.
+func onBackends(t *testing.T, story func(t *testing.T, backend string)) {
+	for backend := range strings.SplitSeq(*backendsFlag, ",") {
+		t.Run(backend, func(t *testing.T) {
+			needBackend(t, backend)
+			story(t, backend)
+		})
+	}
+}
+
+func needBackend(t *testing.T, backend string) {
+	if !slices.Contains(strings.Split(*backendsFlag, ","), backend) {
+		t.Skipf("-backends leaves out %s", backend)
+	}
+	if backend != "firecracker" {
+		return
+	}
+	if _, err := exec.LookPath("firecracker"); err != nil {
+		t.Skip("VM test: firecracker is not on PATH")
+	}
+	if os.Getenv("TESTVM") == "" {
+		t.Skip("VM test: make test-vm runs it, in the emulated host")
+	}
+}
 
 // onEachBackend runs a story once for each backend, with extra in its profile.
 func onEachBackend(t *testing.T, extra string, story func(t *testing.T, n *node)) {
@@ -64,11 +90,9 @@ func onEachBackend(t *testing.T, extra string, story func(t *testing.T, n *node)
 }
 
 func inNamespace(t *testing.T, namespace, extra string, story func(t *testing.T, n *node)) {
-	for _, backend := range allBackends {
-		t.Run(backend, func(t *testing.T) {
-			story(t, newNode(t, sharedDaemon(t), namespace).withProfile(backend, extra))
-		})
-	}
+	onBackends(t, func(t *testing.T, backend string) {
+		story(t, newNode(t, sharedDaemon(t), namespace).withProfile(backend, extra))
+	})
 }
 
 var lastID atomic.Int64
@@ -134,7 +158,7 @@ func footprint() (items []string) {
 	}
 	for _, pattern := range []string{
 		"/sys/fs/cgroup" + cgroupRoot + "/*/.", "/sys/fs/cgroup/*" + cgroupRoot + "/*/.",
-		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.[^r]*/*",
+		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.g/*", "/run/bulkhead/.fc/trial", os.TempDir() + "/c*/root/io.containerd.runtime.v2.task/*/*",
 		"/run/*/io.containerd.runtime.v2.task/*/*", os.TempDir() + "/pty*", os.TempDir() + "/runc*",
 	} {
 		dirsOnly := strings.HasSuffix(pattern, "/.")

@@ -28,11 +28,11 @@ func (a *admission) checkMountTypes() {
 func (a *admission) checkKernelMounts() {
 	for i, m := range a.Spec.Mounts {
 		switch {
-		case is(m, "sysfs") && !readOnly(m):
+		case is(m, "sysfs") && !ReadOnly(m):
 			a.refuse("mount.sys-writable", "sysfs at %s would be writable; drop --privileged, or mount it ro", m.Destination)
 		case is(m, "sysfs") && a.files.destinations[i].path != "/sys":
 			a.refuse("mount.sys-writable", "sysfs at %s would escape the masked paths; mount it on a folder at /sys", a.files.destinations[i].path)
-		case (is(m, "cgroup") || is(m, "cgroup2")) && !readOnly(m):
+		case (is(m, "cgroup") || is(m, "cgroup2")) && !ReadOnly(m):
 			a.refuse("mount.cgroup-writable", "the cgroups at %s would be writable; drop --privileged, or mount them ro", m.Destination)
 		}
 	}

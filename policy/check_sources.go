@@ -45,7 +45,7 @@ func (a *admission) resolveSource(index int, m specs.Mount) {
 		a.refuse("path.unresolved", "the source %s cannot be opened (%v); create it, or correct the path", m.Source, err)
 		return
 	}
-	b := bind{Source: source, index: index, written: m.Source, readOnly: readOnly(m)}
+	b := bind{Source: source, index: index, written: m.Source, readOnly: ReadOnly(m)}
 	if folder := a.client.ownFolder(source.Path); folder != "" && index != RootFS {
 		b.own = new(a.host.Locate(folder))
 	}

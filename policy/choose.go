@@ -69,6 +69,11 @@ func (a *admission) unfit(b Backend) string {
 			return fmt.Sprintf("it cannot share the %s namespace of %s; put both in one pod, or use a profile with runc", ns.Type, ns.owner())
 		}
 	}
+	if b.Name == Firecracker {
+		if reason := a.unfitForVM(); reason != "" {
+			return reason
+		}
+	}
 	const hostSockets = "dev.gvisor.flag.host-uds"
 	if b.Name == GVisor && a.passesToBackend(hostSockets) && a.Spec.Annotations[hostSockets] != "" {
 		return ""
@@ -78,6 +83,29 @@ func (a *admission) unfit(b Backend) string {
 		if bind.Type == fs.ModeSocket && !bind.refused && !a.isGPUFile(bind) {
 			return "it cannot pass in the socket " + bind.Path + "; connect over TCP, or use a profile with runc"
 		}
+	}
+	return ""
+}
+
+// unfitForVM names what in the spec cannot cross into a microVM.
+func (a *admission) unfitForVM() string {
+	for _, d := range a.Spec.Linux.Devices {
+		if d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor) && a.out.Admitted() {
+			return "it cannot pass in the device " + d.Path + "; use a profile with runc"
+		}
+	}
+	for _, b := range a.binds {
+		if b.Type&(fs.ModeNamedPipe|fs.ModeDevice) != 0 && !b.refused && !a.isHabit(b) {
+			return "it cannot pass in the device or FIFO " + b.Path + "; use a file, or a profile with runc"
+		}
+	}
+	for _, h := range a.hooks() {
+		if h.stage == "createContainer" || h.stage == "startContainer" {
+			return "it cannot run the " + h.stage + " hook " + h.Path + " inside a VM; remove the hook"
+		}
+	}
+	if len(a.Spec.Linux.UIDMappings) > 0 {
+		return "it does not map user IDs, which a VM has no need of; drop hostUsers: false or the user namespace"
 	}
 	return ""
 }

@@ -80,9 +80,9 @@ func IsBind(m specs.Mount) bool {
 	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
 }
 
-// readOnly reads the options as a runtime does: the last word wins, and the
+// ReadOnly reads m's options as a runtime does: the last word wins, and the
 // recursive ones are applied after the plain ones.
-func readOnly(m specs.Mount) bool {
+func ReadOnly(m specs.Mount) bool {
 	plain, recursive := false, ""
 	for _, o := range m.Options {
 		switch o {

@@ -23,6 +23,9 @@ func (a *admission) tighten() *specs.Spec {
 		a.hardenSeccomp(spec.Linux)
 		a.hardenPaths(spec.Linux)
 	}
+	if a.out.Backend.Name == Firecracker && a.out.HostNetwork {
+		a.changed("gave it loopback alone, since a VM cannot share the node's network")
+	}
 	return &spec
 }
 

@@ -159,7 +159,7 @@ func (r *root) Start(ctx context.Context) error {
 	// runsc copies the interfaces that are up. runc brings lo up itself, so
 	// some clients do not, and their workloads would have no localhost.
 	if r.runsc.Config["network"] == "" {
-		if err := netns.Do(r.Pid(), netns.LoopbackUp); err != nil {
+		if err := netns.Do(netns.Of(r.Pid()), netns.LoopbackUp); err != nil {
 			return fmt.Errorf("bring up the loopback interface: %w", err)
 		}
 	}

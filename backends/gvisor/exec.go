@@ -87,14 +87,11 @@ func launch(cmd *exec.Cmd, spec *specs.Process, stdio backends.Stdio) (*child.Pr
 	io.Set(cmd)
 	// runsc passes the terminal's signals on to the foreground of the sandbox.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: spec.Terminal}
-	watch := child.NewWatch()
-	defer watch.Close()
-	if err := cmd.Start(); err != nil {
+	process, err := child.Start(cmd, master)
+	if err != nil {
 		_ = master.Close()
-		return nil, err
 	}
-	process := watch.Adopt(cmd.Process.Pid, master)
-	return process, cmd.Process.Release()
+	return process, err
 }
 
 func openTerminal(size *specs.Box) (master, terminal *os.File, err error) {

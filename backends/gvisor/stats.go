@@ -3,8 +3,6 @@ package gvisor
 import (
 	"context"
 
-	v1 "github.com/containerd/cgroups/v3/cgroup1/stats"
-	v2 "github.com/containerd/cgroups/v3/cgroup2/stats"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
@@ -21,18 +19,9 @@ func (c *container) Stats(ctx context.Context) (proto.Message, error) {
 	if err != nil {
 		return nil, err
 	}
-	cpu, memory := s.Cpu.Usage, s.Memory.Usage
-	if cgroup.Unified() {
-		const nanosPerMicro = 1000
-		return &v2.Metrics{
-			Pids:   &v2.PidsStat{Current: s.Pids.Current, Limit: s.Pids.Limit},
-			CPU:    &v2.CPUStat{UsageUsec: cpu.Total / nanosPerMicro, UserUsec: cpu.User / nanosPerMicro, SystemUsec: cpu.Kernel / nanosPerMicro},
-			Memory: &v2.MemoryStat{Usage: memory.Usage, UsageLimit: memory.Limit, File: s.Memory.Cache},
-		}, nil
-	}
-	return &v1.Metrics{
-		Pids:   &v1.PidsStat{Current: s.Pids.Current, Limit: s.Pids.Limit},
-		CPU:    &v1.CPUStat{Usage: &v1.CPUUsage{Total: cpu.Total, User: cpu.User, Kernel: cpu.Kernel, PerCPU: cpu.Percpu}},
-		Memory: &v1.MemoryStat{Cache: s.Memory.Cache, Usage: &v1.MemoryEntry{Usage: memory.Usage, Limit: memory.Limit, Max: memory.Max}},
-	}, nil
+	return cgroup.Usage{
+		Memory: s.Memory.Usage.Usage, MemoryLimit: s.Memory.Usage.Limit, Cache: s.Memory.Cache,
+		CPU: s.Cpu.Usage.Total, UserCPU: s.Cpu.Usage.User, KernelCPU: s.Cpu.Usage.Kernel,
+		Pids: s.Pids.Current, PidsLimit: s.Pids.Limit,
+	}.Metrics(), nil
 }

@@ -4,11 +4,12 @@ package main
 import (
 	"os"
 
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker"
 	"github.com/bulkhead-runtime/bulkhead/backends/gvisor"
 	"github.com/bulkhead-runtime/bulkhead/backends/runc"
 	"github.com/bulkhead-runtime/bulkhead/shim/cli"
 )
 
 func main() {
-	os.Exit(cli.Main(runc.New(), gvisor.New()))
+	os.Exit(cli.Main(runc.New(), gvisor.New(), firecracker.New()))
 }

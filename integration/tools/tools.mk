@@ -5,8 +5,8 @@
 TOOLS    := bin/tools
 TOOL_SRC := integration/tools
 
-# $(call tool,MODULE,FLAGS AND PACKAGE) builds the target.
-tool = go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURDIR)/$@ $(2)
+# $(call tool,MODULE,FLAGS AND PACKAGE[,1 for cgo]) builds the target.
+tool = CGO_ENABLED=$(or $(3),0) go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURDIR)/$@ $(2)
 
 GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gvisor-proc-umounter runsc-fd-parking)
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
@@ -31,7 +31,7 @@ $(TOOLS)/containerd-debian:
 	$(TOOL_SRC)/unpack-deb containerd usr/bin/containerd $@
 
 $(TOOLS)/runc: $(TOOL_SRC)/runc/go.mod
-	CGO_ENABLED=1 $(call tool,runc,-tags seccomp github.com/opencontainers/runc)
+	$(call tool,runc,-tags seccomp github.com/opencontainers/runc,1)
 
 $(TOOLS)/runsc: $(TOOL_SRC)/runsc/go.mod
 	$(call tool,runsc,gvisor.dev/gvisor/runsc)
@@ -48,7 +48,7 @@ $(GVISOR_HELPERS): $(TOOLS)/gvisor-bin/gvisor_sentry
 		"$$(go -C $(TOOL_SRC)/runsc list -m -f '{{.Dir}}' gvisor.dev/gvisor)/runsc/$(HELPER)/$(HELPER).c"
 
 $(TOOLS)/shimtest-testbin: integration/go.mod
-	go -C integration build -trimpath -o $(CURDIR)/$@ github.com/containerd/shimtest/cmd/testbin
+	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ github.com/containerd/shimtest/cmd/testbin
 
 $(TOOLS)/golangci-lint: $(TOOL_SRC)/golangci-lint/go.mod
 	$(call tool,golangci-lint,github.com/golangci/golangci-lint/v2/cmd/golangci-lint)

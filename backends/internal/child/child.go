@@ -5,6 +5,7 @@ package child
 import (
 	"context"
 	"os"
+	"os/exec"
 	"syscall"
 
 	"github.com/containerd/containerd/v2/pkg/sys/reaper"
@@ -62,6 +63,17 @@ func (w *Watch) Adopt(pid int, console *os.File) *Process {
 
 // Close ends the Watch, unless it has adopted a process.
 func (w *Watch) Close() { close(w.adopted) }
+
+// Start starts cmd as the shim's own child, and follows it. Its stdio must be files.
+func Start(cmd *exec.Cmd, console *os.File) (*Process, error) {
+	watch := NewWatch()
+	defer watch.Close()
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	process := watch.Adopt(cmd.Process.Pid, console)
+	return process, cmd.Process.Release()
+}
 
 // Process is a process of the node. It implements [backends.Process].
 type Process struct {

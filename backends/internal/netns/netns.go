@@ -10,10 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Do calls f on a thread that is in the network namespace of a process. Sockets
-// and devices that f opens stay in that namespace.
-func Do(pid int, f func() error) error {
-	target, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
+// Of returns the path of a process's network namespace.
+func Of(pid int) string { return fmt.Sprintf("/proc/%d/ns/net", pid) }
+
+// Do calls f on a thread that is in the network namespace at path. Sockets,
+// devices and processes that f makes stay in that namespace.
+func Do(path string, f func() error) error {
+	target, err := os.Open(path)
 	if err != nil {
 		return err
 	}

@@ -42,6 +42,9 @@ func try(ctx context.Context, settings policy.Backend, front string, all []backe
 	if err := reap.Start(); err != nil {
 		return failure(subject, Problem, err.Error())
 	}
+	if b, remembers := gate.Backend(all, settings.Name).(backends.Reprober); remembers {
+		b.Reprobe()
+	}
 	program, status := gate.Probe(ctx, all, settings)
 	if status.Problem != "" {
 		return failure(subject, Problem, status.Problem)

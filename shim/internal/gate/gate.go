@@ -70,7 +70,7 @@ func (g *Gate) Admit(ctx context.Context, req policy.Request, pod *state.Record)
 func Probe(ctx context.Context, all []backends.Backend, settings policy.Backend) (program string, status policy.BackendStatus) {
 	b := Backend(all, settings.Name)
 	if b == nil {
-		return "", policy.BackendStatus{Problem: "this release of bulkhead does not have that backend; use gvisor or runc"}
+		return "", policy.BackendStatus{Problem: "this release of bulkhead does not have that backend; use gvisor, firecracker or runc"}
 	}
 	return b.Probe(ctx, settings)
 }

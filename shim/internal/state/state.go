@@ -27,13 +27,13 @@ const Version = 1
 type Record struct {
 	Version int `json:"version"`
 	backends.Instance
-	Pod         string    `json:"pod,omitempty"`
-	Profile     string    `json:"profile"`
-	Backend     string    `json:"backend"`
-	Fingerprint string    `json:"fingerprint"`
-	AuditPath   string    `json:"audit_path"`
-	Created     time.Time `json:"created"`
-	Shim        Process   `json:"shim"`
+	Pod         string            `json:"pod,omitempty"`
+	Profile     string            `json:"profile"`
+	Backend     string            `json:"backend"`
+	Fingerprint string            `json:"fingerprint"`
+	AuditPath   string            `json:"audit_path"`
+	Created     time.Time         `json:"created"`
+	Shim        backends.Identity `json:"shim"`
 
 	// Status is creating, created, running, paused or stopped.
 	Status string `json:"status"`

@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
 func TestVersion1OpensWhole(t *testing.T) {
@@ -28,7 +30,7 @@ func TestALaterFormatIsNotGuessedAt(t *testing.T) {
 }
 
 func TestAReusedPIDIsAnotherProcess(t *testing.T) {
-	self := Self()
+	self := backends.Identify(os.Getpid())
 	assert.True(t, self.Alive())
 	self.Started++
 	assert.False(t, self.Alive())

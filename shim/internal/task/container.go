@@ -147,6 +147,7 @@ func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory 
 	if outOfMemory {
 		reason = cmp.Or(reason, "out of memory")
 	}
+	reason = cmp.Or(reason, exit.Reason)
 	if !ownsPIDNamespace(c.decision.Spec) {
 		c.kill(ctx, "")
 	}

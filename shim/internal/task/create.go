@@ -82,7 +82,7 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest) (*container, error)
 		}),
 		record: state.Record{
 			Instance:  backends.Instance{Namespace: s.Namespace, ID: r.GetID(), SandboxID: r.GetID(), Bundle: bundle},
-			AuditPath: policy.DefaultAuditPath, Created: time.Now().UTC(), Shim: state.Self(), Status: "creating",
+			AuditPath: policy.DefaultAuditPath, Created: time.Now().UTC(), Shim: backends.Identify(os.Getpid()), Status: "creating",
 		},
 	}, nil
 }

@@ -1,0 +1,193 @@
+package firecracker
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/ttrpc"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+)
+
+// kernelArguments skip the hardware that Firecracker lacks. A panic ends the VM.
+const kernelArguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check " +
+	"i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+
+// boot brings the guest up to where it can run containers. If it fails, the machine is dead.
+func (m *machine) boot(ctx context.Context) error {
+	err := m.tryBoot(ctx)
+	if err == nil {
+		return nil
+	}
+	m.kill()
+	m.console.readers.Wait()
+	return fmt.Errorf("%w, and the console ends with: %s", err, m.console.String())
+}
+
+func (m *machine) tryBoot(ctx context.Context) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		select {
+		case <-m.Done():
+			cancel(fmt.Errorf("firecracker exited with status %d", m.Wait().Status))
+		case <-ctx.Done():
+		}
+	}()
+	if err := m.makeDisk(ctx); err != nil {
+		return err
+	}
+	interfaces, taps, err := m.wire()
+	if err != nil {
+		return fmt.Errorf("wire the network: %w", err)
+	}
+	var api *os.File
+	if err := poll(ctx, func() (err error) {
+		api, err = m.openSocket(wire.APISocket)
+		return err
+	}); err != nil {
+		return err
+	}
+	defer api.Close()
+
+	began := time.Now()
+	orders, err := json.Marshal(wire.Boot{CPUs: m.cpus, MemoryMiB: (m.memory>>21 + 1) * 2, Arguments: kernelArguments, Taps: taps})
+	if err != nil {
+		return err
+	}
+	cmd := exec.CommandContext(ctx, m.install.vmmHelper, "boot")
+	cmd.Stdin, cmd.ExtraFiles = bytes.NewReader(orders), []*os.File{api}
+	if err := oci.Run(cmd); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	// Loading the kernel shows how fast the node is: a tenth of a second on
+	// real hardware, and seconds under emulation or a tight CPU limit.
+	m.patience = min(4*time.Second+40*time.Since(began), 3*time.Minute)
+
+	ctx, stop := context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("its agent did not answer within %s", m.patience.Round(time.Second)))
+	defer stop()
+	var conn net.Conn
+	if err := poll(ctx, func() (err error) {
+		conn, err = m.dial(ctx, wire.CallPort)
+		return err
+	}); err != nil {
+		return err
+	}
+	m.agent = ttrpc.NewClient(conn)
+	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: time.Now(), Disk: "/dev/vda", Interfaces: interfaces})
+	return err
+}
+
+// poll tries until it succeeds or ctx ends. It waits a twentieth of the time so
+// far, so as to be neither late nor in a slow machine's way.
+func poll(ctx context.Context, try func() error) error {
+	for began := time.Now(); try() != nil; {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(time.Millisecond + time.Since(began)/20):
+		}
+	}
+	return nil
+}
+
+// makeDisk makes the sparse disk for the writable layers. The node never reads it again.
+func (m *machine) makeDisk(ctx context.Context) error {
+	// It is made outside the jail, which is Firecracker's to change by now.
+	path := filepath.Join(m.dir, wire.DiskFile)
+	if err := errors.Join(os.WriteFile(path, nil, 0o600), os.Truncate(path, m.disk)); err != nil {
+		return err
+	}
+	if err := oci.Run(exec.CommandContext(ctx, m.install.mkfs, "-qF", "-m0", "-b4096", "-O", "^has_journal,^resize_inode,sparse_super2",
+		"-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", path)); err != nil {
+		return err
+	}
+	return errors.Join(os.Chown(path, m.uid(), m.uid()), os.Rename(path, filepath.Join(m.root(), wire.DiskFile)))
+}
+
+// openSocket opens a socket in the jail as O_PATH. If Firecracker were taken
+// over, it could put a symlink to any socket of the node there.
+func (m *machine) openSocket(name string) (*os.File, error) {
+	f, err := os.OpenFile(filepath.Join(m.root(), name), unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	if info, err := f.Stat(); err != nil || info.Mode().Type() != fs.ModeSocket {
+		return nil, errors.Join(fmt.Errorf("%s is not a socket", name), f.Close())
+	}
+	return f, nil
+}
+
+// dial connects to a port of the guest.
+func (m *machine) dial(ctx context.Context, port int) (*net.UnixConn, error) {
+	socket, err := m.openSocket(wire.VsockSocket)
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: fmt.Sprint("/proc/self/fd/", socket.Fd())})
+	if err != nil {
+		return nil, err
+	}
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	// Firecracker answers with one short line once the guest has accepted.
+	_, err = fmt.Fprintln(conn, "CONNECT", port)
+	for answer, b := 0, make([]byte, 1); err == nil && b[0] != '\n'; answer++ {
+		if _, err = io.ReadFull(conn, b); answer > 32 {
+			err = errors.New("firecracker's answer is too long")
+		}
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("connect to the guest: %w", err)
+	}
+	return conn, nil
+}
+
+// stream opens a stream that a call can then name.
+func (m *machine) stream(ctx context.Context) (wire.Key, *net.UnixConn, error) {
+	conn, err := m.dial(ctx, wire.StreamPort)
+	if err != nil {
+		return 0, nil, err
+	}
+	key := m.newKey()
+	if err := wire.WriteKey(conn, key); err != nil {
+		return 0, nil, errors.Join(err, conn.Close())
+	}
+	return key, conn, nil
+}
+
+// call calls the agent, and kills a guest that does not answer in time. A call
+// cannot be abandoned any other way, since its request may be stuck half sent.
+func call[Request, Response any](ctx context.Context, m *machine, method wire.Method[Request, Response], request Request) (Response, error) {
+	silence := time.AfterFunc(m.patience, m.kill)
+	type result struct {
+		response Response
+		err      error
+	}
+	done := make(chan result, 1)
+	go func() {
+		defer silence.Stop()
+		response, err := method.Call(context.WithoutCancel(ctx), m.agent, request)
+		done <- result{response, err}
+	}()
+	select {
+	case r := <-done:
+		return r.response, r.err
+	case <-ctx.Done():
+		return *new(Response), ctx.Err()
+	}
+}

@@ -1,0 +1,111 @@
+// Package files is the program that serves one container's files to its microVM.
+// It gives up all of the node but those files before it reads a byte from the guest.
+package files
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/fileserver"
+)
+
+// Main serves until a stream ends, and returns the exit status. It must be
+// started in mount, PID and network namespaces of its own. The streams are the
+// descriptors from 3 on, and the shares follow them. The first share is the image.
+func Main() int {
+	streams := flag.Int("streams", 0, "number of streams to the guest")
+	shares := flag.Int("shares", 0, "number of trees to serve")
+	flag.Parse()
+	if err := serve(*streams, *shares); err != nil && !errors.Is(err, io.EOF) {
+		fmt.Fprintln(os.Stderr, "bulkhead-files:", err)
+		return 1
+	}
+	return 0
+}
+
+func serve(streams, shares int) error {
+	const firstFD = 3
+	if os.Getpid() != 1 || streams == 0 {
+		return errors.New("the shim runs this program")
+	}
+	maxOpen, err := raiseOpenLimit()
+	if err != nil {
+		return err
+	}
+	if err := jail(); err != nil {
+		return fmt.Errorf("enter the jail: %w", err)
+	}
+	unix.Umask(0) // the guest has applied its own
+	debug.SetGCPercent(25)
+	var trees []fileserver.Share
+	for i := range shares {
+		trees = append(trees, fileserver.Share{Root: firstFD + streams + i, Static: i == 0})
+	}
+	const spare = 64
+	server, err := fileserver.New(trees, "/", maxOpen-streams-shares-spare)
+	if err != nil {
+		return err
+	}
+	ended := make(chan error, streams)
+	for i := range streams {
+		go func() { ended <- server.Serve(os.NewFile(uintptr(firstFD+i), "stream")) }()
+	}
+	return <-ended
+}
+
+// raiseOpenLimit returns how many descriptors the process may have. Each costs
+// the node a few hundred bytes, and there is one for every file that the guest remembers.
+func raiseOpenLimit() (int, error) {
+	const wanted = 1 << 17
+	limit := syscall.Rlimit{Cur: wanted, Max: wanted}
+	if syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit) != nil {
+		if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
+			return 0, err
+		}
+	}
+	return int(min(limit.Cur, wanted)), nil
+}
+
+// jail makes the process's own /proc/self/fd its root, so that the only paths
+// left are its descriptors, and keeps only the capabilities to act on files.
+func jail() error {
+	for _, step := range []func() error{
+		func() error { return unix.Mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC, "") },
+		func() error {
+			return unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+		},
+		func() error { return unix.Mount("/proc/self/fd", "/proc", "", unix.MS_BIND, "") },
+		func() error { return unix.Chdir("/proc") },
+		func() error { return unix.PivotRoot(".", ".") },
+		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
+		func() error { return unix.Chdir("/") },
+		dropCapabilities,
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// dropCapabilities acts on every thread, which Go can do only in a program without cgo.
+func dropCapabilities() error {
+	const kept = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID | 1<<unix.CAP_SETFCAP
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	sets := [2]unix.CapUserData{{Effective: kept, Permitted: kept}}
+	if _, _, errno := syscall.AllThreadsSyscall6(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, 0); errno != 0 {
+		return errno
+	}
+	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&sets)), 0); errno != 0 { //nolint:gosec // capset takes pointers.
+		return errno
+	}
+	return nil
+}

@@ -1,0 +1,136 @@
+package firecracker
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+)
+
+// Each interface that the client made is joined to a tap: what arrives on one
+// is sent out of the other. The guest takes the interface's hardware address
+// and its addresses, so the rest of the network sees no difference.
+
+func tapName(index int) string { return fmt.Sprint("bulkhead", index) }
+
+// wire gives the machine the interfaces that are in its namespace now.
+func (m *machine) wire() (interfaces []wire.Interface, taps []wire.Tap, err error) {
+	if !m.wired {
+		return nil, nil, nil
+	}
+	err = netns.Do(netns.Of(m.Pid()), func() error {
+		links, err := netlink.LinkList()
+		if err != nil {
+			return err
+		}
+		var tapped []string
+		for _, link := range links {
+			attrs := link.Attrs()
+			if attrs.Flags&net.FlagUp == 0 || attrs.Flags&net.FlagLoopback != 0 {
+				continue
+			}
+			if attrs.EncapType != "ether" || link.Type() == "tuntap" {
+				return fmt.Errorf("%s is a %s interface, which a VM cannot take; use a veth", attrs.Name, link.Type())
+			}
+			described, err := describe(link)
+			if err != nil {
+				return err
+			}
+			tap := tapName(len(tapped))
+			tapped = append(tapped, attrs.Name)
+			if err := errors.Join(m.save(tapped), addTap(tap, link, m.uid())); err != nil {
+				return fmt.Errorf("join %s to a tap: %w", attrs.Name, err)
+			}
+			interfaces, taps = append(interfaces, described), append(taps, wire.Tap{Name: tap, GuestMAC: described.MAC})
+		}
+		return nil
+	})
+	return interfaces, taps, err
+}
+
+func describe(link netlink.Link) (wire.Interface, error) {
+	attrs := link.Attrs()
+	described := wire.Interface{Name: attrs.Name, MAC: attrs.HardwareAddr.String(), MTU: attrs.MTU, Neighbours: map[netip.Addr]string{}}
+	addresses, addressErr := netlink.AddrList(link, netlink.FAMILY_ALL)
+	for _, a := range addresses {
+		described.Addresses = append(described.Addresses, prefix(a.IPNet))
+	}
+	routes, routeErr := netlink.RouteList(link, netlink.FAMILY_ALL)
+	for _, r := range routes {
+		described.Routes = append(described.Routes, wire.Route{To: prefix(r.Dst), Gateway: address(r.Gw), Source: address(r.Src), Scope: uint8(r.Scope), Metric: r.Priority, MTU: r.MTU})
+	}
+	neighbours, neighbourErr := netlink.NeighList(attrs.Index, netlink.FAMILY_ALL)
+	for _, n := range neighbours {
+		if n.State&netlink.NUD_PERMANENT != 0 && n.IP != nil {
+			described.Neighbours[address(n.IP)] = n.HardwareAddr.String()
+		}
+	}
+	return described, errors.Join(addressErr, routeErr, neighbourErr)
+}
+
+func address(ip net.IP) netip.Addr {
+	a, _ := netip.AddrFromSlice(ip)
+	return a.Unmap()
+}
+
+func prefix(n *net.IPNet) netip.Prefix {
+	bits, _ := n.Mask.Size()
+	return netip.PrefixFrom(address(n.IP), bits)
+}
+
+func addTap(name string, link netlink.Link, uid int) error {
+	tap := &netlink.Tuntap{
+		LinkAttrs: netlink.LinkAttrs{Name: name}, Mode: netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR,
+		Owner: uint32(uid), Group: uint32(uid), //nolint:gosec // It is a user ID.
+	}
+	if err := netlink.LinkAdd(tap); err != nil {
+		return err
+	}
+	return errors.Join(netlink.LinkSetMTU(tap, link.Attrs().MTU), netlink.LinkSetUp(tap), redirect(link, tap), redirect(tap, link))
+}
+
+func ingress(link netlink.Link) *netlink.Ingress {
+	return &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link.Attrs().Index, Parent: netlink.HANDLE_INGRESS, Handle: netlink.MakeHandle(0xffff, 0)}}
+}
+
+func redirect(from, to netlink.Link) error {
+	queue := ingress(from)
+	if err := netlink.QdiscAdd(queue); err != nil {
+		return fmt.Errorf("add an ingress queue: %w", err)
+	}
+	return netlink.FilterAdd(&netlink.U32{
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: from.Attrs().Index, Parent: queue.Handle, Protocol: unix.ETH_P_ALL},
+		Actions:     []netlink.Action{netlink.NewMirredAction(to.Attrs().Index)},
+	})
+}
+
+// unwire gives the interfaces back to a namespace that outlives its machine.
+func unwire(namespace string, tapped []string) error {
+	if namespace == "" || len(tapped) == 0 {
+		return nil
+	}
+	err := netns.Do(namespace, func() (err error) {
+		for i, name := range tapped {
+			tap, missing := netlink.LinkByName(tapName(i))
+			if missing != nil {
+				continue // it was never made, or the path leads to another namespace by now
+			}
+			if link, missing := netlink.LinkByName(name); missing == nil {
+				_ = netlink.QdiscDel(ingress(link))
+			}
+			err = errors.Join(err, netlink.LinkDel(tap))
+		}
+		return err
+	})
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EINVAL) {
+		return nil // the client has removed the namespace
+	}
+	return err
+}
