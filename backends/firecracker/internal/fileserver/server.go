@@ -29,7 +29,9 @@ type Share struct {
 
 // Server serves some shares over any number of streams.
 type Server struct {
-	shares []*fuse.ProtocolServer
+	// Each share has a tree, and a decoder in front of it.
+	trees    []*tree
+	decoders []*fuse.ProtocolServer
 	// closing is held to close a descriptor, and shared to use one. Otherwise a
 	// guest could have one closed, and its number reused, in the middle of a request.
 	closing sync.RWMutex
@@ -46,7 +48,8 @@ func New(shares []Share, fdDir string, maxOpen int) (*Server, error) {
 		if err != nil {
 			return nil, err
 		}
-		s.shares = append(s.shares, fuse.NewProtocolServer(tree, &fuse.MountOptions{
+		s.trees = append(s.trees, tree)
+		s.decoders = append(s.decoders, fuse.NewProtocolServer(tree, &fuse.MountOptions{
 			MaxWrite:             wire.MaxFileIO,
 			MaxBackground:        8,
 			EnableAcl:            true,
@@ -99,7 +102,7 @@ var errMalformed = errors.New("malformed request")
 
 // handle returns the size of the reply, which is zero if there is none.
 func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
-	if int64(share) >= int64(len(s.shares)) || len(request) < inHeaderSize || int64(binary.NativeEndian.Uint32(request)) != int64(len(request)) {
+	if int64(share) >= int64(len(s.trees)) || len(request) < inHeaderSize || int64(binary.NativeEndian.Uint32(request)) != int64(len(request)) {
 		return 0, errMalformed
 	}
 	switch opcode := binary.NativeEndian.Uint32(request[4:]); {
@@ -114,7 +117,7 @@ func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
 		s.closing.RLock()
 		defer s.closing.RUnlock()
 	}
-	size, status := s.shares[share].HandleRequest([][]byte{request}, [][]byte{reply})
+	size, status := s.decoders[share].HandleRequest([][]byte{request}, [][]byte{reply})
 	if !status.Ok() {
 		return errorReply(request, reply, syscall.EIO), nil
 	}
