@@ -5,16 +5,16 @@ LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocatio
 # no_grpc keeps a gRPC server and net/http out of containerd's API packages.
 GO_FLAGS := -trimpath -tags no_grpc
 
-.PHONY: build guest tools packages demo test test-vm bench lint clean
+.PHONY: build guest tools packages test-packages demo test test-vm bench lint clean
 
 build:
 	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
 include integration/tools/tools.mk
 
-# runc needs a C compiler and libseccomp; the test image is made from busybox, and a test hook uses ip.
+# runc needs a C compiler and libseccomp; the test image is made from busybox.
 packages:
-	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static iproute2
+	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
 
 $(TOOLS)/runc $(GVISOR_HELPERS): | packages
 
@@ -31,10 +31,14 @@ guest: packages
 demo: build $(DEMO_TOOLS)
 	@integration/isolate integration/demo
 
-test: build tools
+# The tests wire networks, and do an agent's everyday work.
+test-packages:
+	@$(TOOL_SRC)/need-packages iproute2 git python3
+
+test: build tools test-packages
 	integration/run-tests
 
-test-vm: build tools
+test-vm: build tools test-packages guest
 	integration/run-tests-in-vm
 
 bench: build tools

@@ -42,7 +42,11 @@ func TestAWaivedCheckIsAdmittedAndAudited(t *testing.T) {
 	for _, profile := range []string{"waive = ['namespace.host-network']", "mode = 'audit'"} {
 		onEachBackend(t, profile, func(t *testing.T, n *node) {
 			b := n.define(newID(), fetch, oci.WithHostNamespace(specs.NetworkNamespace)).start(nil)
-			assert.Equal(t, result{stdout: "the node"}, b.finish())
+			if got := b.finish(); n.backend == "firecracker" {
+				assert.Contains(t, n.records(b.ID())[0].Changes[0], "loopback alone")
+			} else {
+				assert.Equal(t, result{stdout: "the node"}, got)
+			}
 			assert.Equal(t, "namespace.host-network", n.records(b.ID())[0].Waived[0].Check)
 			n.refusal("floor.namespace", oci.WithHostNamespace(specs.NetworkNamespace), annotate("io.bulkhead.egress", "none"))
 		})
@@ -74,9 +78,11 @@ func TestAnExecGetsNoMoreThanItsContainer(t *testing.T) {
 		n.requireRefused("exec.privilege", err)
 		_, err = b.addExec("true", nil, func(p *specs.Process) { p.Cwd = "/proc/self/fd/7" })
 		n.requireRefused("process.cwd", err)
-		require.Zero(t, b.exec("ln -s /proc/self/exe /planted").code)
-		_, err = b.addExec("true", nil, func(p *specs.Process) { p.Args = []string{"/planted"} })
-		n.requireRefused("process.program", err)
+		if n.backend != "firecracker" { // whose writable layer and /proc are the guest's own
+			require.Zero(t, b.exec("ln -s /proc/self/exe /planted").code)
+			_, err = b.addExec("true", nil, func(p *specs.Process) { p.Args = []string{"/planted"} })
+			n.requireRefused("process.program", err)
+		}
 
 		const privileges = "grep -E 'CapEff|NoNewPrivs' /proc/self/status"
 		bare := b.startExec(privileges, nil, func(p *specs.Process) { p.Capabilities, p.NoNewPrivileges = nil, false }).finish()
@@ -159,6 +165,10 @@ func TestGeneratedCodeGetsItsFloor(t *testing.T) {
 func TestAUserNamespaceCanReachItsPinnedMounts(t *testing.T) {
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		ids := []specs.LinuxIDMapping{{ContainerID: 0, HostID: 100000, Size: 65536}}
+		if n.backend == "firecracker" {
+			assert.Contains(t, n.refusal("backend.none", oci.WithUserNamespace(ids, ids)), "does not map user IDs")
+			return
+		}
 		work, id := t.TempDir(), newID()
 		require.NoError(t, os.Chown(work, 100000, 100000))
 		c, err := n.client.NewContainer(n.ctx, id, containerd.WithRuntime(runtimeName, &runtimeoptions.Options{ConfigPath: n.policy}),

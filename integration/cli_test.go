@@ -55,6 +55,6 @@ func TestDoctorTriesEachBackend(t *testing.T) {
 		got = bulkhead("doctor", "--json", "--policy", n.withProfile(n.backend, fmt.Sprintf("[backends.%s]\npath = %q", n.backend, broken)).policy)
 		assert.Equal(t, 1, got.code)
 		assert.Contains(t, got.stdout, `"ok": false`)
-		assert.Contains(t, got.stdout, broken)
+		assert.Regexp(t, "could not run a container|did not boot", got.stdout)
 	})
 }

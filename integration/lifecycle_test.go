@@ -53,7 +53,7 @@ func TestAWorkloadRunsOnTheBackendOfItsProfile(t *testing.T) {
 	kernel := command(nil, "uname", "-r").stdout
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		got := n.run("uname -r").stdout
-		assert.Equal(t, n.backend == "runc", got == kernel, got)
+		assert.Equal(t, n.backend == "runc", got == kernel, got) // the guest's kernel is another flavour
 		assert.Equal(t, n.backend == "gvisor", strings.Contains(got, "gvisor"), got)
 	})
 }
@@ -285,6 +285,9 @@ func TestAContainerOutlivesARestartOfContainerd(t *testing.T) {
 func TestOlderContainerdsRunTheSameBinary(t *testing.T) {
 	for _, program := range []string{"containerd-debian", "containerd-1.7"} {
 		t.Run(program, func(t *testing.T) {
+			if testing.Short() {
+				t.Skip("containerd's version makes no difference to a backend, so make test alone runs this")
+			}
 			d := ownDaemon(t, &daemon{program: program})
 			version, err := d.client.Version(t.Context())
 			require.NoError(t, err)

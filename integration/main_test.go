@@ -29,6 +29,9 @@ var (
 
 func TestMain(m *testing.M) {
 	flag.Parse()
+	if flag.Lookup("test.list").Value.String() != "" {
+		os.Exit(m.Run())
+	}
 	if binDir == "" {
 		// Start again in namespaces of our own.
 		isolate, _ := filepath.Abs("isolate")

@@ -15,6 +15,9 @@ func TestShimtest(t *testing.T) {
 	t.Setenv("SHIMTEST_TESTBIN", filepath.Join(toolsDir, "shimtest-testbin"))
 	// The suites' specs share the node's namespaces and have no capabilities block.
 	onEachBackend(t, "mode = 'audit'", func(t *testing.T, n *node) {
+		if testing.Short() && n.backend != "firecracker" {
+			t.Skip("each test takes seconds to build its image under emulation, so make test alone runs them on this backend")
+		}
 		config := shimtest.Config{
 			ShimBinary: filepath.Join(binDir, "containerd-shim-bulkhead-v1"),
 			Env:        map[string]string{"BULKHEAD_POLICY": n.policy},

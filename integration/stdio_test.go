@@ -151,6 +151,7 @@ func TestInheritedDescriptorsReachNoBackendOrWorkload(t *testing.T) {
 
 	for backend, program := range map[string]string{"runc": "runc", "gvisor": "runsc"} {
 		t.Run(backend, func(t *testing.T) {
+			needBackend(t, backend)
 			n := newNode(t, d, "default").withProfile(backend, "")
 			b := n.define(newID(), "exec sleep 1000", bind(t.TempDir(), "/data")).start(nil)
 			eventually(t, "the shell to become sleep", func() bool { return b.exec("cat /proc/1/comm").stdout == "sleep\n" })
