@@ -104,11 +104,11 @@ func (p *proc) streams(stdin io.Reader, opts ...cio.Opt) cio.Creator {
 	return cio.NewCreator(append(opts, cio.WithStreams(stdin, &p.stdout, &p.stderr))...)
 }
 
-func (b *box) create(creator cio.Creator, opts ...containerd.NewTaskOpts) (err error) {
+func (b *box) create(creator cio.Creator) (err error) {
 	if creator == nil {
 		creator = b.streams(nil)
 	}
-	b.task, err = b.container.NewTask(b.n.ctx, creator, opts...)
+	b.task, err = b.container.NewTask(b.n.ctx, creator)
 	b.Process = b.task
 	return err
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 )
@@ -25,6 +26,8 @@ var (
 	cgroupRoot = os.Getenv("BULKHEAD_CGROUP")
 
 	imageArchive = filepath.Join(os.TempDir(), "image.tar")
+
+	queue = flag.String("queue", "", "a folder with a file RANK-NAME for each test, which several runs can share")
 )
 
 func TestMain(m *testing.M) {
@@ -44,9 +47,30 @@ func TestMain(m *testing.M) {
 	}
 	// ctr would put a notice about cgroup v1 in the output that the tests read.
 	_ = os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "1")
-	status := m.Run()
+	status := runTests(m)
 	stopSharedDaemon()
 	os.Exit(status)
+}
+
+// runTests runs those that the flags select, or those that it can take from the queue.
+func runTests(m *testing.M) (status int) {
+	if *queue == "" {
+		return m.Run()
+	}
+	entries, err := os.ReadDir(*queue)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		return 1
+	}
+	for _, entry := range entries {
+		// Whoever removes the file has the test.
+		if os.Remove(filepath.Join(*queue, entry.Name())) == nil {
+			_, name, _ := strings.Cut(entry.Name(), "-")
+			_ = flag.Set("test.run", "^"+name+"$")
+			status = max(status, m.Run())
+		}
+	}
+	return status
 }
 
 // count returns full, or reduced under -short, which the emulated host runs with.

@@ -177,7 +177,7 @@ func footprint() (items []string) {
 		case entry.Type() == fs.ModeSocket && !strings.Contains(path, "containerd.sock"):
 			items = append(items, "socket "+path)
 		}
-		return nil
+		return nil //nolint:nilerr // Files come and go during the walk.
 	})
 	return items
 }

@@ -18,9 +18,9 @@ func podAnnotations(kind, pod string) oci.SpecOpts {
 	})
 }
 
-func (n *node) startPod(opts ...oci.SpecOpts) *box {
+func (n *node) startPod() *box {
 	id := newID()
-	return n.define(id, "exec sleep 1000", append(opts, podAnnotations("sandbox", id))...).start(nil)
+	return n.define(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
 }
 
 func joining(b *box, kind specs.LinuxNamespaceType, name string) oci.SpecOpts {

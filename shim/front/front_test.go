@@ -57,7 +57,7 @@ const module = "github.com/bulkhead-runtime/bulkhead/"
 func TestTheShimsLinkNothingHeavy(t *testing.T) {
 	for program, unwanted := range map[string][]string{
 		"cmd/containerd-shim-bulkhead-v1": {"net", "google.golang.org/protobuf/proto", "github.com/sirupsen/logrus", module + "policy"},
-		"cmd/bulkhead-resident":           {"net/http", "google.golang.org/grpc", "text/template", "github.com/spf13/cobra"},
+		"cmd/bulkhead-resident":           {"net/http", "google.golang.org/grpc", "text/template", "github.com/spf13/cobra", "github.com/firecracker-microvm/firecracker-go-sdk"},
 	} {
 		linked := strings.Fields(goList(t, "-deps", module+program))
 		for _, pkg := range unwanted {

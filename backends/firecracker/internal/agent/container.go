@@ -134,7 +134,7 @@ func (a *Agent) update(_ context.Context, r wire.Resources) error {
 	now.Memory, now.MemoryReservation = cmp.Or(want.Memory, now.Memory), cmp.Or(want.MemoryReservation, now.MemoryReservation)
 	now.CpuShares, now.CpuWeight = cmp.Or(want.CpuShares, now.CpuShares), cmp.Or(want.CpuWeight, now.CpuWeight)
 	now.CpuQuota, now.CpuPeriod = cmp.Or(want.CpuQuota, now.CpuQuota), cmp.Or(want.CpuPeriod, now.CpuPeriod)
-	now.PidsLimit, now.SkipDevices = cmp.Or(want.PidsLimit, now.PidsLimit), true
+	now.PidsLimit = cmp.Or(want.PidsLimit, now.PidsLimit)
 	config.Cgroups.Resources = &now
 	return c.Set(config)
 }

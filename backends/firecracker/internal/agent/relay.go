@@ -25,7 +25,7 @@ type relay struct {
 var buffers = sync.Pool{New: func() any { return new([wire.HeaderSize + wire.MaxFileMessage]byte) }}
 
 func buffer() *[wire.HeaderSize + wire.MaxFileMessage]byte {
-	return buffers.Get().(*[wire.HeaderSize + wire.MaxFileMessage]byte) //nolint:errcheck // The pool has nothing else.
+	return buffers.Get().(*[wire.HeaderSize + wire.MaxFileMessage]byte)
 }
 
 func newRelay(streams []net.Conn) *relay {

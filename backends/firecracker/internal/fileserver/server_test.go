@@ -199,7 +199,7 @@ func TestAFloodOfNamesAndHandlesHitsABoundAndRecovers(t *testing.T) {
 	errno, _ := g.send(message(opOpenDir, root, []uint32{0, 0}))
 	require.Equal(t, unix.ENFILE, errno)
 
-	g.send(message(opForget, nodes[0], []uint32{1 << 31, 1 << 31}))
+	_, _ = g.send(message(opForget, nodes[0], []uint32{1 << 31, 1 << 31}))
 	g.lookup("file")
 }
 
@@ -232,7 +232,7 @@ func TestRandomRequestsReachNothingElse(t *testing.T) {
 		}
 		// That one could fill the disk.
 		if opcode := opcodes[dice.IntN(len(opcodes))]; served[opcode] != "FALLOCATE" {
-			g.send(message(opcode, 1+dice.Uint64N(20), words, names[dice.IntN(len(names))], names[dice.IntN(len(names))]))
+			_, _ = g.send(message(opcode, 1+dice.Uint64N(20), words, names[dice.IntN(len(names))], names[dice.IntN(len(names))]))
 		}
 	}
 }
@@ -253,7 +253,7 @@ func FuzzRequests(f *testing.F) {
 			if len(request) >= 8 && served[binary.NativeEndian.Uint32(request[4:])] != "FALLOCATE" {
 				request = bytes.Clone(request)
 				binary.NativeEndian.PutUint32(request, uint32(len(request)))
-				g.send(request)
+				_, _ = g.send(request)
 			}
 		}
 	})
