@@ -33,7 +33,7 @@ demo: build $(DEMO_TOOLS)
 
 # The tests wire networks, and do an agent's everyday work.
 test-packages:
-	@$(TOOL_SRC)/need-packages iproute2 git python3
+	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip
 
 test: build tools test-packages
 	integration/run-tests

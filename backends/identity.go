@@ -2,6 +2,7 @@ package backends
 
 import (
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/opencontainers/runc/libcontainer/system"
@@ -27,13 +28,20 @@ func (p Identity) Alive() bool {
 }
 
 // Kill ends the process if it still runs, and waits a moment for it to go.
-func (p Identity) Kill() {
+func (p Identity) Kill() { p.End(syscall.SIGKILL, 3*time.Second) }
+
+// End signals the process if it still runs, and waits a while for it to go.
+func (p Identity) End(sig syscall.Signal, patience time.Duration) {
 	// The handle is taken first, so it is the process that Alive looks at.
 	handle, err := os.FindProcess(p.Pid)
-	if err != nil || !p.Alive() || handle.Kill() != nil {
+	if err != nil {
 		return
 	}
-	for deadline := time.Now().Add(3 * time.Second); p.Alive() && time.Now().Before(deadline); {
+	defer handle.Release() //nolint:errcheck // It only closes a pidfd.
+	if !p.Alive() || handle.Signal(sig) != nil {
+		return
+	}
+	for deadline := time.Now().Add(patience); p.Alive() && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
 	}
 }

@@ -157,8 +157,7 @@ func TestGeneratedCodeGetsItsFloor(t *testing.T) {
 		assert.Equal(t, "CapBnd:\t00000000000004fb\n", got.stdout)
 		assert.Contains(t, got.stderr, "unreachable")
 		assert.Equal(t, "CapBnd:\t00000000000004fb\n", n.serve(trait).exec("grep CapBnd /proc/self/status").stdout)
-		// A floor that no backend can enforce is refused, not dropped.
-		assert.Contains(t, n.refusal("backend.none", annotate("io.bulkhead.traits", "untrusted-content")), "cannot enforce egress public")
+		assert.Contains(t, n.run(probe, wired, annotate("io.bulkhead.traits", "untrusted-content")).stderr, "refused")
 	})
 }
 

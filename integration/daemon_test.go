@@ -79,7 +79,8 @@ root = %q
 state = %q
 grpc.address = %q
 disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
-`, filepath.Join(d.dir, "root"), d.state(), d.socket()))
+timeouts = { "io.containerd.timeout.shim.cleanup" = "%ds" } # the default, but in an emulated host
+`, filepath.Join(d.dir, "root"), d.state(), d.socket(), count(5, 60)))
 	log, err := os.OpenFile(d.log(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	require.NoError(t, err)
 	defer log.Close()

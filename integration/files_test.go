@@ -34,6 +34,17 @@ stat -c '%n %a %h %s' *
 cat linked
 `
 
+// borrowPrograms gives a container this machine's git, curl and Python, which the image lacks.
+func borrowPrograms() oci.SpecOpts {
+	borrowed := []oci.SpecOpts{oci.WithEnv([]string{"PATH=/usr/bin:/bin"})}
+	for _, dir := range []string{"/usr", "/lib", "/lib64"} {
+		if _, err := os.Stat(dir); err == nil {
+			borrowed = append(borrowed, bind(dir, dir, "ro"))
+		}
+	}
+	return oci.Compose(borrowed...)
+}
+
 func TestEverydayWorkInABoundFolderIsAsOnTheNode(t *testing.T) {
 	workspace := func(t *testing.T) string {
 		dir := t.TempDir()
@@ -44,16 +55,9 @@ func TestEverydayWorkInABoundFolderIsAsOnTheNode(t *testing.T) {
 	want := command(nil, "sh", "-c", everydayWork, "", workspace(t))
 	require.Contains(t, want.stdout, "renamed 751 2 13\nNEW contents", want.stderr)
 
-	// The image has no git or Python, so the container borrows this machine's.
-	borrowed := []oci.SpecOpts{oci.WithEnv([]string{"PATH=/usr/bin:/bin"})}
-	for _, dir := range []string{"/usr", "/lib", "/lib64"} {
-		if _, err := os.Stat(dir); err == nil {
-			borrowed = append(borrowed, bind(dir, dir, "ro"))
-		}
-	}
 	onEachBackend(t, "waive = ['mount.protected']", func(t *testing.T, n *node) {
 		dir := workspace(t)
-		got := n.run("", oci.Compose(borrowed...), bind(dir, "/work"), oci.WithProcessArgs("sh", "-c", everydayWork, "", "/work"))
+		got := n.run("", borrowPrograms(), bind(dir, "/work"), oci.WithProcessArgs("sh", "-c", everydayWork, "", "/work"))
 		assert.Equal(t, want, got)
 		assert.Equal(t, "NEW contents\n", read(dir+"/clone/renamed"))
 	})
@@ -81,10 +85,10 @@ func TestEveryKindOfChangeToTheRootIsThereNextTime(t *testing.T) {
 	const script = `if [ ! -e /changed ]; then
 		rm /bin/yes; rm -r /etc; mkdir -m 1750 /etc; echo only >/etc/only
 		rmdir /root; ln -s /tmp /root; rm /var/run; mkdir /var/run
-		echo text >/changed; chown 12:34 /changed; chmod 6755 /changed; ln /changed /tmp/linked; mkfifo /tmp/fifo
-		dd if=/changed of=/sparse bs=1 seek=90000000 2>/dev/null; touch -d '2001-02-03 04:05' /changed
+		echo text >/changed; chown 12:34 /changed; chmod 6755 /changed; ln /changed /var/linked; mkfifo /var/fifo
+		dd if=/changed of=/sparse bs=1 seek=90000000 2>/dev/null; touch -d '2001-02-03 04:05:00' /changed
 	fi
-	ls /bin/yes /etc 2>&1; stat -c '%N %F %a %u:%g' /etc /root /var/run /tmp/fifo; stat -c '%a %u:%g %h %Y' /tmp/linked; tail -c 5 /sparse`
+	ls /bin/yes /etc 2>&1; stat -c '%N %F %a %u:%g' /etc /root /var/run /var/fifo; stat -c '%a %u:%g %h %Y' /var/linked; tail -c 5 /sparse`
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		b := n.define(newID(), script).start(nil)
 		first := b.finish()

@@ -12,23 +12,18 @@ import (
 
 // network is a network namespace whose eth0 leads to the test's own.
 type network struct {
-	t    *testing.T
+	t    testing.TB
 	path string
 }
 
-func shell(t *testing.T, script string) string {
+func shell(t testing.TB, script string) string {
 	got := command(nil, "sh", "-ec", script)
 	require.Zero(t, got.code, "%s: %s", script, got.stderr)
 	return got.stdout
 }
 
 // makeNetwork makes a namespace before its container, as CNI does.
-func makeNetwork(t *testing.T) network {
-	name := newID()
-	shell(t, "ip netns add "+name)
-	t.Cleanup(func() { shell(t, "ip netns delete "+name+"; umount /run/netns") })
-	return plugIn(t, "/run/netns/"+name)
-}
+func makeNetwork(t *testing.T) network { return plugIn(t, newNamespace(t)) }
 
 // plugIn gives a namespace an interface. 198.51.100.1 is beyond its gateway.
 func plugIn(t *testing.T, path string) network {

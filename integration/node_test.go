@@ -120,6 +120,8 @@ type record struct {
 	Event, Namespace, ID, Profile, Backend, Request string
 	Rule, Reason, Egress                            string
 	ExitCode                                        *int `json:"exit_code"`
+	Action, Protocol, Name, Address                 string
+	Allow                                           []string
 	Changes                                         []string
 	Violations, Waived                              []struct{ Check, Message string }
 }

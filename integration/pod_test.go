@@ -18,9 +18,9 @@ func podAnnotations(kind, pod string) oci.SpecOpts {
 	})
 }
 
-func (n *node) startPod() *box {
+func (n *node) startPod(opts ...oci.SpecOpts) *box {
 	id := newID()
-	return n.define(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
+	return n.define(id, "exec sleep 1000", podAnnotations("sandbox", id), oci.Compose(opts...)).start(nil)
 }
 
 func joining(b *box, kind specs.LinuxNamespaceType, name string) oci.SpecOpts {

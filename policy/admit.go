@@ -54,6 +54,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	a.chooseBackend()
 	if d.Admitted() {
 		d.Spec = a.tighten()
+		a.finishNetwork()
 	}
 	return d
 }

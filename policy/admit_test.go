@@ -236,3 +236,15 @@ func TestARefusalIsOneSafeLine(t *testing.T) {
 	assert.Regexp(t, `^[ !#-~]+; mount a narrower path \| and 84 more, which are in the audit log$`, d.Refusal())
 	assert.Less(t, len(d.Refusal()), 16<<10)
 }
+
+func TestAnExecCannotOutrankTheEgressMode(t *testing.T) {
+	exec := &policy.ExecRequest{Process: readJSON[specs.Process](t, "exec/nerdctl-exec-privileged.json")}
+	for profile, want := range map[string]string{
+		"backends = ['runc']\nnetwork.egress = 'public'":   "floor.capability",
+		"backends = ['runc']":                              "",
+		"backends = ['gvisor']\nnetwork.egress = 'public'": "",
+	} {
+		_, verdict := admit(t, withProfile(t, profile+"\nwaive = ['exec.privilege']"), "nerdctl-plain").AdmitExec(exec)
+		assert.Equal(t, want, strings.Join(checksOf(verdict.Violations), ","), profile)
+	}
+}

@@ -216,6 +216,8 @@ func pairs(t *testing.T) []pair {
 		{name: "a network of its own", check: "floor.namespace", profile: "mode = 'audit'\ntraits = ['untrusted-content']",
 			refused: namespace(specs.NetworkNamespace, "host"), admits: namespace(specs.IPCNamespace, "host")},
 		{name: "tool-authority", check: "floor.mounts", profile: "mode = 'audit'\ntraits = ['tool-authority']\nmounts.allow = ['/srv/work']", refused: bind("/srv/other"), admits: bind("/srv/work")},
+		{name: "NET_ADMIN on runc under an egress mode", check: "backend.none", profile: "backends = ['runc']\ncapabilities.allow = ['NET_ADMIN', 'SYS_NICE']",
+			refused: limitedWith("CAP_NET_ADMIN"), admits: limitedWith("CAP_SYS_NICE")},
 		{name: "k8s_route_localnet: egress that cannot be enforced", check: "backend.none", profile: "network.egress = 'public'",
 			refused: backendIs(policy.BackendStatus{}), admits: backendIs(policy.BackendStatus{Egress: []policy.EgressMode{policy.EgressPublic}})},
 		{name: "events that cannot be reported", check: "backend.none", profile: "monitor.events = ['exec']",
@@ -256,6 +258,7 @@ func TestEachCheckRefusesItsSetUpAndAdmitsANearMiss(t *testing.T) {
 var testedElsewhere = map[string]string{
 	"exec.privilege":   "TestExecs",
 	"limits.ceiling":   "TestUpdates",
+	"floor.capability": "TestAnExecCannotOutrankTheEgressMode",
 	"harden.seccomp":   "TestHardeningFillsGapsOnRuncAlone",
 	"harden.paths":     "TestHardeningFillsGapsOnRuncAlone",
 	"pod.mismatch":     "TestAPodIsFixedByItsPauseContainer",

@@ -58,6 +58,9 @@ func (a *admission) unfit(b Backend) string {
 	if a.profile.limits.Disk > 0 && b.Name != Firecracker && (b.Name != GVisor || !a.profile.ephemeral) {
 		return "it cannot enforce limits.disk; use gvisor with an ephemeral rootfs, or remove the limit"
 	}
+	if held := a.outranksEgress(b); held != "" {
+		return fmt.Sprintf("it cannot enforce egress %s against %s; drop that, or use gvisor or firecracker", a.out.Egress, held)
+	}
 	if b.Name == Runc || b.Shim != "" {
 		return ""
 	}

@@ -94,6 +94,7 @@ type Decision struct {
 	// which depends on the node's kernel.
 	DefaultSeccomp bool
 	Egress         EgressMode
+	Network        Network
 	// HostNetwork is whether the spec has the node's network namespace.
 	HostNetwork bool
 	Ephemeral   bool
@@ -122,7 +123,7 @@ func (d *Decision) Fingerprint() string {
 		{"backend", d.Backend.Name},
 		{"traits", strings.Join(d.Traits, ",")},
 		{"egress", d.Egress.String()},
-		{"allow", strings.Join(mapped(terms.allow, destination.String), ",")},
+		{"allow", strings.Join(mapped(terms.allow, Destination.String), ",")},
 		{"waive", strings.Join(terms.waive, ",")},
 		{"capabilities", strings.Join(terms.capabilities, ",")},
 		{"audit", strings.TrimPrefix(fmt.Sprint(terms.auditOnly), "false")},

@@ -174,3 +174,11 @@ func moved(from, to string) change {
 		_ = json.Unmarshal([]byte(strings.ReplaceAll(string(text), from, to)), r.Spec)
 	}
 }
+
+// limitedWith asks for a capability, and for egress public.
+func limitedWith(capability string) change {
+	return func(r *policy.Request) {
+		r.Spec.Process.Capabilities.Bounding = append(r.Spec.Process.Capabilities.Bounding, capability)
+		annotate(policy.AnnotationEgress, "public")(r)
+	}
+}

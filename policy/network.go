@@ -1,72 +1,80 @@
 package policy
 
 import (
-	"errors"
+	"io/fs"
 	"net/netip"
-	"strconv"
-	"strings"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// destination is one entry of network.allow: a name or a range of addresses.
-type destination struct {
-	name   string // lower case; a leading "*." matches any name below it
-	prefix netip.Prefix
-	port   uint16 // zero is every port
+// Network is what a sandbox's egress mode works from.
+type Network struct {
+	// Watched is the mode that the audit log judges connections by. It is the
+	// one that is enforced, or in audit mode the stricter one of the profile.
+	Watched EgressMode
+	Allow   []Destination
+	// Resolvers is empty for the node's own.
+	Resolvers []netip.Addr
+	// ResolvConf is where /etc/resolv.conf leads in the container. It is empty
+	// unless a file can be mounted there without hiding part of a volume.
+	ResolvConf string
 }
 
-var errDestination = errors.New("is not a destination; write a name, *.name, an address or a CIDR, then :PORT if you wish, with no scheme or path")
-
-func parseDestination(s string) (destination, error) {
-	var dest destination
-	host := strings.ToLower(s)
-	// A bare IPv6 address has several colons; with a port it has brackets or a /bits.
-	if i := strings.LastIndexByte(host, ':'); i >= 0 && (strings.Count(host, ":") == 1 || strings.ContainsAny(host[:i], "]/")) {
-		port, err := strconv.ParseUint(host[i+1:], 10, 16)
-		if err != nil || port == 0 {
-			return dest, errDestination
-		}
-		host, dest.port = host[:i], uint16(port)
+// settleEgress takes the strictest mode that anything asks for.
+func (a *admission) settleEgress() {
+	egress := max(a.floors.egress, a.wishes.egress)
+	watched := max(egress, a.profile.egress)
+	if a.profile.auditOnly && watched > egress {
+		a.changed("left egress %s in place of %s (audit mode)", egress, watched)
+	} else {
+		egress = watched
 	}
-	if strings.HasPrefix(host, "[") {
-		host = strings.Replace(host[1:], "]", "", 1)
+	if egress == EgressAllowlist && len(a.profile.allow) == 0 {
+		egress = EgressNone
 	}
-	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
-		addr = addr.Unmap()
-		dest.prefix = netip.PrefixFrom(addr, addr.BitLen())
-	} else if prefix, err := netip.ParsePrefix(host); err == nil {
-		dest.prefix = prefix.Masked()
-	} else if dest.name = strings.TrimSuffix(host, "."); !isHostName(strings.TrimPrefix(dest.name, "*.")) {
-		return dest, errDestination
-	}
-	return dest, nil
+	a.out.Egress = egress
+	a.out.Network = Network{Watched: watched, Allow: slices.Clone(a.profile.allow), Resolvers: slices.Clone(a.profile.resolvers)}
 }
 
-func isHostName(name string) bool {
-	labels := strings.Split(name, ".")
-	for _, label := range labels {
-		if label == "" || len(label) > 63 || strings.Trim(label, "abcdefghijklmnopqrstuvwxyz0123456789-_") != "" {
-			return false
-		}
+// finishNetwork adds what depends on the container's pod, namespaces and files.
+func (a *admission) finishNetwork() {
+	n := &a.out.Network
+	n.Watched = max(n.Watched, a.out.Egress)
+	if slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == specs.NetworkNamespace }) {
+		n.Watched = a.out.Egress // the traffic there is not this container's alone
 	}
-	// A numeric last label is a mistyped address.
-	return len(name) <= 253 && strings.Trim(labels[len(labels)-1], "0123456789") != ""
+	conf := a.files.resolve("/etc/resolv.conf")
+	if conf.err != nil {
+		return
+	}
+	entry, mount, err := a.files.entry(conf.path)
+	isBound := mount != RootFS && IsBind(a.Spec.Mounts[mount]) && a.files.destinations[mount].path == conf.path
+	if (mount == RootFS || isBound) && (err != nil || entry.Mode&fs.ModeType == 0) {
+		n.ResolvConf = conf.path
+	}
 }
 
-func parseResolver(s string) (netip.Addr, error) {
-	addr, err := netip.ParseAddr(s)
-	if err != nil {
-		return addr, errors.New("is not an IP address; write one like 10.96.0.10")
+// networkCapabilities let a process on the node's kernel rewire its namespace, or leave it.
+var networkCapabilities = []string{"CAP_NET_ADMIN", "CAP_SYS_ADMIN"}
+
+// outranksEgress names what the process has that the egress mode cannot hold on backend b.
+func (a *admission) outranksEgress(b Backend) string {
+	if a.out.Egress == EgressOpen || b.Isolation != IsolationContainer {
+		return ""
 	}
-	return addr, nil
+	if a.process.Capabilities == nil {
+		return "every capability"
+	}
+	held := capabilitiesBeyond(a.process.Capabilities, nil)
+	return listed(slices.DeleteFunc(held, func(name string) bool { return !slices.Contains(networkCapabilities, name) }))
 }
 
-func (d destination) String() string {
-	host := d.name
-	if host == "" {
-		host = d.prefix.String()
+func (a *admission) checkExecEgress() {
+	if a.process.Capabilities == nil {
+		return // it gets its container's
 	}
-	if d.port == 0 {
-		return host
+	if held := a.outranksEgress(a.out.Backend); held != "" {
+		a.refuse("floor.capability", "egress %s cannot be enforced on %s against an exec with %s; run it without --privileged", a.out.Egress, a.out.Backend.Name, held)
 	}
-	return host + ":" + strconv.Itoa(int(d.port))
 }

@@ -103,7 +103,7 @@ type profile struct {
 	monitor   []string
 
 	egress    EgressMode
-	allow     []destination
+	allow     []Destination
 	resolvers []netip.Addr
 
 	auditOnly    bool

@@ -75,17 +75,7 @@ func (a *admission) addUpFloors() {
 		}
 	}
 	a.floors = floorsOf(names)
-
-	egress := max(a.floors.egress, a.wishes.egress)
-	if a.profile.auditOnly && a.profile.egress > egress {
-		a.changed("left egress %s in place of %s (audit mode)", egress, a.profile.egress)
-	} else {
-		egress = max(egress, a.profile.egress)
-	}
-	if egress == EgressAllowlist && len(a.profile.allow) == 0 {
-		egress = EgressNone
-	}
-	a.out.Egress = egress
+	a.settleEgress()
 }
 
 // traitWith names one of the container's traits for which has is true.
@@ -105,8 +95,8 @@ func (a *admission) checkFloorNamespaces() {
 		switch {
 		case trait != "":
 			a.refuse("floor.namespace", "trait %s rules out sharing the %s namespace of %s; give the container its own", trait, string(ns.Type), ns.owner())
-		case network && ns.Host && a.out.Egress != EgressOpen:
-			a.refuse("floor.namespace", "egress %s cannot be enforced in the node's network namespace; give the container its own", a.out.Egress)
+		case network && a.out.Egress != EgressOpen:
+			a.refuse("floor.namespace", "egress %s cannot be enforced in the network namespace of %s; give the container its own", a.out.Egress, ns.owner())
 		}
 	}
 }

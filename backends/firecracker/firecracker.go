@@ -35,9 +35,6 @@ func (*backend) Name() string { return policy.Firecracker }
 
 func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
 	spec := req.Decision.Spec
-	if egress := req.Decision.Egress; egress != policy.EgressOpen && egress != policy.EgressNone {
-		return nil, fmt.Errorf("a microVM cannot enforce egress %s", egress)
-	}
 	if err := errors.Join(oci.WriteSpec(req.Bundle, spec), oci.SavePoststop(req.Bundle, req.ID, spec)); err != nil {
 		return nil, err
 	}

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
-	"net/netip"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -21,25 +19,22 @@ import (
 func tapName(index int) string { return fmt.Sprint("bulkhead", index) }
 
 // wire gives the machine the interfaces that are in its namespace now.
-func (m *machine) wire() (interfaces []wire.Interface, taps []wire.Tap, err error) {
+func (m *machine) wire() (interfaces []netns.Interface, taps []wire.Tap, err error) {
 	if !m.wired {
 		return nil, nil, nil
 	}
 	err = netns.Do(netns.Of(m.Pid()), func() error {
-		links, err := netlink.LinkList()
+		links, err := netns.Wired()
 		if err != nil {
 			return err
 		}
 		var tapped []string
 		for _, link := range links {
 			attrs := link.Attrs()
-			if attrs.Flags&net.FlagUp == 0 || attrs.Flags&net.FlagLoopback != 0 {
-				continue
-			}
 			if attrs.EncapType != "ether" || link.Type() == "tuntap" {
 				return fmt.Errorf("%s is a %s interface, which a VM cannot take; use a veth", attrs.Name, link.Type())
 			}
-			described, err := describe(link)
+			described, err := netns.Describe(link)
 			if err != nil {
 				return err
 			}
@@ -53,36 +48,6 @@ func (m *machine) wire() (interfaces []wire.Interface, taps []wire.Tap, err erro
 		return nil
 	})
 	return interfaces, taps, err
-}
-
-func describe(link netlink.Link) (wire.Interface, error) {
-	attrs := link.Attrs()
-	described := wire.Interface{Name: attrs.Name, MAC: attrs.HardwareAddr.String(), MTU: attrs.MTU, Neighbours: map[netip.Addr]string{}}
-	addresses, addressErr := netlink.AddrList(link, netlink.FAMILY_ALL)
-	for _, a := range addresses {
-		described.Addresses = append(described.Addresses, prefix(a.IPNet))
-	}
-	routes, routeErr := netlink.RouteList(link, netlink.FAMILY_ALL)
-	for _, r := range routes {
-		described.Routes = append(described.Routes, wire.Route{To: prefix(r.Dst), Gateway: address(r.Gw), Source: address(r.Src), Scope: uint8(r.Scope), Metric: r.Priority, MTU: r.MTU})
-	}
-	neighbours, neighbourErr := netlink.NeighList(attrs.Index, netlink.FAMILY_ALL)
-	for _, n := range neighbours {
-		if n.State&netlink.NUD_PERMANENT != 0 && n.IP != nil {
-			described.Neighbours[address(n.IP)] = n.HardwareAddr.String()
-		}
-	}
-	return described, errors.Join(addressErr, routeErr, neighbourErr)
-}
-
-func address(ip net.IP) netip.Addr {
-	a, _ := netip.AddrFromSlice(ip)
-	return a.Unmap()
-}
-
-func prefix(n *net.IPNet) netip.Prefix {
-	bits, _ := n.Mask.Size()
-	return netip.PrefixFrom(address(n.IP), bits)
 }
 
 func addTap(name string, link netlink.Link, uid int) error {

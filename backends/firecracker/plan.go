@@ -45,7 +45,7 @@ type plan struct {
 
 func planMachine(req *backends.CreateRequest) plan {
 	d := req.Decision
-	p := plan{dir: machineDir(&req.Instance), size: sizeFor(d.Spec, d.Limits), wired: d.Egress == policy.EgressOpen}
+	p := plan{dir: machineDir(&req.Instance), size: sizeFor(d.Spec, d.Limits), wired: d.Egress != policy.EgressNone}
 	for _, ns := range d.Spec.Linux.Namespaces {
 		// Taking the node's own interfaces would cut it off.
 		if ns.Type == specs.NetworkNamespace && !d.HostNetwork {

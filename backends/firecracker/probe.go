@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -65,7 +66,7 @@ func findInstallation(firecracker string) (_ *installation, problem string) {
 }
 
 func (*backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	status := policy.BackendStatus{Egress: []policy.EgressMode{policy.EgressNone}}
+	status := policy.BackendStatus{Egress: egress.Modes()}
 	program, problem := oci.Find(settings, "firecracker", installFirecracker)
 	var install *installation
 	if problem == "" {

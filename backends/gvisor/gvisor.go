@@ -24,6 +24,7 @@ import (
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
@@ -46,7 +47,7 @@ func (*backend) Name() string { return policy.GVisor }
 
 func (*backend) Probe(_ context.Context, settings policy.Backend) (string, policy.BackendStatus) {
 	program, problem := oci.Find(settings, "runsc", "install gVisor as https://gvisor.dev/docs/user_guide/install/ says")
-	return program, policy.BackendStatus{Problem: problem, Egress: []policy.EgressMode{policy.EgressNone}}
+	return program, policy.BackendStatus{Problem: problem, Egress: egress.Modes()}
 }
 
 // stateDir is runsc's root for one sandbox. runsc takes an ID for the prefix
@@ -92,8 +93,6 @@ func configure(flags map[string]string, req *backends.CreateRequest) error {
 	switch {
 	case d.Egress == policy.EgressNone:
 		flags["network"] = "none"
-	case d.Egress != policy.EgressOpen:
-		return fmt.Errorf("gVisor cannot enforce egress %s", d.Egress)
 	case d.HostNetwork:
 		// gVisor's own stack would take the addresses off the node's interfaces.
 		flags["network"] = "host"

@@ -20,6 +20,7 @@ import (
 	"github.com/opencontainers/runc/libcontainer/configs"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
@@ -42,7 +43,7 @@ func (backend) Probe(ctx context.Context, settings policy.Backend) (string, poli
 	if err != nil {
 		return "", policy.BackendStatus{Problem: fmt.Sprintf("%s --version failed (%v); reinstall runc", program, err)}
 	}
-	return program, policy.BackendStatus{Version: version}
+	return program, policy.BackendStatus{Version: version, Egress: egress.Modes()}
 }
 
 func client(inst *backends.Instance) *gorunc.Runc {

@@ -22,10 +22,10 @@ type auditOptions struct {
 	check                           string
 	events                          []string
 	since                           time.Duration
-	follow, json                    bool
+	follow, json, allowList         bool
 }
 
-var auditEvents = []string{audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit}
+var auditEvents = []string{audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit, audit.Egress}
 
 func auditCommand() *cobra.Command {
 	var o auditOptions
@@ -36,6 +36,7 @@ func auditCommand() *cobra.Command {
 start of an ID is enough.`,
 		Example: `  bulkhead audit web
   bulkhead audit --event refuse --since 1h
+  bulkhead audit --allow-list trial
   bulkhead audit --follow --json --namespace k8s.io`,
 		Args:              withUsage(cobra.MaximumNArgs(1)),
 		ValidArgsFunction: cobra.NoFileCompletions,
@@ -55,6 +56,8 @@ start of an ID is enough.`,
 	flags.DurationVar(&o.since, "since", 0, "only the last `DURATION`, such as 10m")
 	flags.BoolVarP(&o.follow, "follow", "f", false, "keep showing new records, through rotation too")
 	flags.BoolVar(&o.json, "json", false, "print the records as they are stored")
+	flags.BoolVar(&o.allowList, "allow-list", false, "print the network.allow that the egress records call for")
+	cmd.MarkFlagsMutuallyExclusive("allow-list", "follow")
 	_ = cmd.RegisterFlagCompletionFunc("event", cobra.FixedCompletions(auditEvents, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
 }
@@ -80,11 +83,14 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 		oldest = time.Now().Add(-o.since)
 	}
 	line := 0
+	var needed allowList
 	err := audit.Read(cmd.Context(), o.file, o.follow, func(e audit.Entry) (err error) {
 		switch line++; {
 		case e.Damaged:
 			cmd.PrintErrf("bulkhead: skipped line %d of %s, which is not a record\n", line, o.file)
 		case e.Time.Before(oldest) || !o.matches(e.Record):
+		case o.allowList:
+			needed.add(e.Attempt)
 		case o.json:
 			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s\n", e.Line)
 		default:
@@ -94,6 +100,9 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 	})
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("there is no audit log at %s yet; run a container, or name the log with --file", o.file)
+	}
+	if err == nil && o.allowList {
+		return needed.print(cmd, o.json)
 	}
 	return err
 }
@@ -119,6 +128,9 @@ func printRecord(w io.Writer, r audit.Record) error {
 	}
 	if r.ExitCode != nil {
 		summary = strings.TrimSuffix(fmt.Sprintf("code %d, %s", *r.ExitCode, r.Reason), ", ")
+	}
+	if r.Event == audit.Egress {
+		summary = describeAttempt(r.Attempt)
 	}
 	name := r.Namespace + "/" + shortID(r.ID)
 	if r.ExecID != "" {

@@ -57,7 +57,8 @@ const module = "github.com/bulkhead-runtime/bulkhead/"
 func TestTheShimsLinkNothingHeavy(t *testing.T) {
 	for program, unwanted := range map[string][]string{
 		"cmd/containerd-shim-bulkhead-v1": {"net", "google.golang.org/protobuf/proto", "github.com/sirupsen/logrus", module + "policy"},
-		"cmd/bulkhead-resident":           {"net/http", "google.golang.org/grpc", "text/template", "github.com/spf13/cobra", "github.com/firecracker-microvm/firecracker-go-sdk"},
+		"cmd/bulkhead-resident": {"net/http", "google.golang.org/grpc", "text/template", "github.com/spf13/cobra", "github.com/firecracker-microvm/firecracker-go-sdk",
+			"github.com/google/nftables", "github.com/miekg/dns"},
 	} {
 		linked := strings.Fields(goList(t, "-deps", module+program))
 		for _, pkg := range unwanted {
@@ -72,7 +73,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		from := strings.Split(fields[0]+"/", "/")
 		for _, imported := range fields[1:] {
 			to := strings.Split(imported+"//", "/")
-			own, concreteBackend := to[0] == "", to[1] == "backends" && to[2] != "" && to[2] != "internal"
+			own, concreteBackend := to[0] == "", to[1] == "backends" && to[2] != "" && to[2] != "internal" && to[2] != "egress"
 			var wrong bool
 			switch from[1] {
 			case "policy":

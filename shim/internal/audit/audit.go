@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -25,6 +26,7 @@ const (
 	Refuse   = "refuse"
 	Exit     = "exit"
 	ExecExit = "exec-exit"
+	Egress   = "egress"
 )
 
 // Record is one line of the log. It never holds arguments or the environment.
@@ -50,6 +52,9 @@ type Record struct {
 	Violations []policy.Violation  `json:"violations,omitempty"`
 	Waived     []policy.Violation  `json:"waived,omitempty"`
 	Changes    []string            `json:"changes,omitempty"`
+
+	// Attempt is set for an egress event.
+	egress.Attempt
 
 	ExitCode *int `json:"exit_code,omitempty"`
 	// Reason is set when something other than the workload or its client ended it.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"strconv"
 	"strings"
 
@@ -82,6 +83,14 @@ func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // Close closes the source. A pin of it stays.
 func (s *Source) Close() error { return unix.Close(s.fd) }
+
+// OpenFile opens the source for reading, if it is a regular file.
+func (s *Source) OpenFile() (*os.File, error) {
+	if !s.mode.IsRegular() {
+		return nil, fs.ErrInvalid
+	}
+	return os.Open(procPath(s.fd))
+}
 
 // Path returns where the source is now, with no symlink.
 func (s *Source) Path() (string, error) {

@@ -35,6 +35,9 @@ type Record struct {
 	Created     time.Time         `json:"created"`
 	Shim        backends.Identity `json:"shim"`
 
+	// Gateway is set before the gateway changes anything.
+	Gateway backends.Identity `json:"gateway,omitzero"`
+
 	// Status is creating, created, running, paused or stopped.
 	Status string `json:"status"`
 	Pid    int    `json:"pid,omitempty"`

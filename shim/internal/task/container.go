@@ -48,6 +48,12 @@ type container struct {
 	backend    backends.Backend
 	running    backends.Container
 	init       *process
+	// pod is the first container of its pod, if this is a later one.
+	pod     *container
+	network network
+
+	// saving is held while the record is written.
+	saving sync.Mutex
 
 	mu     sync.Mutex
 	record state.Record
@@ -69,10 +75,18 @@ func (c *container) currentRecord() state.Record {
 // setStatus must be called in the first process's turn.
 func (c *container) setStatus(ctx context.Context, s status) {
 	c.init.set(s)
+	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { r.Status = statusName(s) }))
+}
+
+func (c *container) updateRecord(change func(*state.Record)) error {
+	c.saving.Lock()
+	defer c.saving.Unlock()
+	record := c.currentRecord()
+	change(&record)
 	c.mu.Lock()
-	c.record.Status = statusName(s)
+	c.record = record
 	c.mu.Unlock()
-	warn(ctx, "save the container's record", new(c.currentRecord()).Save())
+	return record.Save()
 }
 
 func (c *container) start(ctx context.Context) error {
@@ -80,7 +94,10 @@ func (c *container) start(ctx context.Context) error {
 		return err
 	}
 	defer c.init.end()
-	err := c.running.Start(ctx)
+	err := c.limitNetwork(ctx)
+	if err == nil {
+		err = c.running.Start(ctx)
+	}
 	// The backend has mounted the sources and passed on the pipes by now.
 	c.init.snapshot().io.Release()
 	warn(ctx, "unpin the mounts", mounts.Unpin(new(c.currentRecord()).Dir()))
@@ -165,11 +182,8 @@ func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory 
 	c.init.turn <- struct{}{}
 	defer c.init.end()
 	c.init.snapshot().io.Release() // if it never started
-	record := c.currentRecord()
-	recordExit(ctx, &record, exit, reason)
-	warn(ctx, "save the container's record", record.Save())
+	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { recordExit(ctx, r, exit, reason) }))
 	c.mu.Lock()
-	c.record = record
 	if c.lifetime != nil {
 		c.lifetime.Stop()
 	}

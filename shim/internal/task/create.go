@@ -145,6 +145,7 @@ func (s *Service) findGate(c *container, request *policy.Request, configPath str
 		first, err := s.container(pod)
 		if err == nil && first.currentRecord().Pod == pod && first.init.snapshot().status != stopped {
 			c.gate, c.record.AuditPath, c.record.SandboxID, request.Pod = first.gate, first.gate.Policy.AuditPath(), pod, first.decision
+			c.pod = first
 			return new(first.currentRecord()), nil
 		}
 		violations = append(violations, policy.Violationf("pod.missing", "the pod %s is not running under bulkhead; start its pause container first, with the same runtime", pod))
@@ -212,6 +213,10 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 	if err := mounts.Unpin(c.record.Dir()); err != nil {
 		return err
 	}
+	var err error
+	if c.network.conf, err = ticket.OpenResolvConf(c.record.Bundle, c.record.Namespace); err != nil {
+		return fmt.Errorf("prepare resolv.conf: %w", err)
+	}
 	return ticket.Prepare(c.record.Dir())
 }
 
@@ -221,6 +226,7 @@ func (c *container) abandon(ctx context.Context) {
 	defer cancel()
 	recordExit(ctx, &c.record, backends.Exit{Status: failedToRun, At: time.Now()}, "create failed")
 	warn(ctx, "clean up after a failed create", destroy(ctx, c.backend, &c.record))
+	c.closeNetwork()
 	if io := c.init.snapshot().io; io != nil {
 		io.Close()
 	}

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
@@ -80,6 +81,7 @@ func (s *Service) deleteContainer(ctx context.Context, c *container) error {
 	if err := destroy(ctx, c.backend, new(c.currentRecord())); err != nil {
 		return err
 	}
+	c.closeNetwork()
 	s.Events.Publish(topicDelete, &eventtypes.TaskDelete{ContainerID: c.id, Pid: last.pid, ExitStatus: last.exitStatus, ExitedAt: last.exitedAt})
 	s.remove(c.id)
 	return nil
@@ -91,6 +93,9 @@ func destroy(ctx context.Context, backend backends.Backend, r *state.Record) err
 	var errs []error
 	if r.Claimed() {
 		errs = append(errs, backend.Destroy(ctx, &r.Instance), mounts.Unpin(r.Dir()))
+	}
+	if r.Gateway.Pid != 0 {
+		egress.Stop(r.Gateway)
 	}
 	if err := errors.Join(append(errs, mounts.Detach(rootfsDir(r.Bundle)))...); err != nil {
 		return err

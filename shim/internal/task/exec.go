@@ -128,6 +128,9 @@ func (c *container) launch(ctx context.Context, p *process) (_ backends.Process,
 	if err := c.init.allows("exec in"); err != nil {
 		return nil, err
 	}
+	if err := c.limitNetwork(ctx); err != nil {
+		return nil, err
+	}
 	c.mu.Lock()
 	ending := c.ending
 	if !ending {

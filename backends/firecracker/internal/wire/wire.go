@@ -10,7 +10,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"strings"
 	"time"
@@ -22,6 +21,8 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 )
 
 // Service names the protocol and its version. An agent of another version answers no call.
@@ -67,25 +68,7 @@ type Machine struct {
 	Time time.Time
 	// Disk is the device that has the writable layers.
 	Disk       string
-	Interfaces []Interface
-}
-
-// Interface is a network interface as the client set it up.
-type Interface struct {
-	Name, MAC string
-	MTU       int
-	Addresses []netip.Prefix
-	Routes    []Route
-	// Neighbours are the permanent entries, as hardware addresses.
-	Neighbours map[netip.Addr]string
-}
-
-// Route is a route through an Interface.
-type Route struct {
-	To              netip.Prefix
-	Gateway, Source netip.Addr
-	Scope           uint8
-	Metric, MTU     int
+	Interfaces []netns.Interface
 }
 
 // Container is a container to create and start.

@@ -1,0 +1,191 @@
+// Package egress limits a sandbox's network, in the same way for every backend.
+//
+// It starts a gateway: a process with a network namespace of its own, which takes
+// the interfaces that the client made and gives the sandbox look-alikes that lead
+// to it. Whatever the sandbox sends passes there, and if the process dies, so
+// does the only way out. Package gateway is that process.
+package egress
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+// Program is the gateway's binary, which is beside the shim's.
+const Program = "bulkhead-gateway"
+
+// The gateway inherits these network namespaces.
+const (
+	NodeNamespace    = "/proc/self/fd/3"
+	SandboxNamespace = "/proc/self/fd/4"
+)
+
+var (
+	// Address4 and Address6 are the gateway's own. It answers DNS there.
+	Address4 = netip.MustParseAddr("169.254.98.104")
+	Address6 = netip.MustParseAddr("fd62:756c:6b68::1")
+	// DockerResolver listens inside the namespace of a container on a user network.
+	DockerResolver = netip.MustParseAddr("127.0.0.11")
+)
+
+// Modes are those that a backend can enforce if it takes its interfaces from its PID's namespace at Start.
+func Modes() []policy.EgressMode {
+	return []policy.EgressMode{policy.EgressPublic, policy.EgressAllowlist, policy.EgressNone}
+}
+
+// Orders are what a gateway reads from its stdin.
+type Orders struct {
+	Enforced policy.EgressMode
+	policy.Network
+	// SharedStack is whether the workload's own sockets are in the sandbox's namespace, as on runc.
+	SharedStack bool
+	// Docker is whether DockerResolver listens there.
+	Docker bool
+	// Conf is the resolv.conf that the client gave the workload.
+	Conf ResolvConf
+}
+
+// Report is a line of a gateway's stdout. The first says whether it could start.
+type Report struct {
+	Error   string   `json:",omitempty"`
+	Attempt *Attempt `json:",omitempty"`
+}
+
+// What became of an Attempt.
+const (
+	Blocked    = "blocked"
+	WouldBlock = "would-block"
+	Allowed    = "allowed"
+	// Unrecorded stands for attempts that came too fast to be recorded one by one.
+	Unrecorded = "unrecorded"
+)
+
+// Attempt is a connection or a DNS query, as the audit log has it.
+type Attempt struct {
+	Action string `json:"action,omitempty"`
+	// Protocol is tcp, udp, icmp, dns, or an IP protocol's number.
+	Protocol string     `json:"protocol,omitempty"`
+	Name     string     `json:"name,omitempty"`
+	Address  netip.Addr `json:"address,omitzero"`
+	Port     uint16     `json:"port,omitempty"`
+	// Allow has the entries of network.allow that it needs.
+	Allow   []string `json:"allow,omitempty"`
+	Detail  string   `json:"detail,omitempty"`
+	Dropped int      `json:"dropped,omitempty"`
+}
+
+// Plan returns the orders for the gateway of the sandbox whose process is pid, or nil if it needs none.
+func Plan(d *policy.Decision, pid int, conf ResolvConf) *Orders {
+	o := &Orders{Enforced: d.Egress, Network: d.Network, SharedStack: d.Backend.Isolation == policy.IsolationContainer, Conf: conf}
+	// A backend with a stack of its own does without interfaces by itself, but cannot reach the namespace's loopback.
+	if d.HostNetwork || o.SharedStack && o.Watched == policy.EgressOpen || !o.SharedStack && o.Enforced == policy.EgressNone {
+		return nil
+	}
+	sockets, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/udp", pid))
+	if o.Docker = strings.Contains(string(sockets), ": 0B00007F:"); !o.Docker && o.Watched == policy.EgressOpen {
+		return nil
+	}
+	return o
+}
+
+// Gateway is a running gateway.
+type Gateway struct {
+	process *child.Process
+	// silent is closed when all its reports have been passed on.
+	silent chan struct{}
+}
+
+// Start puts a gateway between the namespace of pid and the network. It calls
+// record before the gateway changes anything, and report for each attempt.
+func Start(o *Orders, pid int, record func(backends.Identity) error, report func(Attempt)) (*Gateway, error) {
+	process, orders, reports, err := spawn(pid)
+	if err != nil {
+		return nil, fmt.Errorf("start %s, which belongs beside the shim: %w", Program, err)
+	}
+	// It does nothing until it has its orders, and exits if the shim dies first.
+	if err = record(backends.Identify(process.Pid())); err == nil {
+		err = json.NewEncoder(orders).Encode(o)
+	}
+	_ = orders.Close()
+	lines := bufio.NewScanner(reports)
+	if err == nil {
+		err = awaitReady(reports, lines)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("set up egress %s: %w", o.Enforced, err), reports.Close())
+	}
+	g := &Gateway{process: process, silent: make(chan struct{})}
+	go func() {
+		defer close(g.silent)
+		defer reports.Close()
+		for lines.Scan() {
+			var r Report
+			if json.Unmarshal(lines.Bytes(), &r) == nil && r.Attempt != nil {
+				report(*r.Attempt)
+			}
+		}
+	}()
+	return g, nil
+}
+
+func spawn(pid int) (_ *child.Process, orders, reports *os.File, err error) {
+	self, selfErr := os.Executable()
+	node, nodeErr := os.Open("/proc/thread-self/ns/net")
+	defer node.Close()
+	sandbox, sandboxErr := os.Open(netns.Of(pid))
+	defer sandbox.Close()
+	stdin, orders, inErr := os.Pipe()
+	defer stdin.Close()
+	reports, stdout, outErr := os.Pipe()
+	defer stdout.Close()
+	var process *child.Process
+	if err = errors.Join(selfErr, nodeErr, sandboxErr, inErr, outErr); err == nil {
+		cmd := exec.Command(filepath.Join(filepath.Dir(self), Program))
+		cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles, cmd.Env = stdin, stdout, os.Stderr, []*os.File{node, sandbox}, []string{}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Setsid: true}
+		process, err = child.Start(cmd, nil)
+	}
+	if err != nil {
+		_, _ = orders.Close(), reports.Close()
+	}
+	return process, orders, reports, err
+}
+
+func awaitReady(reports *os.File, lines *bufio.Scanner) error {
+	_ = reports.SetReadDeadline(time.Now().Add(2 * time.Minute))
+	var first Report
+	if !lines.Scan() || json.Unmarshal(lines.Bytes(), &first) != nil {
+		return errors.Join(errors.New(Program+" did not answer"), lines.Err())
+	}
+	if first.Error != "" {
+		return errors.New(first.Error)
+	}
+	return reports.SetReadDeadline(time.Time{})
+}
+
+// Wait returns once the gateway has ended, and all that it reported has been passed on.
+func (g *Gateway) Wait() {
+	<-g.silent
+	g.process.Wait()
+}
+
+// Stop ends a gateway, which gives the interfaces back if no process is left in
+// the sandbox's namespace. It works from any process, and more than once.
+func Stop(gateway backends.Identity) {
+	gateway.End(syscall.SIGTERM, 10*time.Second)
+	gateway.Kill()
+}

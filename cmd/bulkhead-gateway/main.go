@@ -1,0 +1,12 @@
+// Command bulkhead-gateway stands between one sandbox and its network. The shim runs it.
+package main
+
+import (
+	"os"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/egress/gateway"
+)
+
+func main() {
+	os.Exit(gateway.Main())
+}

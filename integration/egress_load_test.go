@@ -1,0 +1,74 @@
+package integration
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// peakMemory returns the most that a process has had resident, in bytes.
+func peakMemory(pid int) int {
+	return 1024 * must(strconv.Atoi(regexp.MustCompile(`VmHWM:\s*(\d+)`).FindStringSubmatch(read(fmt.Sprintf("/proc/%d/status", pid)))[1]))
+}
+
+func TestEgressKeepsItsSizeUnderAFlood(t *testing.T) {
+	needBackend(t, "runc") // the gateway is the same for all
+	i := newInternet(t)
+	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", egressProfile("allowlist"))
+	network, _ := i.connected(t)
+	b := n.serve(network.spec(), i.clients(t, ""))
+	flood := count(100_000, 500)
+	for _, kind := range []string{"allowed-names", "blocked-names", "blocked-connections", "relayed-connections"} {
+		require.Equal(t, result{}, b.exec(fmt.Sprint("/test/probe flood ", kind, " ", flood)), kind)
+		t.Logf("after %d %s, the gateway has had %d MiB and the shim %d MiB", flood, kind, peakMemory(b.gatewayPid())/mib, peakMemory(b.shimPid())/mib)
+	}
+	assert.Less(t, peakMemory(b.gatewayPid()), 48*mib)
+	assert.Less(t, peakMemory(b.shimPid()), 48*mib)
+	assert.Less(t, len(n.attempts(b.ID())), 1000)
+	assert.Equal(t, result{}, b.exec(curl+"https://site.test/"))
+}
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
+
+// BenchmarkEgress has curl measure itself in three sandboxes, which take turns.
+func BenchmarkEgress(b *testing.B) {
+	for _, backend := range []string{"runc", "gvisor"} {
+		b.Run(backend, func(b *testing.B) {
+			i, n := newInternet(b), newNode(b, sharedDaemon(b), "default")
+			const base = "waive = ['mount.protected']\nnetwork.resolvers = ['" + resolverAddress + "']\n"
+			boxes := map[string]*box{}
+			for rule, settings := range map[string]string{
+				"open":    "",
+				"address": "network.egress = 'allowlist'\nnetwork.allow = ['site.test', '" + siteAddress + "']",
+				"name":    "network.egress = 'allowlist'\nnetwork.allow = ['site.test']",
+			} {
+				network, _ := i.connected(b)
+				boxes[rule] = n.withProfile(backend, base+settings).define(newID(), "exec sleep 10000", network.spec(), i.clients(b, "nameserver "+resolverAddress)).start(nil)
+			}
+			samples := map[string][]float64{}
+			measure := func(name, command string, scale float64) {
+				for rule, box := range boxes {
+					got := box.exec(command)
+					require.Zero(b, got.code, got.stderr)
+					for field := range strings.FieldsSeq(got.stdout) {
+						samples[rule+name] = append(samples[rule+name], scale*must(strconv.ParseFloat(field, 64)))
+					}
+				}
+			}
+			for b.Loop() {
+				measure("-MiB/s", curl+"-w '%{speed_download}' http://site.test/zeros/256", 1.0/mib)
+				measure("-ms", "for i in 1 2 3 4 5; do "+curl+"-w '%{time_total} ' https://site.test/; done", 1000)
+			}
+			b.ReportMetric(0, "ns/op")
+			for name, values := range samples {
+				b.ReportMetric(median(values), name)
+			}
+		})
+	}
+}

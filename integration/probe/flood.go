@@ -1,0 +1,51 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+)
+
+// flood does one kind of thing many times, each with another name or address where it can.
+func flood(kind string, times int) error {
+	lookUp := func(format string) func(int) error {
+		return func(i int) error {
+			_, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip4", fmt.Sprintf(format, i))
+			return err
+		}
+	}
+	fails := func(try func(int) error) func(int) error {
+		return func(i int) error {
+			if try(i) == nil {
+				return errors.New("it was let through")
+			}
+			return nil
+		}
+	}
+	server, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip4", "echo.test.")
+	if err != nil {
+		return err
+	}
+	once := map[string]func(int) error{
+		"allowed-names":       lookUp("%d.wild.test."),
+		"blocked-names":       fails(lookUp("%d.other.test.")),
+		"blocked-connections": fails(func(i int) error { return echo("tcp", fmt.Sprintf("10.%d.%d.%d:7", 100+i>>16, i>>8&255, i&255), greet) }),
+		"relayed-connections": func(int) error { return echo("tcp", netip.AddrPortFrom(server[0], 7).String(), greet) },
+	}[kind]
+	var next atomic.Int64
+	var workers sync.WaitGroup
+	errs := make([]error, 16)
+	for w := range errs {
+		workers.Go(func() {
+			for i := int(next.Add(1)); i <= times && errs[w] == nil; i = int(next.Add(1)) {
+				errs[w] = once(i)
+			}
+		})
+	}
+	workers.Wait()
+	return errors.Join(errs...)
+}

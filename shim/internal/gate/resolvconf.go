@@ -1,0 +1,94 @@
+package gate
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+)
+
+// ResolvConf is a container's resolv.conf, which some clients finish only just before Start.
+type ResolvConf struct {
+	// clients is the file that the client mounts, or nil.
+	clients *os.File
+	// standIn is mounted in its place. It is nil if the container cannot need a gateway's resolver.
+	standIn *os.File
+}
+
+// Text returns what the client's file has now.
+func (r ResolvConf) Text() string {
+	if r.clients == nil {
+		return ""
+	}
+	data := make([]byte, 64<<10)
+	n, _ := r.clients.ReadAt(data, 0)
+	return string(data[:n])
+}
+
+// Settle gives the container its resolv.conf, before it first runs.
+func (r ResolvConf) Settle(behindGateway bool) error {
+	if r.standIn == nil {
+		return nil
+	}
+	text := r.Text()
+	if behindGateway {
+		text = egress.PointAtGateway(text)
+	}
+	_, err := r.standIn.WriteString(text)
+	return err
+}
+
+// Close closes the files.
+func (r ResolvConf) Close() { _, _ = r.clients.Close(), r.standIn.Close() }
+
+// OpenResolvConf must be called before Prepare. It gives the container a file of
+// its own in the bundle if its resolver may turn out to be on a loopback address
+// that it cannot reach.
+func (t *Ticket) OpenResolvConf(bundle, namespace string) (conf ResolvConf, err error) {
+	d, spec := t.Decision, t.Spec
+	limited, ownStack := d.Network.Watched != policy.EgressOpen, d.Backend.Isolation != policy.IsolationContainer
+	if d.Network.ResolvConf == "" || d.Egress == policy.EgressNone || d.HostNetwork || !limited && !ownStack {
+		return conf, nil
+	}
+	index := len(spec.Mounts)
+	for i, m := range spec.Mounts {
+		if m.Destination == d.Network.ResolvConf && t.sources[i] != nil {
+			index = i
+		}
+	}
+	if index < len(spec.Mounts) {
+		if conf.clients, err = t.sources[index].OpenFile(); err != nil {
+			return conf, err
+		}
+	}
+	fromDocker := conf.clients != nil && strings.HasPrefix(namespace, "moby")
+	if !limited && !fromDocker && !slices.Contains(egress.ParseResolvConf(conf.Text()).Servers, egress.DockerResolver) {
+		return conf, nil
+	}
+	if conf.clients == nil {
+		spec.Mounts = append(spec.Mounts, specs.Mount{Type: "bind", Destination: d.Network.ResolvConf, Options: []string{"bind", "nosuid", "nodev", "noexec"}})
+	} else {
+		_ = t.sources[index].Close()
+		delete(t.sources, index)
+	}
+	// work is on containerd's disk, where a workload that writes to it takes none of the node's memory.
+	path := filepath.Join(bundle, "work", "resolv.conf")
+	if err = os.MkdirAll(filepath.Dir(path), 0o700); err == nil {
+		conf.standIn, err = os.Create(path)
+	}
+	if err != nil {
+		return conf, err
+	}
+	source, err := mounts.Open(path, false)
+	if err == nil {
+		t.sources[index] = source
+	}
+	return conf, errors.Join(err, conf.standIn.Chmod(0o644))
+}
