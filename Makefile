@@ -5,7 +5,7 @@ LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocatio
 # no_grpc keeps a gRPC server and net/http out of containerd's API packages.
 GO_FLAGS := -trimpath -tags no_grpc
 
-.PHONY: build guest tools packages test-packages demo test test-vm bench lint clean
+.PHONY: build guest stage install dist tools packages test-packages client-packages demo test test-vm test-clients test-vm-clients test-cri bench lint clean
 
 build:
 	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
@@ -28,6 +28,23 @@ guest: packages
 		-o $(TOOLS)/agent ./backends/firecracker/agent
 	backends/firecracker/make-guest $(TOOLS)/agent bin/guest $(GUEST_KERNEL)
 
+# bin/stage is laid out as an installation is. It has the guest if that has been made.
+stage: build $(TOOLS)/runsc $(GVISOR_HELPERS)
+	rm -rf bin/stage
+	install -D -t bin/stage/bin bin/bulkhead* bin/containerd-shim-bulkhead-v1
+	install -D -t bin/stage/lib/bulkhead $(TOOLS)/runsc
+	install -D -t bin/stage/lib/bulkhead/gvisor-bin $(TOOLS)/gvisor-bin/*
+	[ ! -d bin/guest ] || install -D -m 644 -t bin/stage/lib/bulkhead/guest bin/guest/*
+
+PREFIX ?= /usr/local
+
+install: stage
+	bin/stage/bin/bulkhead install --prefix $(PREFIX)
+
+dist: guest
+	$(MAKE) stage
+	contrib/package/make-dist bin/stage $(VERSION) bin/dist
+
 demo: build $(DEMO_TOOLS)
 	@integration/isolate integration/demo
 
@@ -41,11 +58,26 @@ test: build tools test-packages
 test-vm: build tools test-packages guest
 	integration/run-tests-in-vm
 
+# nerdctl, Docker and Kubernetes wire their networks with these.
+client-packages:
+	@$(TOOL_SRC)/need-packages iptables containernetworking-plugins
+
+test-clients: build tools test-packages client-packages $(CLIENT_TOOLS) dist
+	integration/run-tests -run '^Test(Client|Installed)' -clients
+
+# What is too slow under emulation for make test-vm, on Firecracker alone.
+test-vm-clients: build tools test-packages client-packages guest $(CLIENT_TOOLS)
+	RUN='^Test(Egress|Client)' BACKENDS=firecracker integration/run-tests-in-vm -clients
+
+test-cri: build tools client-packages $(TOOLS)/critest
+	integration/run-tests -run '^TestCRI' -clients
+
 bench: build tools
 	integration/run-bench
 
 lint: packages $(TOOLS)/golangci-lint
 	go vet $(GO_FLAGS) ./...
+	GOARCH=arm64 CGO_ENABLED=0 go build $(GO_FLAGS) -o /dev/null ./cmd/...
 	go -C integration vet ./...
 	$(TOOLS)/golangci-lint run ./...
 	cd integration && ../$(TOOLS)/golangci-lint run ./...

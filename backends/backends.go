@@ -8,6 +8,7 @@ package backends
 
 import (
 	"context"
+	"net"
 	"os"
 	"syscall"
 	"time"
@@ -41,6 +42,12 @@ type Backend interface {
 type Reprober interface {
 	// Reprobe makes the next Probe find out afresh.
 	Reprobe()
+}
+
+// Dialer is a sandbox's first Container, if the sandbox has a network stack of its own.
+type Dialer interface {
+	// Dial connects to a TCP port on the sandbox's localhost.
+	Dial(ctx context.Context, port uint16) (net.Conn, error)
 }
 
 // Instance is all that Destroy needs. It is stored before Create is called, and

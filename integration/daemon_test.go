@@ -30,6 +30,10 @@ type daemon struct {
 	// files are left open in it, as a careless parent would.
 	files []*os.File
 
+	// cri is the settings of CRI, which is off without them. prepare may then change the configuration.
+	cri     string
+	prepare func(config string)
+
 	dir     string
 	cmd     *exec.Cmd
 	client  *containerd.Client
@@ -74,13 +78,20 @@ func (d *daemon) start(t testing.TB) {
 		require.NoError(t, os.Chmod(d.dir, 0o711))
 	}
 	config := filepath.Join(d.dir, "config.toml")
-	write(t, config, fmt.Sprintf(`version = 2
+	version, off := 2, `"io.containerd.grpc.v1.cri", `
+	if d.cri != "" {
+		version, off = 3, ""
+	}
+	write(t, config, fmt.Sprintf(`version = %d
 root = %q
 state = %q
 grpc.address = %q
-disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
+disabled_plugins = [%s"io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 timeouts = { "io.containerd.timeout.shim.cleanup" = "%ds" } # the default, but in an emulated host
-`, filepath.Join(d.dir, "root"), d.state(), d.socket(), count(5, 60)))
+%s`, version, filepath.Join(d.dir, "root"), d.state(), d.socket(), off, count(5, 60), d.cri))
+	if d.prepare != nil {
+		d.prepare(config)
+	}
 	log, err := os.OpenFile(d.log(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	require.NoError(t, err)
 	defer log.Close()
@@ -125,7 +136,11 @@ type result struct {
 
 // command runs a program. One that cannot be run, or hangs, gets the code -1.
 func command(stdin io.Reader, name string, args ...string) result {
-	ctx, cancel := context.WithTimeout(context.Background(), 5*patience)
+	return commandWithin(5*patience, stdin, name, args...)
+}
+
+func commandWithin(limit time.Duration, stdin io.Reader, name string, args ...string) result {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, name, args...)
@@ -140,8 +155,14 @@ func command(stdin io.Reader, name string, args ...string) result {
 
 func eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
-		require.True(t, time.Now().Before(deadline), "gave up waiting for %s", what)
+	within(t, patience, what, holds)
+}
+
+func within(t testing.TB, limit time.Duration, what string, holds func() bool) {
+	t.Helper()
+	// The pauses grow, so that asking takes little from a slow machine.
+	for began := time.Now(); !holds(); time.Sleep(min(10*time.Millisecond+time.Since(began)/20, time.Second)) {
+		require.Less(t, time.Since(began), limit, "gave up waiting for %s", what)
 	}
 }
 

@@ -3,8 +3,6 @@ package integration
 import (
 	"encoding/json"
 	"fmt"
-	"io"
-	"net/http"
 	"slices"
 	"strings"
 	"syscall"
@@ -92,9 +90,8 @@ func TestEgressModes(t *testing.T) {
 				i.namesAsked()
 				b := n.define(newID(), commands.String()+"echo done", network.spec(), i.clients(t, searchingResolvConf),
 					oci.WithEnv([]string{fmt.Sprint("SUBNET=", i.subnets)})).start(nil)
-				for done := range egressCases { // each may take a while in an emulated host
-					eventually(t, "the next case", func() bool { return strings.Count(b.stdout.String(), "\n") > done })
-				}
+				// pip alone takes minutes in a VM in an emulated host.
+				within(t, 10*patience, "every case", func() bool { return strings.Contains(b.stdout.String(), "done") })
 				got := b.finish()
 				for j, code := range strings.Fields(got.stdout)[:len(egressCases)] {
 					c := egressCases[j]
@@ -201,10 +198,7 @@ func TestEgressLeavesInboundConnectionsAlone(t *testing.T) {
 		network, address := i.connected(t)
 		n.define(newID(), "head -c 300000 /dev/zero >/tmp/index.html; httpd -h /tmp; "+forever, network.spec()).start(nil).await("ready")
 		for _, host := range []string{address, fmt.Sprintf("[2001:db8:2:%d::2]", i.subnets)} {
-			response, err := (&http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: patience}).Get("http://" + host + "/")
-			require.NoError(t, err)
-			assert.Len(t, must(io.ReadAll(response.Body)), 300000)
-			require.NoError(t, response.Body.Close())
+			assert.Len(t, fetch("http://"+host+"/"), 300000)
 		}
 	})
 }

@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/stretchr/testify/assert"
@@ -54,7 +56,7 @@ func TestRegulatedDataGetsAJailedKernelOfItsOwn(t *testing.T) {
 	vmm := fmt.Sprint("/proc/", b.hostProcess("firecracker"))
 	assert.Regexp(t, `Uid:\t[1-9]\d{9}\t(?s:.*)CapEff:\t0+\n(?s:.*)Seccomp:\t2`, read(vmm+"/status"))
 	assert.Contains(t, read(vmm+"/cgroup"), cgroupRoot+"/"+b.ID())
-	assert.ElementsMatch(t, []string{"api.sock", "dev", "disk", "firecracker", "firecracker.pid", "initrd", "run", "v.sock", "vmlinux"}, names(t, vmm+"/root"))
+	assert.ElementsMatch(t, []string{"api.sock", "dev", "disk", "firecracker", "firecracker.pid", "initrd", "run", "snapshots", "v.sock", "vmlinux"}, names(t, vmm+"/root"))
 
 	files := fmt.Sprint("/proc/", b.hostProcess("bulkhead-files"))
 	assert.Regexp(t, `CapEff:\t000000008000001b\n(?s:.*)NoNewPrivs:\t1`, read(files+"/status"))
@@ -63,6 +65,32 @@ func TestRegulatedDataGetsAJailedKernelOfItsOwn(t *testing.T) {
 		assert.NoError(t, err, "the file server's root has its descriptors alone")
 	}
 	require.ErrorContains(t, b.task.Update(n.ctx, containerd.WithResources(memory(4096*mib))), "cannot grow")
+}
+
+func TestClonesOfASnapshotShareNoRandomnessAndADamagedOneIsReplaced(t *testing.T) {
+	n := vmNode(t, "")
+	var seen []string
+	// run returns the snapshot's memory file that the VM maps, if any.
+	run := func() string {
+		b := n.define(newID(), "head -c 16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id; date +%s; "+forever).start(nil)
+		defer b.remove()
+		began := time.Now().Unix()
+		b.await("ready")
+		lines := strings.Split(b.stdout.String(), "\n")
+		assert.InDelta(t, began, must(strconv.Atoi(lines[2])), 10)
+		for _, line := range lines[:2] {
+			assert.NotContains(t, seen, line)
+			seen = append(seen, line)
+		}
+		return regexp.MustCompile(`/snapshots/0/memory`).FindString(read(fmt.Sprintf("/proc/%d/maps", b.Pid())))
+	}
+	run()
+	require.NotEmpty(t, run())
+	for _, memory := range must(filepath.Glob("/var/cache/bulkhead/snapshots/*/0/memory")) {
+		require.NoError(t, os.Truncate(memory, mib))
+	}
+	assert.Empty(t, run(), "it boots cold")
+	assert.NotEmpty(t, run())
 }
 
 func TestVMsInARowLeaveNothing(t *testing.T) {

@@ -85,9 +85,15 @@ func (d *decoder) document(root *node) {
 func (d *decoder) backend(name string, n *node) {
 	b, builtin := d.policy.backends[name]
 	if builtin {
-		if p := d.fields(n, "path")["path"]; p != nil {
-			b.Path = d.path(p)
+		keys := []string{"path"}
+		if name == Firecracker {
+			keys = append(keys, "snapshots")
 		}
+		f := d.fields(n, keys...)
+		if f["path"] != nil {
+			b.Path = d.path(f["path"])
+		}
+		b.ColdBoot = d.choice(f["snapshots"], "true", "false") == 1
 		d.policy.backends[name] = b
 		return
 	}

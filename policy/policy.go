@@ -79,6 +79,8 @@ type Backend struct {
 	// Shim is the runtime name of another installed shim. It is empty for a
 	// built-in backend.
 	Shim string
+	// ColdBoot keeps Firecracker from starting guests from a snapshot.
+	ColdBoot bool
 }
 
 // Policy is a parsed policy file. It does not change, and is safe for

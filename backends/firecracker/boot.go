@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
@@ -31,6 +33,9 @@ func (m *machine) boot(ctx context.Context) error {
 	err := m.tryBoot(ctx)
 	if err == nil {
 		return nil
+	}
+	if m.origin != "" {
+		m.origin.discard() // in case it is the cause
 	}
 	m.kill()
 	m.console.readers.Wait()
@@ -63,32 +68,78 @@ func (m *machine) tryBoot(ctx context.Context) error {
 	}
 	defer api.Close()
 
-	began := time.Now()
-	orders, err := json.Marshal(wire.Boot{CPUs: m.cpus, MemoryMiB: (m.memory>>21 + 1) * 2, Arguments: kernelArguments, Taps: taps})
+	if err := m.launchGuest(ctx, api, taps); err != nil {
+		return err
+	}
+	ctx, stop := m.withPatience(ctx)
+	defer stop()
+	conn, err := m.awaitAgent(ctx)
 	if err != nil {
 		return err
 	}
-	cmd := exec.CommandContext(ctx, m.install.vmmHelper, "boot")
-	cmd.Stdin, cmd.ExtraFiles = bytes.NewReader(orders), []*os.File{api}
-	if err := oci.Run(cmd); err != nil {
-		return cmp.Or(context.Cause(ctx), err)
+	m.agent = ttrpc.NewClient(conn)
+	seed := make([]byte, 64)
+	rand.Read(seed)
+	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: time.Now(), Seed: seed, Disk: "/dev/vda", Interfaces: interfaces})
+	return err
+}
+
+// launchGuest restores the guest from its snapshot, or else boots it and makes that.
+func (m *machine) launchGuest(ctx context.Context, api *os.File, taps []string) error {
+	orders := wire.Boot{CPUs: m.cpus, MemoryMiB: (m.memory>>21 + 1) * 2, Arguments: kernelArguments, Taps: taps, TrackPages: m.shelf != ""}
+	saved := m.snapshot(len(taps))
+	if m.shelf != "" {
+		if patience, whole := saved.check(); whole {
+			m.patience, m.origin = patience, saved
+			orders.Snapshot = filepath.Join(wire.ShelfDir, filepath.Base(string(saved)))
+		}
+	}
+	began := time.Now()
+	if err := m.runHelper(ctx, api, "boot", orders); err != nil {
+		return err
 	}
 	// Loading the kernel shows how fast the node is: a tenth of a second on
 	// real hardware, and seconds under emulation or a tight CPU limit.
-	m.patience = min(4*time.Second+40*time.Since(began), 3*time.Minute)
-
-	ctx, stop := context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("its agent did not answer within %s", m.patience.Round(time.Second)))
+	m.patience = min(max(m.patience, 4*time.Second+40*time.Since(began)), 3*time.Minute)
+	if m.shelf == "" || m.origin != "" {
+		return nil
+	}
+	booting, stop := m.withPatience(ctx)
 	defer stop()
-	var conn net.Conn
-	if err := poll(ctx, func() (err error) {
-		conn, err = m.dial(ctx, wire.CallPort)
-		return err
-	}); err != nil {
+	conn, err := m.awaitAgent(booting)
+	if err != nil {
 		return err
 	}
-	m.agent = ttrpc.NewClient(conn)
-	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: time.Now(), Disk: "/dev/vda", Interfaces: interfaces})
-	return err
+	_ = conn.Close() // no connection outlasts a snapshot
+	if err := m.saveSnapshot(ctx, api, saved); err != nil {
+		log.G(ctx).WithError(err).Warn("could not save a snapshot of the guest")
+	}
+	return nil
+}
+
+func (m *machine) runHelper(ctx context.Context, api *os.File, command string, orders wire.Boot) error {
+	input, err := json.Marshal(orders)
+	if err != nil {
+		return err
+	}
+	cmd := exec.CommandContext(ctx, m.install.vmmHelper, command)
+	cmd.Stdin, cmd.ExtraFiles = bytes.NewReader(input), []*os.File{api}
+	if err := oci.Run(cmd); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	return nil
+}
+
+func (m *machine) withPatience(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("its agent did not answer within %s", m.patience.Round(time.Second)))
+}
+
+func (m *machine) awaitAgent(ctx context.Context) (conn net.Conn, err error) {
+	err = poll(ctx, func() (err error) {
+		conn, err = m.dial(ctx, wire.CallPort)
+		return err
+	})
+	return conn, err
 }
 
 // poll tries until it succeeds or ctx ends. It waits a twentieth of the time so

@@ -33,12 +33,16 @@ type machine struct {
 	plan
 	install *installation
 	console console
+	// shelf is empty for a machine that neither uses a snapshot nor makes one.
+	shelf   string
 	lastKey atomic.Uint64
 
 	// These are set by boot.
 	agent *ttrpc.Client
 	// patience is how long the guest may stay silent before it is taken for dead.
 	patience time.Duration
+	// origin is the snapshot that it was restored from, if any.
+	origin snapshot
 }
 
 // record is what a machine's folder keeps, for a clean-up after a crash.
@@ -78,6 +82,12 @@ func startMachine(install *installation, p plan) (_ *machine, err error) {
 	if err := os.MkdirAll(m.root(), 0o700); err != nil {
 		return nil, err
 	}
+	files := map[string]string{wire.KernelFile: install.kernel, wire.InitrdFile: install.initrd}
+	if p.snapshots {
+		if m.shelf = findShelf(snapshotsDir, install, p.size); m.shelf != "" {
+			files[wire.ShelfDir] = m.shelf
+		}
+	}
 	orders, err := m.spawn()
 	if err != nil {
 		return nil, fmt.Errorf("start the jailer: %w", err)
@@ -91,8 +101,7 @@ func startMachine(install *installation, p plan) (_ *machine, err error) {
 		return nil, err
 	}
 	return m, json.NewEncoder(orders).Encode(wire.Jail{
-		Jailer: install.jailer, Firecracker: install.firecracker, Base: m.dir, Root: m.root(), UID: m.uid(),
-		Files: map[string]string{wire.KernelFile: install.kernel, wire.InitrdFile: install.initrd},
+		Jailer: install.jailer, Firecracker: install.firecracker, Base: m.dir, Root: m.root(), UID: m.uid(), Files: files,
 	})
 }
 

@@ -1,9 +1,11 @@
 package firecracker
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -19,7 +21,7 @@ import (
 func tapName(index int) string { return fmt.Sprint("bulkhead", index) }
 
 // wire gives the machine the interfaces that are in its namespace now.
-func (m *machine) wire() (interfaces []netns.Interface, taps []wire.Tap, err error) {
+func (m *machine) wire() (interfaces []netns.Interface, taps []string, err error) {
 	if !m.wired {
 		return nil, nil, nil
 	}
@@ -43,7 +45,7 @@ func (m *machine) wire() (interfaces []netns.Interface, taps []wire.Tap, err err
 			if err := errors.Join(m.save(tapped), addTap(tap, link, m.uid())); err != nil {
 				return fmt.Errorf("join %s to a tap: %w", attrs.Name, err)
 			}
-			interfaces, taps = append(interfaces, described), append(taps, wire.Tap{Name: tap, GuestMAC: described.MAC})
+			interfaces, taps = append(interfaces, described), append(taps, tap)
 		}
 		return nil
 	})
@@ -74,6 +76,18 @@ func redirect(from, to netlink.Link) error {
 		FilterAttrs: netlink.FilterAttrs{LinkIndex: from.Attrs().Index, Parent: queue.Handle, Protocol: unix.ETH_P_ALL},
 		Actions:     []netlink.Action{netlink.NewMirredAction(to.Attrs().Index)},
 	})
+}
+
+// Dial connects to a TCP port on the guest's localhost.
+func (c *container) Dial(ctx context.Context, port uint16) (net.Conn, error) {
+	key, conn, err := c.machine.stream(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := ask(ctx, c, wire.Dial, wire.Connection{Stream: key, Port: port}); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
 }
 
 // unwire gives the interfaces back to a namespace that outlives its machine.

@@ -38,14 +38,15 @@ type plan struct {
 	// netns is the network namespace to join. If it is empty, the machine has a new one.
 	netns string
 	// wired is whether the guest gets that namespace's interfaces.
-	wired bool
+	wired     bool
+	snapshots bool
 	// cgroup is nil for a trial.
 	cgroup *hostCgroup
 }
 
 func planMachine(req *backends.CreateRequest) plan {
 	d := req.Decision
-	p := plan{dir: machineDir(&req.Instance), size: sizeFor(d.Spec, d.Limits), wired: d.Egress != policy.EgressNone}
+	p := plan{dir: machineDir(&req.Instance), size: sizeFor(d.Spec, d.Limits), wired: d.Egress != policy.EgressNone, snapshots: !d.Backend.ColdBoot}
 	for _, ns := range d.Spec.Linux.Namespaces {
 		// Taking the node's own interfaces would cut it off.
 		if ns.Type == specs.NetworkNamespace && !d.HostNetwork {

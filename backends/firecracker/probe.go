@@ -97,13 +97,8 @@ func (*backend) Reprobe() {
 
 // verdictOn says why a VM does not boot on this node, if that is so.
 func verdictOn(ctx context.Context, install *installation) string {
-	versions := sha256.New()
-	for _, path := range []string{install.firecracker, install.jailer, install.kernel, install.initrd} {
-		var st unix.Stat_t
-		_ = unix.Stat(path, &st)
-		fmt.Fprintln(versions, path, st.Size, st.Ctim.Nano())
-	}
-	verdict := filepath.Join(trialsDir, fmt.Sprintf("verdict-%x", versions.Sum(nil)[:8]))
+	key := sha256.Sum256([]byte(install.fingerprint()))
+	verdict := filepath.Join(trialsDir, fmt.Sprintf("verdict-%x", key[:8]))
 
 	// Containers that arrive during a trial wait for it.
 	lock, err := lockTrials()

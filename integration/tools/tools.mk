@@ -58,3 +58,19 @@ $(TOOLS)/posixtest: go.mod
 
 $(TOOLS)/golangci-lint: $(TOOL_SRC)/golangci-lint/go.mod
 	$(call tool,golangci-lint,github.com/golangci/golangci-lint/v2/cmd/golangci-lint)
+
+CLIENT_TOOLS := $(addprefix $(TOOLS)/,nerdctl dockerd kubernetes)
+
+$(TOOLS)/nerdctl:
+	$(TOOL_SRC)/build-module github.com/containerd/nerdctl/v2@v2.4.2 build -o $(CURDIR)/$@ ./cmd/nerdctl
+
+$(TOOLS)/critest:
+	$(TOOL_SRC)/build-module sigs.k8s.io/cri-tools@v1.37.0 test -c -vet=off -o $(CURDIR)/$@ ./cmd/critest
+
+$(TOOLS)/dockerd:
+	$(TOOL_SRC)/unpack-docker $(TOOLS)
+
+# Debian has no kubelet. Without micromamba, the Kubernetes tests are skipped.
+$(TOOLS)/kubernetes:
+	! command -v micromamba >/dev/null || micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge \
+		kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd

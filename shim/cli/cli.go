@@ -42,7 +42,7 @@ func Main(all ...backends.Backend) int {
 func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []backends.Backend) int {
 	root := &cobra.Command{
 		Use:   "bulkhead",
-		Short: "Check specs and policies, and see what the bulkhead runtime did on this node",
+		Short: "Install the bulkhead runtime, check specs and policies, and see what it did on this node",
 		Example: `  bulkhead doctor
   bulkhead check --offline config.json
   bulkhead audit --event refuse`,
@@ -50,7 +50,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []bac
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(checkCommand(all), doctorCommand(all), policyCommand(), psCommand(), auditCommand())
+	root.AddCommand(checkCommand(all), doctorCommand(all), policyCommand(), psCommand(), auditCommand(), installCommand())
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/ctdconfig"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/doctor"
 )
 
@@ -55,7 +56,7 @@ Exit status: 0 no problems, with or without warnings; 1 problems; 2 bad call.`,
 		},
 	}
 	policyFlag(cmd, &options.Policy)
-	cmd.Flags().StringVar(&options.ContainerdConfig, "containerd-config", "/etc/containerd/config.toml", "containerd's configuration `FILE`")
+	cmd.Flags().StringVar(&options.ContainerdConfig, "containerd-config", ctdconfig.DefaultPath, "containerd's configuration `FILE`")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
 )
 
-// Main runs the command jail or boot, and returns its exit status.
+// Main runs the command jail, boot or snapshot, and returns its exit status.
 func Main() int {
 	err := errors.New("the shim runs this program")
 	switch input := json.NewDecoder(os.Stdin); os.Args[len(os.Args)-1] {
@@ -32,8 +32,10 @@ func Main() int {
 	case "boot":
 		var b wire.Boot
 		if err = input.Decode(&b); err == nil {
-			err = boot(context.Background(), b)
+			err = boot(context.Background(), connect(), b)
 		}
+	case "snapshot":
+		err = snapshot(context.Background(), connect())
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bulkhead-vmm:", err)
@@ -57,7 +59,13 @@ func jail(j wire.Jail) error {
 	}
 	for name, source := range j.Files {
 		target := filepath.Join(j.Root, name)
-		if err := errors.Join(os.WriteFile(target, nil, 0o400), unix.Mount(source, target, "", unix.MS_BIND, ""),
+		info, err := os.Stat(source)
+		if err == nil && info.IsDir() {
+			err = os.Mkdir(target, 0o500)
+		} else if err == nil {
+			err = os.WriteFile(target, nil, 0o400)
+		}
+		if err := errors.Join(err, unix.Mount(source, target, "", unix.MS_BIND, ""),
 			unix.Mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, "")); err != nil {
 			return fmt.Errorf("put %s in the jail: %w", source, err)
 		}
@@ -74,14 +82,36 @@ func jail(j wire.Jail) error {
 	return unix.Exec(j.Jailer, append([]string{j.Jailer}, args...), nil)
 }
 
-// boot configures and starts the machine whose API socket is descriptor 3.
-func boot(ctx context.Context, b wire.Boot) error {
+// connect returns the machine whose API socket is descriptor 3.
+func connect() *sdk.Client {
 	// The shim has its own deadline. The SDK's is 500 ms, which loading a kernel can exceed.
-	if err := os.Setenv("FIRECRACKER_GO_SDK_REQUEST_TIMEOUT_MILLISECONDS", "300000"); err != nil {
+	_ = os.Setenv("FIRECRACKER_GO_SDK_REQUEST_TIMEOUT_MILLISECONDS", "300000")
+	return sdk.NewClient("/proc/self/fd/3", logrus.NewEntry(logrus.StandardLogger()), false)
+}
+
+// snapshot writes the machine to its chroot, and lets it go on.
+func snapshot(ctx context.Context, api *sdk.Client) error {
+	if _, err := api.PatchVM(ctx, &models.VM{State: new(models.VMStatePaused)}); err != nil {
+		return fmt.Errorf("pause the machine: %w", err)
+	}
+	// A machine's first difference is from empty memory, and so is complete.
+	_, err := api.CreateSnapshot(ctx, &models.SnapshotCreateParams{
+		SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff, SnapshotPath: new(wire.StateFile), MemFilePath: new(wire.MemoryFile),
+	})
+	_, resumeErr := api.PatchVM(ctx, &models.VM{State: new(models.VMStateResumed)})
+	return errors.Join(err, resumeErr)
+}
+
+// boot configures and starts the machine.
+func boot(ctx context.Context, api *sdk.Client, b wire.Boot) error {
+	if b.Snapshot != "" {
+		// The disk, the taps and the vsock have the same names in every jail.
+		_, err := api.LoadSnapshot(ctx, &models.SnapshotLoadParams{
+			SnapshotPath: new(filepath.Join(b.Snapshot, wire.StateFile)), MemFilePath: new(filepath.Join(b.Snapshot, wire.MemoryFile)), ResumeVM: true,
+		})
 		return err
 	}
-	api := sdk.NewClient("/proc/self/fd/3", logrus.NewEntry(logrus.StandardLogger()), false)
-	if _, err := api.PutMachineConfiguration(ctx, &models.MachineConfiguration{VcpuCount: &b.CPUs, MemSizeMib: &b.MemoryMiB}); err != nil {
+	if _, err := api.PutMachineConfiguration(ctx, &models.MachineConfiguration{VcpuCount: &b.CPUs, MemSizeMib: &b.MemoryMiB, TrackDirtyPages: b.TrackPages}); err != nil {
 		return fmt.Errorf("size the machine: %w", err)
 	}
 	if _, err := api.PutGuestBootSource(ctx, &models.BootSource{KernelImagePath: new(wire.KernelFile), InitrdPath: wire.InitrdFile, BootArgs: b.Arguments}); err != nil {
@@ -95,8 +125,8 @@ func boot(ctx context.Context, b wire.Boot) error {
 		return fmt.Errorf("add vsock: %w", err)
 	}
 	for _, tap := range b.Taps {
-		if _, err := api.PutGuestNetworkInterfaceByID(ctx, tap.Name, &models.NetworkInterface{IfaceID: &tap.Name, HostDevName: &tap.Name, GuestMac: tap.GuestMAC}); err != nil {
-			return fmt.Errorf("add %s: %w", tap.Name, err)
+		if _, err := api.PutGuestNetworkInterfaceByID(ctx, tap, &models.NetworkInterface{IfaceID: &tap, HostDevName: &tap}); err != nil {
+			return fmt.Errorf("add %s: %w", tap, err)
 		}
 	}
 	if _, err := api.CreateSyncAction(ctx, &models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}); err != nil {

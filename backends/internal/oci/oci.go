@@ -33,6 +33,10 @@ func Find(settings policy.Backend, name, install string) (program, problem strin
 		return settings.Path, ""
 	}
 	program, err := exec.LookPath(name)
+	if self, selfErr := os.Executable(); err != nil && selfErr == nil && settings.Name == policy.GVisor {
+		// bulkhead's packages bring a runsc, which stays out of the way of the node's own.
+		program, err = exec.LookPath(filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead", name))
+	}
 	if err != nil {
 		return "", fmt.Sprintf("%s is not on containerd's PATH; %s", name, install)
 	}

@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/ctdconfig"
 )
 
 func examine(t *testing.T, config, dropIn string) []Finding {
@@ -19,7 +21,7 @@ func examine(t *testing.T, config, dropIn string) []Finding {
 }
 
 func TestTheFixForAMissingRuntimeWorks(t *testing.T) {
-	for version, plugin := range map[string]string{"2": criPluginV2, "3": criPluginV3} {
+	for version, plugin := range map[string]string{"2": ctdconfig.Plugin(2), "3": ctdconfig.Plugin(3)} {
 		config := "version = " + version + "\nimports = ['*.conf']\n[plugins.'io.containerd.other']\nkey = 1\n"
 		findings := examine(t, config, "")
 		require.Len(t, findings, 1)
@@ -32,14 +34,14 @@ func TestTheFixForAMissingRuntimeWorks(t *testing.T) {
 }
 
 func TestProblemsInTheConfiguration(t *testing.T) {
-	runtime := runtimeTable(criPluginV3, "b") + "\nruntime_type = 'io.containerd.bulkhead.v1'\n"
+	runtime := ctdconfig.RuntimeTable(ctdconfig.Plugin(3), "b") + "\nruntime_type = 'io.containerd.bulkhead.v1'\n"
 	for config, want := range map[string]string{
 		runtime: "problem containerd drops io.bulkhead.backend, io.bulkhead.traits, io.bulkhead.egress",
 		runtime + "pod_annotations = ['io.bulkhead.backend', 'io.bulkhead.egress']": "problem containerd drops io.bulkhead.traits,",
 		runtime + "pod_annotations = ['*']":                                         "warning containerd passes on every annotation",
-		runtime + annotationsLine + "\noptions.SystemdCgroup = true":                "warning with an options table",
-		"disabled_plugins = ['cri']\n" + runtime + annotationsLine:                  "warning CRI is turned off",
-		strings.Replace(runtime, "bulkhead.v1", "bulkhead", 1) + annotationsLine:    "problem io.containerd.bulkhead is not a runtime name",
+		runtime + ctdconfig.AnnotationsLine + "\noptions.SystemdCgroup = true":                "warning with an options table",
+		"disabled_plugins = ['cri']\n" + runtime + ctdconfig.AnnotationsLine:                  "warning CRI is turned off",
+		strings.Replace(runtime, "bulkhead.v1", "bulkhead", 1) + ctdconfig.AnnotationsLine:    "problem io.containerd.bulkhead is not a runtime name",
 		"version = 3\n[broken": "config.toml, line 2",
 	} {
 		findings := examine(t, config, "")

@@ -65,7 +65,7 @@ func Examine(ctx context.Context, o Options) []Finding {
 	}
 	paths := []string{gate.PolicyPath(o.Policy)}
 	for _, r := range runtimes {
-		if path := r.Options.configPath(); path != "" && !slices.Contains(paths, path) {
+		if path := r.ConfigPath(); path != "" && !slices.Contains(paths, path) {
 			paths = append(paths, path)
 		}
 	}

@@ -55,7 +55,7 @@ func (g *Gate) ownPaths(bundle string) (paths []policy.ProtectedPath) {
 	add("bulkhead's policy", g.Policy.Path)
 	if self, err := os.Executable(); err == nil {
 		add("bulkhead's programs", filepath.Dir(self))
-		add("bulkhead's guest images", filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead"))
+		add("bulkhead's runsc and guest images", filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead"))
 	}
 	for _, socket := range g.Sockets {
 		add("a runtime socket", strings.TrimPrefix(socket, "unix://"))

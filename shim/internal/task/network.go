@@ -1,10 +1,14 @@
 package task
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"sync"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
@@ -22,6 +26,8 @@ type network struct {
 	// gateway is nil if the container has none of its own, and guarded is whether it is behind one.
 	gateway *egress.Gateway
 	guarded bool
+	// localhost is set for a pod whose sandbox has a stack of its own.
+	localhost io.Closer
 }
 
 // limitNetwork must succeed before any process runs in the container. It waits
@@ -37,10 +43,25 @@ func (c *container) limitNetwork(ctx context.Context) error {
 			n.err, n.guarded = c.startGateway(context.WithoutCancel(ctx), orders), true
 		}
 		if n.err == nil {
+			warn(ctx, "set up port-forwarding", c.forwardLocalhost())
 			n.err = n.conf.Settle(n.guarded)
 		}
 	})
 	return n.err
+}
+
+func (c *container) forwardLocalhost() (err error) {
+	sandbox, ownStack := c.running.(backends.Dialer)
+	if !ownStack || c.currentRecord().Pod != c.id || c.decision.HostNetwork {
+		return nil
+	}
+	for _, ns := range c.decision.Spec.Linux.Namespaces {
+		// With a user namespace, CRI has the runtime make the network's.
+		if ns.Type == specs.NetworkNamespace {
+			c.network.localhost, err = egress.ForwardLocalhost(cmp.Or(ns.Path, fmt.Sprintf("/proc/%d/ns/net", c.running.Pid())), sandbox)
+		}
+	}
+	return err
 }
 
 func (c *container) startGateway(ctx context.Context, orders *egress.Orders) error {
@@ -67,6 +88,9 @@ func (c *container) closeNetwork() {
 	n := &c.network
 	if n.once.Do(n.conf.Close); n.gateway != nil {
 		n.gateway.Wait()
+	}
+	if n.localhost != nil {
+		_ = n.localhost.Close()
 	}
 }
 

@@ -50,6 +50,7 @@ func (a *Agent) Serve(ctx context.Context, calls, streams net.Listener) error {
 	wire.Resize.Serve(methods, plain(a.resize))
 	wire.Freeze.Serve(methods, plain(a.freeze))
 	wire.Update.Serve(methods, plain(a.update))
+	wire.Dial.Serve(methods, plain(a.dial))
 	wire.Finish.Serve(methods, plain(a.finish))
 	wire.Stats.Serve(methods, a.stats)
 	wire.Wait.Serve(methods, a.wait)
@@ -74,6 +75,9 @@ func (a *Agent) setUp(_ context.Context, m wire.Machine) error {
 	now := unix.NsecToTimespec(m.Time.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
 		return fmt.Errorf("set the clock: %w", err)
+	}
+	if err := reseed(m.Seed); err != nil {
+		return fmt.Errorf("seed the random numbers: %w", err)
 	}
 	// The disk dies with the VM, so nothing on it need survive a crash.
 	if err := unix.Mount(m.Disk, a.layers(), "ext4", unix.MS_NOATIME, "nobarrier,noinit_itable"); err != nil {

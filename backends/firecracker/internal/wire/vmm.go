@@ -8,7 +8,7 @@ type Jail struct {
 	// Base is the jailer's base folder, and Root the chroot that it makes there.
 	Base, Root string
 	UID        int
-	// Files are bound read-only into the chroot, by their names there.
+	// Files, and folders, are bound read-only into the chroot, by their names there.
 	Files map[string]string
 }
 
@@ -16,11 +16,12 @@ type Jail struct {
 type Boot struct {
 	CPUs, MemoryMiB int64
 	Arguments       string
-	Taps            []Tap
+	Taps            []string
+	// Snapshot is a folder to restore the machine from, in place of booting it.
+	Snapshot string
+	// TrackPages lets a snapshot leave out the memory that the guest never wrote.
+	TrackPages bool
 }
-
-// Tap is a network interface of the machine.
-type Tap struct{ Name, GuestMAC string }
 
 // JailID is the jailer's name for every machine. Each has a base folder of its own.
 const JailID = "vm"
@@ -30,6 +31,9 @@ const (
 	KernelFile  = "vmlinux"
 	InitrdFile  = "initrd"
 	DiskFile    = "disk"
+	ShelfDir    = "snapshots"
+	StateFile   = "state"
+	MemoryFile  = "memory"
 	APISocket   = "api.sock"
 	VsockSocket = "v.sock"
 )

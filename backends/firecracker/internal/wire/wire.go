@@ -21,7 +21,6 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 )
 
@@ -55,6 +54,7 @@ const (
 	Freeze Method[Freezing, None]   = "Freeze"
 	Update Method[Resources, None]  = "Update"
 	Stats  Method[Key, Usage]       = "Stats"
+	Dial   Method[Connection, None] = "Dial"
 	// Wait returns when a process has ended. The agent then forgets an exec.
 	Wait Method[Key, Exit] = "Wait"
 	// WaitOOM returns at a container's next OOM kill, or with false at its end.
@@ -66,9 +66,17 @@ const (
 // Machine is what a guest needs before its first container.
 type Machine struct {
 	Time time.Time
+	// Seed is random bytes of the node's.
+	Seed []byte
 	// Disk is the device that has the writable layers.
 	Disk       string
 	Interfaces []netns.Interface
+}
+
+// Connection asks for a stream to be joined to a TCP port on the guest's localhost.
+type Connection struct {
+	Stream Key
+	Port   uint16
 }
 
 // Container is a container to create and start.

@@ -1,0 +1,185 @@
+package firecracker
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+)
+
+// A snapshot is of a guest that has booted and been told nothing. The first
+// machine of each kind makes it in passing, and later ones start from it.
+
+// snapshotsDir has a shelf for each kind of machine, and each shelf a snapshot for each number of interfaces.
+const snapshotsDir = "/var/cache/bulkhead/snapshots"
+
+const (
+	// maxShelves bounds the disk that workloads can take by asking for many sizes.
+	maxShelves = 16
+	// shelfLife is how long after its last use a shelf may make way for another.
+	shelfLife = time.Hour
+)
+
+// fingerprint is equal for installations with the very same files.
+func (i *installation) fingerprint() string {
+	var text strings.Builder
+	for _, path := range []string{i.firecracker, i.jailer, i.kernel, i.initrd} {
+		fmt.Fprintln(&text, path, stamp(path))
+	}
+	return text.String()
+}
+
+// stamp changes whenever a file does.
+func stamp(path string) string {
+	var st unix.Stat_t
+	_ = unix.Stat(path, &st)
+	return fmt.Sprint(st.Size, " ", st.Ctim.Nano())
+}
+
+// processor describes what a guest keeps of the node's CPU and KVM.
+func processor() string {
+	var text strings.Builder
+	if f, err := os.Open("/proc/cpuinfo"); err == nil {
+		defer f.Close()
+		first, _ := io.ReadAll(io.LimitReader(f, 4096))
+		block, _, _ := strings.Cut(string(first), "\n\n")
+		for line := range strings.Lines(block) {
+			if key, _, _ := strings.Cut(line, ":"); slices.Contains([]string{"model", "model name", "stepping", "microcode", "flags"}, strings.TrimSpace(key)) {
+				text.WriteString(line)
+			}
+		}
+	}
+	kernel, _ := os.ReadFile("/proc/version")
+	return text.String() + string(kernel)
+}
+
+// findShelf returns the folder for the snapshots of such a machine, or nothing if there is no room for it.
+func findShelf(root string, install *installation, s size) string {
+	key := sha256.Sum256(fmt.Append(nil, install.fingerprint(), processor(), kernelArguments, s.cpus, s.memory, s.disk))
+	shelf := filepath.Join(root, fmt.Sprintf("%x", key[:12]))
+	if now := time.Now(); os.Chtimes(shelf, now, now) == nil {
+		return shelf
+	}
+	shelves, _ := os.ReadDir(root)
+	kept := len(shelves)
+	for _, other := range shelves {
+		if info, err := other.Info(); kept >= maxShelves && err == nil && time.Since(info.ModTime()) > shelfLife && os.RemoveAll(filepath.Join(root, other.Name())) == nil {
+			kept--
+		}
+	}
+	if kept >= maxShelves || os.MkdirAll(root, 0o700) != nil {
+		return ""
+	}
+	// Firecracker's user reads it, through a mount in its jail.
+	if _ = os.Mkdir(shelf, 0o755); os.Chmod(shelf, 0o755) != nil {
+		return ""
+	}
+	return shelf
+}
+
+// snapshot is the folder of one, which may not exist.
+type snapshot string
+
+func (m *machine) snapshot(interfaces int) snapshot {
+	return snapshot(filepath.Join(m.shelf, strconv.Itoa(interfaces)))
+}
+
+func (s snapshot) file(name string) string { return filepath.Join(string(s), name) }
+
+// label is written last, and vouches for the other files.
+type label struct {
+	State    []byte        `json:"state_sha256"`
+	Memory   string        `json:"memory_stamp"`
+	Patience time.Duration `json:"patience"`
+}
+
+const labelFile = "label.json"
+
+func (s snapshot) describe() label {
+	state, _ := os.ReadFile(s.file(wire.StateFile))
+	sum := sha256.Sum256(state)
+	return label{State: sum[:], Memory: stamp(s.file(wire.MemoryFile))}
+}
+
+// check reports whether the snapshot is whole, and how patient to be with its clones.
+func (s snapshot) check() (patience time.Duration, whole bool) {
+	var stored label
+	data, err := os.ReadFile(s.file(labelFile))
+	if err != nil || json.Unmarshal(data, &stored) != nil {
+		return 0, false
+	}
+	actual := s.describe()
+	return stored.Patience, slices.Equal(stored.State, actual.State) && stored.Memory == actual.Memory
+}
+
+func (s snapshot) discard() { _ = os.Remove(s.file(labelFile)) }
+
+// saveSnapshot does nothing while another machine of the kind is at it.
+func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) error {
+	lock, err := os.Open(m.shelf)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if busy := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; busy {
+		return nil
+	}
+	if _, whole := s.check(); whole {
+		return nil
+	}
+	names := []string{wire.StateFile, wire.MemoryFile}
+	for _, name := range names {
+		defer os.Remove(filepath.Join(m.root(), name))
+	}
+	if err := errors.Join(os.RemoveAll(string(s)), os.Mkdir(string(s), 0o755), os.Chmod(string(s), 0o755), m.runHelper(ctx, api, "snapshot", wire.Boot{})); err != nil {
+		return err
+	}
+	// They are copied, so that the Firecracker which wrote them has no hold on them once it runs a workload.
+	for _, name := range names {
+		if err := copySparse(s.file(name), filepath.Join(m.root(), name)); err != nil {
+			return errors.Join(err, os.RemoveAll(string(s)))
+		}
+	}
+	done := s.describe()
+	done.Patience = m.patience
+	data, err := json.Marshal(done)
+	return errors.Join(err, os.WriteFile(s.file(labelFile), data, 0o600))
+}
+
+// copySparse copies a file to disk, and leaves its holes as they are.
+func copySparse(to, from string) error {
+	source, err := os.OpenFile(from, os.O_RDONLY|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	target, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	size, err := source.Seek(0, io.SeekEnd)
+	for start, end := int64(0), int64(0); err == nil; {
+		if start, err = source.Seek(end, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			return errors.Join(target.Truncate(size), target.Chmod(0o444), target.Sync())
+		} else if err == nil {
+			end, err = source.Seek(start, unix.SEEK_HOLE)
+		}
+		if err == nil {
+			_, err = io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start))
+		}
+	}
+	return err
+}

@@ -1,0 +1,149 @@
+package integration
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// standIns have the command that the test image gets under a name that contains the key.
+var standIns = map[string]string{
+	"pause": `trap 'exit 0' TERM INT; while :; do sleep 1000 & wait; done`,
+	"nginx": `trap 'exit 0' TERM; mkdir -p /www; echo nginx >/www/index.html; httpd -p 80 -h /www; echo $$ >/var/run/nginx.pid; sleep 100000 & wait`,
+	"httpd": `trap 'exit 0' TERM; mkdir -p /www; echo httpd >/www/index.html; httpd -p 81 -h /www; echo httpd -D FOREGROUND; sleep 100000 & wait`,
+}
+
+// serveRegistry has the test image under every name.
+func serveRegistry(t *testing.T) (url string) {
+	var blobs sync.Map
+	store := func(mediaType, data string) string {
+		digest := fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(data)))
+		blobs.Store(digest, [2]string{mediaType, data})
+		return digest
+	}
+	const media = "application/vnd.oci.image."
+	layer := shell(t, "tar -xOf "+imageArchive+" layer.tar")
+	layerDigest := store(media+"layer.v1.tar", layer)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		digest := filepath.Base(r.URL.Path)
+		if !strings.HasPrefix(digest, "sha256:") {
+			command := []string{"sh"}
+			for name, script := range standIns {
+				if strings.Contains(r.URL.Path, name) {
+					command = []string{"sh", "-c", script}
+				}
+			}
+			config := fmt.Sprintf(`{"architecture":%q,"os":"linux","config":{"Env":["PATH=/bin"],"Cmd":%s},"rootfs":{"type":"layers","diff_ids":[%q]}}`,
+				runtime.GOARCH, must(json.Marshal(command)), layerDigest)
+			digest = store(media+"manifest.v1+json", fmt.Sprintf(`{"schemaVersion":2,"config":{"mediaType":"%sconfig.v1+json","digest":%q,"size":%d},"layers":[{"mediaType":"%[1]slayer.v1.tar","digest":%[4]q,"size":%d}]}`,
+				media, store(media+"config.v1+json", config), len(config), layerDigest, len(layer)))
+		}
+		blob, found := blobs.Load(digest)
+		if !found {
+			http.NotFound(w, r)
+			return
+		}
+		w.Header().Set("Content-Type", blob.([2]string)[0])
+		w.Header().Set("Docker-Content-Digest", digest)
+		w.Header().Set("Content-Length", fmt.Sprint(len(blob.([2]string)[1])))
+		_, _ = w.Write([]byte(blob.([2]string)[1]))
+	}))
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
+var allBackends = []string{"runc", "gvisor", "firecracker"}
+
+// criDaemon starts a containerd with CRI, on which bulkhead install has made a handler for each backend.
+func criDaemon(t *testing.T, profile string) *daemon {
+	dir := must(os.MkdirTemp("", "cri"))
+	require.NoError(t, os.Chmod(dir, 0o711))
+	write(t, dir+"/hosts/_default/hosts.toml", fmt.Sprintf("server = %q\n", serveRegistry(t)))
+	write(t, dir+"/cni/10-test.conflist", `{"cniVersion":"1.0.0","name":"test","plugins":[
+		{"type":"bridge","bridge":"pods0","isGateway":true,"ipMasq":true,"ipam":{"type":"host-local","subnet":"10.211.0.0/16","routes":[{"dst":"0.0.0.0/0"}]}},
+		{"type":"portmap","capabilities":{"portMappings":true}}]}`)
+	policy := "version = 1\n"
+	for _, backend := range allBackends {
+		policy += fmt.Sprintf("[profiles.%s]\nbackends = [%[1]q]\n%s\n[[rules]]\nmatch.runtime = 'io.containerd.bulkhead-%[1]s.v1'\nprofile = %[1]q\n", backend, profile)
+	}
+	write(t, "/etc/bulkhead/policy.toml", policy)
+	t.Cleanup(func() { _ = os.Remove("/etc/bulkhead/policy.toml") })
+	return ownDaemon(t, &daemon{
+		program: "containerd", env: []string{"PATH=" + dir + "/bin:" + os.Getenv("PATH")},
+		cri: fmt.Sprintf(`[plugins.'io.containerd.cri.v1.images']
+registry.config_path = %q
+use_local_image_pull = true
+pinned_images.sandbox = 'example.test/pause:1'
+[plugins.'io.containerd.cri.v1.runtime']
+restrict_oom_score_adj = true
+cni = { bin_dirs = ['/usr/lib/cni'], conf_dir = %q }
+`, dir+"/hosts", dir+"/cni"),
+		prepare: func(config string) {
+			shell(t, fmt.Sprintf("bulkhead install --prefix %s --containerd-config %s --class %s; ln -s %s/guest %[1]s/bin/", dir, config, strings.Join(allBackends, ","), binDir))
+		},
+	})
+}
+
+// critestSkips are the groups that need the node itself, its security modules, or real images.
+const critestSkips = `Host(Network|Ipc|PID)|host network|[Pp]rivileged|[Ss]eccomp|AppArmor|SELinux|NRI|Image (Manager|Consistency|Identifier|Volume)|RemoveImage|[Bb]enchmark`
+
+// critestFailures are those that the stock shim passes. docs/support.md has the reasons.
+var critestFailures = map[string][]string{}
+
+// critest returns the tests that pass and fail with a handler.
+func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []string) {
+	report := t.TempDir() + "/report.json"
+	cmd := []string{"-runtime-endpoint", "unix://" + d.socket(), "-runtime-handler", handler, "-ginkgo.no-color", "-ginkgo.seed", "1",
+		"-ginkgo.skip", critestSkips, "-ginkgo.focus", focus, "-ginkgo.json-report", report}
+	got := commandWithin(30*patience, nil, "critest", cmd...)
+	var suites []struct {
+		SpecReports []struct {
+			ContainerHierarchyTexts []string
+			LeafNodeText, State     string
+			Failure                 struct{ Message string }
+		}
+	}
+	require.NoError(t, json.Unmarshal([]byte(read(report)), &suites), got)
+	for _, spec := range suites[0].SpecReports {
+		switch name := strings.TrimSuffix(spec.LeafNodeText, " [Conformance]"); {
+		case name == "" || spec.State == "skipped":
+		case spec.State == "passed":
+			passed = append(passed, name)
+		default:
+			failed = append(failed, name)
+			t.Logf("%s fails %s: %.600s", handler, name, strings.Join(strings.Fields(spec.Failure.Message), " "))
+		}
+	}
+	t.Logf("%s passes %d of %d", handler, len(passed), len(passed)+len(failed))
+	return passed, failed
+}
+
+func TestCRIConformanceIsTheStockShims(t *testing.T) {
+	needClients(t)
+	d := criDaemon(t, "waive = ['mount.propagation', 'capability.dangerous']")
+	focus := "."
+	if testing.Short() {
+		focus = `\] (PodSandbox|Container|Streaming) runtime`
+	}
+	var stockFails []string
+	if !testing.Short() {
+		_, stockFails = critest(t, d, "runc", focus)
+	}
+	onBackends(t, func(t *testing.T, backend string) {
+		passed, failed := critest(t, d, "bulkhead-"+backend, focus)
+		require.NotEmpty(t, passed)
+		assert.ElementsMatch(t, critestFailures[backend], slices.DeleteFunc(failed, func(name string) bool { return slices.Contains(stockFails, name) }))
+	})
+}
