@@ -24,6 +24,9 @@ func startKubernetes(t *testing.T, d *daemon) []string {
 	dir := t.TempDir()
 	shell(t, "ip link add node0 type bridge; ip address add "+address+"/24 dev node0; ip link set node0 up")
 	t.Cleanup(func() { shell(t, "ip link delete node0") })
+	// A user namespace may mount a procfs only where one is in full view.
+	shell(t, "mkdir "+dir+"/proc; mount -t proc proc "+dir+"/proc")
+	t.Cleanup(func() { shell(t, "umount "+dir+"/proc") })
 	// The kubelet would set these for the whole machine.
 	for name, value := range map[string]string{"vm/overcommit_memory": "1", "vm/panic_on_oom": "0", "kernel/panic": "10", "kernel/panic_on_oops": "1",
 		"kernel/keys/root_maxkeys": "1000000", "kernel/keys/root_maxbytes": "25000000"} {
@@ -33,7 +36,7 @@ func startKubernetes(t *testing.T, d *daemon) []string {
 	shell(t, `cd /sys/fs/cgroup; if [ -e cgroup.controllers ]; then
 			echo +cpu +cpuset +memory +pids +hugetlb >cgroup.subtree_control; mkdir -p .`+cgroupRoot+`
 		else
-			for controller in */; do mkdir -p $controller`+cgroupRoot+`; done
+			for controller in */; do mkdir -p $controller`+cgroupRoot+`; done; mkdir -p devices`+cgroupRoot+`/kubepods
 		fi`)
 
 	key := write(t, dir+"/key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(must(rsa.GenerateKey(rand.Reader, 2048)))})))

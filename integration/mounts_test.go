@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/oci"
@@ -149,6 +150,16 @@ func rootFolder(t testing.TB, links map[string]string) oci.SpecOpts {
 		require.NoError(t, os.Symlink(target, filepath.Join(root, name)))
 	}
 	return oci.WithRootFSPath(root)
+}
+
+func TestARootThatTheClientMountedTakesExecsAndKeepsWrites(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		b := n.serve(rootFolder(t, nil))
+		assert.Equal(t, result{}, b.exec("echo kept >/file"))
+		b.signal(syscall.SIGKILL)
+		b.finish()
+		assert.Equal(t, "kept\n", read(must(b.container.Spec(n.ctx)).Root.Path+"/file"))
+	})
 }
 
 func TestAnImagesSymlinksAreFollowedInsideIt(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/mod/semver"
 )
 
@@ -107,7 +108,7 @@ func (a *admission) unfitForVM() string {
 			return "it cannot run the " + h.stage + " hook " + h.Path + " inside a VM; remove the hook"
 		}
 	}
-	if len(a.Spec.Linux.UIDMappings) > 0 {
+	if len(a.Spec.Linux.UIDMappings) > 0 || slices.ContainsFunc(a.Spec.Mounts, func(m specs.Mount) bool { return len(m.UIDMappings) > 0 }) {
 		return "it does not map user IDs, which a VM has no need of; drop hostUsers: false or the user namespace"
 	}
 	return ""

@@ -81,8 +81,20 @@ func (p *Pins) Add(s *Source, shared bool) (string, error) {
 	return pin, nil
 }
 
+// Release unpins a container that has started. If its root was pinned, an empty
+// folder stays in that place, because runc starts each exec from there.
+func Release(containerDir, root string) error {
+	if err := Unpin(containerDir); err != nil || root != rootPin(containerDir) {
+		return err
+	}
+	return os.MkdirAll(root, 0o700)
+}
+
+// rootPin is the first, if the root has one.
+func rootPin(containerDir string) string { return filepath.Join(pinDir(containerDir), "0") }
+
 // Unpin removes the pins in a container's run folder, if there are any. It
-// only unmounts and removes one empty folder, so it cannot delete a file.
+// only unmounts and removes empty folders, so it cannot delete a file.
 func Unpin(containerDir string) error {
 	dir := pinDir(containerDir)
 	// Unmounting a peer's submount would unmount the node's own too.
@@ -97,6 +109,7 @@ func Unpin(containerDir string) error {
 			return err
 		}
 	}
+	_ = unix.Rmdir(rootPin(containerDir))
 	if err := unix.Rmdir(dir); err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("remove %s: %w", dir, err)
 	}

@@ -100,7 +100,7 @@ func (c *container) start(ctx context.Context) error {
 	}
 	// The backend has mounted the sources and passed on the pipes by now.
 	c.init.snapshot().io.Release()
-	warn(ctx, "unpin the mounts", mounts.Unpin(new(c.currentRecord()).Dir()))
+	warn(ctx, "unpin the mounts", mounts.Release(new(c.currentRecord()).Dir(), c.decision.Spec.Root.Path))
 	if err != nil {
 		// It may have half started, and it cannot be started again.
 		c.kill(context.WithoutCancel(ctx), "start failed")
@@ -188,10 +188,12 @@ func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory 
 		c.lifetime.Stop()
 	}
 	c.mu.Unlock()
-	c.publishExit(c.id, c.running.Pid(), exit)
 	c.init.stop(exit)
+	c.publishExit(c.id, c.running.Pid(), exit)
 }
 
+// publishExit must follow the change of state: Docker answers the event with a
+// Delete, and gives up for good if the process still seems to run.
 func (c *container) publishExit(processID string, pid int, exit backends.Exit) {
 	c.events.Publish(topicExit, &eventtypes.TaskExit{
 		ContainerID: c.id, ID: processID, Pid: wire(pid), ExitStatus: wire(exit.Status), ExitedAt: timestamppb.New(exit.At),

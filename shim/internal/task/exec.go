@@ -107,8 +107,8 @@ func (c *container) startExec(ctx context.Context, p *process) error {
 		exit := handle.Wait()
 		p.turn <- struct{}{}
 		defer p.end()
-		c.publishExit(p.execID, handle.Pid(), exit)
 		c.stopExec(context.WithoutCancel(ctx), p, exit, "")
+		c.publishExit(p.execID, handle.Pid(), exit)
 	}()
 	return nil
 }
