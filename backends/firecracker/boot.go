@@ -80,7 +80,9 @@ func (m *machine) tryBoot(ctx context.Context) error {
 	m.agent = ttrpc.NewClient(conn)
 	seed := make([]byte, 64)
 	rand.Read(seed)
-	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: time.Now(), Seed: seed, Disk: "/dev/vda", Interfaces: interfaces})
+	asked := time.Now()
+	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: asked, Seed: seed, Disk: "/dev/vda", Interfaces: interfaces})
+	m.killPatience = min(m.patience, 5*time.Second+25*time.Since(asked))
 	return err
 }
 

@@ -41,6 +41,8 @@ type machine struct {
 	agent *ttrpc.Client
 	// patience is how long the guest may stay silent before it is taken for dead.
 	patience time.Duration
+	// killPatience is how long it gets to carry out a SIGKILL.
+	killPatience time.Duration
 	// origin is the snapshot that it was restored from, if any.
 	origin snapshot
 }

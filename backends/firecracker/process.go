@@ -187,7 +187,7 @@ func (p *process) signal(ctx context.Context, sig syscall.Signal, all bool) erro
 	go func() {
 		select {
 		case <-p.exited:
-		case <-time.After(p.machine.patience):
+		case <-time.After(p.machine.killPatience):
 			p.machine.kill()
 		}
 	}()
