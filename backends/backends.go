@@ -72,6 +72,9 @@ type CreateRequest struct {
 	Decision *policy.Decision
 	// Stdio stays open until Start returns.
 	Stdio Stdio
+	// Report takes the events that the decision's Monitor asks for. They all come
+	// before Wait returns, if the backend can tell.
+	Report func(Event)
 }
 
 // Stdio is a process's ends of its pipes. A nil file means /dev/null. A process
@@ -121,6 +124,8 @@ type Container interface {
 	Pids(ctx context.Context) ([]int, error)
 	// Stats returns containerd's cgroup v1 or v2 metrics, whichever the node has.
 	Stats(ctx context.Context) (proto.Message, error)
+	// Spent is cheap, and asks nothing of the workload.
+	Spent() Spent
 	// OOM delivers a value when the container loses a process for lack of
 	// memory. One that ended the first process is there before Wait returns.
 	OOM() <-chan struct{}

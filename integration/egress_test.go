@@ -165,7 +165,7 @@ func TestEgressHoldsWheneverTheClientWiresTheNetwork(t *testing.T) {
 	t.Run("before Start", func(t *testing.T) {
 		onEachBackend(t, egressProfile("allowlist"), func(t *testing.T, n *node) {
 			// Neither the spec nor the image has a resolv.conf.
-			b := n.define(newID(), both, bind(toolsDir+"/probe", "/test/probe", "ro"))
+			b := n.define(newID(), both, withProbe(t, "/test/probe"))
 			require.NoError(t, b.create(nil))
 			i.plugIn(t, fmt.Sprintf("/proc/%d/ns/net", b.Pid()), "eth0")
 			require.NoError(t, b.Start(n.ctx))

@@ -269,3 +269,10 @@ func (i *internet) clients(t testing.TB, resolvConf string) oci.SpecOpts {
 	return oci.Compose(borrowPrograms(), bind(dir, "/test", "ro"), bind(write(t, dir+"/resolv.conf", resolvConf), "/etc/resolv.conf", "ro"),
 		oci.WithEnv([]string{"CURL_CA_BUNDLE=/test/ca.pem", "GIT_SSL_CAINFO=/test/ca.pem", "PIP_CERT=/test/ca.pem"}))
 }
+
+// withProbe mounts a copy, since the folder of bulkhead's programs is protected.
+func withProbe(t testing.TB, path string) oci.SpecOpts {
+	dir := t.TempDir()
+	shell(t, "cp "+toolsDir+"/probe "+dir)
+	return bind(dir+"/probe", path, "ro")
+}

@@ -121,6 +121,9 @@ type record struct {
 	Rule, Reason, Egress                            string
 	ExitCode                                        *int `json:"exit_code"`
 	Action, Protocol, Name, Address                 string
+	Program, Path, Cwd                              string
+	Args                                            []string
+	Pid, Parent, UID, Port, Dropped                 int
 	Allow                                           []string
 	Changes                                         []string
 	Violations, Waived                              []struct{ Check, Message string }

@@ -26,6 +26,8 @@ type admission struct {
 	binds  []bind
 	client *client
 	guards *guardSet
+	// unmonitorable says why no backend can carry out the monitor's rules, if that is so.
+	unmonitorable string
 }
 
 // Admit decides a request. It reports every violation, not just the first.
@@ -48,6 +50,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	a.resolveNamespaces()
 	a.resolveSources()
 	a.files = newFileView(r.Spec.Mounts, a.binds, a.host)
+	a.settleMonitor()
 	for _, check := range createChecks {
 		check(a)
 	}

@@ -34,6 +34,7 @@ var createChecks = []func(*admission){
 var execChecks = []func(*admission){
 	(*admission).checkExecPrivilege,
 	(*admission).checkExecEgress,
+	(*admission).checkExecDenials,
 	(*admission).checkCwd,
 	(*admission).checkProgram,
 	(*admission).checkLogs,
@@ -89,7 +90,7 @@ var catalogue = []Check{
 	{"annotation.unknown", false, "an `io.bulkhead.*` key that does not exist"},
 	{"annotation.value", false, "an unknown value, a backend outside the profile, or an egress mode looser than the profile's"},
 	{"floor.namespace", false, "a shared namespace that a trait or the egress mode rules out"},
-	{"floor.capability", false, "an exec on runc with `CAP_NET_ADMIN` or `CAP_SYS_ADMIN`, unless egress is `open`"},
+	{"floor.capability", false, "an exec with a capability that could undo the egress mode or a `deny` rule"},
 	{"floor.mounts", false, "a host mount that `tool-authority` rules out"},
 	{"pod.mismatch", false, "a container that needs another profile, another backend or a higher floor than its pod has"},
 	{"pod.missing", false, "a container whose pod is not running under this shim"},

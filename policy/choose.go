@@ -59,6 +59,9 @@ func (a *admission) unfit(b Backend) string {
 	if a.profile.limits.Disk > 0 && b.Name != Firecracker && (b.Name != GVisor || !a.profile.ephemeral) {
 		return "it cannot enforce limits.disk; use gvisor with an ephemeral rootfs, or remove the limit"
 	}
+	if a.unmonitorable != "" {
+		return a.unmonitorable
+	}
 	if held := a.outranksEgress(b); held != "" {
 		return fmt.Sprintf("it cannot enforce egress %s against %s; drop that, or use gvisor or firecracker", a.out.Egress, held)
 	}
@@ -123,7 +126,7 @@ func (a *admission) unable(status BackendStatus) string {
 		modes := mapped(append([]EgressMode{EgressOpen}, status.Egress...), EgressMode.String)
 		return fmt.Sprintf("it cannot enforce egress %s; it has the modes %s", egress, listed(modes))
 	}
-	for _, event := range a.profile.monitor {
+	for _, event := range a.profile.monitor.Reported() {
 		if !slices.Contains(status.Events, event) {
 			return "it cannot report " + event + " events; remove them from monitor.events"
 		}

@@ -95,6 +95,7 @@ type Decision struct {
 	DefaultSeccomp bool
 	Egress         EgressMode
 	Network        Network
+	Monitor        Monitor
 	// HostNetwork is whether the spec has the node's network namespace.
 	HostNetwork bool
 	Ephemeral   bool

@@ -122,7 +122,7 @@ func (d *decoder) profile(n *node) *profile {
 	p.ephemeral = d.choice(f["rootfs"], "persistent", "ephemeral") == 1
 	p.gpu = d.choice(f["gpu"], "false", "true") == 1
 	p.limits = d.limits(f["limits"])
-	p.monitor = d.words(d.fields(f["monitor"], "events")["events"], []string{"exec", "connect", "write"})
+	p.monitor = d.monitor(f["monitor"])
 
 	network := d.fields(f["network"], "egress", "allow", "resolvers")
 	p.egress = EgressMode(d.choice(network["egress"], egressNames...))

@@ -102,7 +102,7 @@ type profile struct {
 	ephemeral bool
 	gpu       bool
 	limits    Limits
-	monitor   []string
+	monitor   Monitor
 
 	egress    EgressMode
 	allow     []Destination

@@ -26,6 +26,9 @@ func (a *admission) tighten() *specs.Spec {
 	if a.out.Backend.Name == Firecracker && a.out.HostNetwork {
 		a.changed("gave it loopback alone, since a VM cannot share the node's network")
 	}
+	if hidden := a.out.Monitor.Hidden; len(hidden) > 0 {
+		a.changed("covered %s, which a rule denies", listed(hidden))
+	}
 	return &spec
 }
 

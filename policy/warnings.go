@@ -28,6 +28,11 @@ func (p *Policy) Warnings() []Problem {
 		if !slices.ContainsFunc(prof.backends, func(b string) bool { return p.backends[b].Isolation >= floors.isolation }) {
 			warn(prof.line, "no backend of profile %s gives the %s isolation that its traits need; add one that does", prof.name, floors.isolation)
 		}
+		for _, r := range prof.monitor.Rules {
+			if fix := r.undeniable(); fix != "" {
+				warn(prof.line, "no backend can deny what the rule '%s' matches, so profile %s runs nothing; %s", r.Name, prof.name, fix)
+			}
+		}
 		if egress := max(prof.egress, floors.egress); len(prof.allow) > 0 && (egress == EgressOpen || egress == EgressNone) {
 			warn(prof.line, "network.allow has no effect in profile %s, where egress is %s; set network.egress to allowlist", prof.name, egress)
 		}
@@ -126,7 +131,7 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		{"annotations for the backend", !subset(a.annotations, b.annotations)},
 		{"GPUs", a.gpu && !b.gpu},
 		{"a persistent rootfs", b.ephemeral && !a.ephemeral},
-		{"less monitoring", !subset(b.monitor, a.monitor)},
+		{"less monitoring", !subset(b.monitor.Events, a.monitor.Events) || !subset(mapped(b.monitor.Rules, ruleTerms), mapped(a.monitor.Rules, ruleTerms))},
 		{"higher limits", above(a.limits.Memory, b.limits.Memory) || above(a.limits.CPUs, b.limits.CPUs) ||
 			above(a.limits.Pids, b.limits.Pids) || above(a.limits.Disk, b.limits.Disk) || above(a.limits.Lifetime, b.limits.Lifetime)},
 	} {
@@ -139,4 +144,9 @@ func (p *Policy) grantsMore(a, b *profile) string {
 
 func subset[T comparable](a, b []T) bool {
 	return !slices.ContainsFunc(a, func(v T) bool { return !slices.Contains(b, v) })
+}
+
+func ruleTerms(r MonitorRule) string {
+	r.Name = ""
+	return fmt.Sprint(r)
 }

@@ -55,6 +55,8 @@ type Orders struct {
 	SharedStack bool
 	// Docker is whether DockerResolver listens there.
 	Docker bool
+	// Count asks for the number of blocked attempts.
+	Count bool
 	// Conf is the resolv.conf that the client gave the workload.
 	Conf ResolvConf
 }
@@ -63,6 +65,8 @@ type Orders struct {
 type Report struct {
 	Error   string   `json:",omitempty"`
 	Attempt *Attempt `json:",omitempty"`
+	// Blocked counts attempts since the last such Report, recorded or not.
+	Blocked int `json:",omitempty"`
 }
 
 // What became of an Attempt.
@@ -90,7 +94,8 @@ type Attempt struct {
 
 // Plan returns the orders for the gateway of the sandbox whose process is pid, or nil if it needs none.
 func Plan(d *policy.Decision, pid int, conf ResolvConf) *Orders {
-	o := &Orders{Enforced: d.Egress, Network: d.Network, SharedStack: d.Backend.Isolation == policy.IsolationContainer, Conf: conf}
+	o := &Orders{Enforced: d.Egress, Network: d.Network, SharedStack: d.Backend.Isolation == policy.IsolationContainer, Conf: conf,
+		Count: d.Monitor.Needs(policy.EventEgress)}
 	// A backend with a stack of its own does without interfaces by itself, but cannot reach the namespace's loopback.
 	if d.HostNetwork || o.SharedStack && o.Watched == policy.EgressOpen || !o.SharedStack && o.Enforced == policy.EgressNone {
 		return nil
@@ -110,8 +115,9 @@ type Gateway struct {
 }
 
 // Start puts a gateway between the namespace of pid and the network. It calls
-// record before the gateway changes anything, and report for each attempt.
-func Start(o *Orders, pid int, record func(backends.Identity) error, report func(Attempt)) (*Gateway, error) {
+// record before the gateway changes anything, report for each attempt that is to be
+// recorded, and blocked with the numbers that Count asks for.
+func Start(o *Orders, pid int, record func(backends.Identity) error, report func(Attempt), blocked func(int)) (*Gateway, error) {
 	process, orders, reports, err := spawn(pid)
 	if err != nil {
 		return nil, fmt.Errorf("start %s, which belongs beside the shim: %w", Program, err)
@@ -136,6 +142,8 @@ func Start(o *Orders, pid int, record func(backends.Identity) error, report func
 			var r Report
 			if json.Unmarshal(lines.Bytes(), &r) == nil && r.Attempt != nil {
 				report(*r.Attempt)
+			} else if r.Blocked > 0 {
+				blocked(r.Blocked)
 			}
 		}
 	}()

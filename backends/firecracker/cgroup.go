@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 )
 
 // hostOverhead is for Firecracker itself and the file servers.
@@ -19,6 +20,8 @@ const hostOverhead = 128 << 20
 type hostCgroup struct {
 	cgroups.Manager
 	resources *cgroups.Resources
+	// group is set by create.
+	group *cgroup.Group
 }
 
 func cgroupsPath(inst *backends.Instance) string {
@@ -59,9 +62,12 @@ func (g *hostCgroup) takeCPU(asked *specs.LinuxResources) {
 }
 
 // create makes the cgroup, with pid in it.
-func (g *hostCgroup) create(pid int) error {
+func (g *hostCgroup) create(pid int) (err error) {
 	if err := g.Apply(pid); err != nil {
 		return fmt.Errorf("make the sandbox's cgroup: %w", err)
+	}
+	if g.group, err = cgroup.Of(pid); err != nil {
+		return err
 	}
 	return g.Set(g.resources)
 }

@@ -32,6 +32,8 @@ type container struct {
 	files *child.Process
 	execs sync.WaitGroup
 	oom   chan struct{}
+	// eventsEnded is nil unless the container is watched.
+	eventsEnded chan struct{}
 
 	// started is closed when the container runs, or never will. running says which.
 	started chan struct{}
@@ -74,6 +76,9 @@ func (c *container) launch(ctx context.Context) (err error) {
 		run.Pod = c.pod.key
 	}
 	if err := c.serveFiles(ctx, &run); err != nil {
+		return err
+	}
+	if err := c.receiveEvents(ctx, &run); err != nil {
 		return err
 	}
 	if run.Stdio, err = c.connect(ctx); err != nil {
@@ -146,6 +151,7 @@ func (c *container) follow(ctx context.Context) {
 		log.G(ctx).WithError(err).Error("could not finish container " + c.req.ID)
 	}
 	c.execs.Wait()
+	c.awaitEvents()
 	// The server holds the node's mounts until it has gone.
 	select {
 	case <-c.files.Done():

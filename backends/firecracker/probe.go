@@ -66,7 +66,7 @@ func findInstallation(firecracker string) (_ *installation, problem string) {
 }
 
 func (*backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	status := policy.BackendStatus{Egress: egress.Modes()}
+	status := policy.BackendStatus{Egress: egress.Modes(), Events: backends.AllEvents()}
 	program, problem := oci.Find(settings, "firecracker", installFirecracker)
 	var install *installation
 	if problem == "" {

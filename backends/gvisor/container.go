@@ -18,12 +18,14 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
 // sandbox is the process that gVisor's kernel runs in.
 type sandbox struct {
 	*child.Process
 	cgroup *cgroup.Group
+	trace  *trace
 }
 
 // container is what a sandbox's first container and a pod's later ones have in common.
@@ -34,6 +36,9 @@ type container struct {
 	inPod   bool
 	console *os.File
 	oom     *cgroup.OOMWatch
+	first   *specs.Process
+	// reportExec is nil unless execs are watched.
+	reportExec func(backends.Event)
 
 	mu     sync.Mutex
 	paused bool
@@ -73,6 +78,15 @@ func (c *container) start(ctx context.Context, stdio backends.Stdio) error {
 func (c *container) Pid() int             { return c.sandbox.Pid() }
 func (c *container) Console() *os.File    { return c.console }
 func (c *container) OOM() <-chan struct{} { return c.oom.Kills() }
+
+func (c *container) Spent() backends.Spent { return c.sandbox.cgroup.Spent() }
+
+// announce reports a process that runsc starts, for which gVisor has no exec event. pid is 0 if it is not known.
+func (c *container) announce(p *specs.Process, pid int) {
+	if c.reportExec != nil {
+		c.reportExec(backends.Event{Kind: policy.EventExec, Pid: pid, UID: p.User.UID, Cwd: p.Cwd, File: p.Args[0], Args: p.Args})
+	}
+}
 
 func (c *container) Resize(_ context.Context, width, height uint16) error {
 	return child.Resize(c.console, width, height)
@@ -163,11 +177,13 @@ func (r *root) Start(ctx context.Context) error {
 			return fmt.Errorf("bring up the loopback interface: %w", err)
 		}
 	}
+	r.announce(r.first, 1)
 	return r.start(ctx, backends.Stdio{})
 }
 
 func (r *root) Wait() backends.Exit {
 	exit := r.sandbox.Wait()
+	r.sandbox.trace.close()
 	// These are how Go and runsc end after a fatal error.
 	return r.finish(exit, exit.Status == 2 || exit.Status == runscFailed)
 }

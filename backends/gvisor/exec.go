@@ -65,6 +65,7 @@ func (c *container) Exec(ctx context.Context, spec *specs.Process, stdio backend
 		_ = p.Console().Close()
 		return nil, err
 	}
+	c.announce(spec, p.innerPid)
 	return p, nil
 }
 

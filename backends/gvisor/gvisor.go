@@ -21,6 +21,7 @@ import (
 	gorunc "github.com/containerd/go-runc"
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/cleanup"
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
@@ -47,7 +48,7 @@ func (*backend) Name() string { return policy.GVisor }
 
 func (*backend) Probe(_ context.Context, settings policy.Backend) (string, policy.BackendStatus) {
 	program, problem := oci.Find(settings, "runsc", "install gVisor as https://gvisor.dev/docs/user_guide/install/ says")
-	return program, policy.BackendStatus{Problem: problem, Egress: egress.Modes()}
+	return program, policy.BackendStatus{Problem: problem, Egress: egress.Modes(), Events: backends.AllEvents()}
 }
 
 // stateDir is runsc's root for one sandbox. runsc takes an ID for the prefix
@@ -104,7 +105,10 @@ func configure(flags map[string]string, req *backends.CreateRequest) error {
 }
 
 func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
-	c := &container{inst: req.Instance, runsc: client(&req.Instance), inPod: req.Decision.Spec.Annotations[podAnnotation] != ""}
+	c := &container{inst: req.Instance, runsc: client(&req.Instance), inPod: req.Decision.Spec.Annotations[podAnnotation] != "", first: req.Decision.Spec.Process}
+	if req.Decision.Monitor.Needs(policy.EventExec) {
+		c.reportExec = req.Report
+	}
 	if err := configure(c.runsc.Config, req); err != nil {
 		return nil, err
 	}
@@ -120,6 +124,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	if c.sandbox == nil {
 		return nil, fmt.Errorf("sandbox %s is not running", req.SandboxID)
 	}
+	c.sandbox.trace.follow(req.ID, req.Report)
 	return createMember(ctx, c, req)
 }
 
@@ -128,6 +133,12 @@ const podAnnotation = "io.kubernetes.cri.sandbox-id"
 func (b *backend) createSandbox(ctx context.Context, c *container, req *backends.CreateRequest) (backends.Container, error) {
 	watch := child.NewWatch()
 	defer watch.Close()
+	trace, err := startTrace(c, req)
+	if err != nil {
+		return nil, fmt.Errorf("listen for the sandbox's events: %w", err)
+	}
+	undo := cleanup.Make(trace.close)
+	defer undo.Clean()
 	pidFile := filepath.Join(req.Bundle, "init.pid")
 	if err := c.create(ctx, req.Stdio, req.Decision.Spec.Process.Terminal, pidFile); err != nil {
 		return nil, err
@@ -136,7 +147,7 @@ func (b *backend) createSandbox(ctx context.Context, c *container, req *backends
 	if err != nil {
 		return nil, err
 	}
-	c.sandbox = &sandbox{Process: watch.Adopt(pid, c.console)}
+	c.sandbox = &sandbox{Process: watch.Adopt(pid, c.console), trace: trace}
 	if c.sandbox.cgroup, err = cgroup.Of(pid); err != nil {
 		return nil, err
 	}
@@ -144,6 +155,7 @@ func (b *backend) createSandbox(ctx context.Context, c *container, req *backends
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.sandboxes[c.runsc.Root] = c.sandbox
+	undo.Release()
 	return &root{container: c}, nil
 }
 
@@ -163,6 +175,7 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 	}
 	b.mu.Unlock()
 	if inst.ID != inst.SandboxID && box != nil && !box.Ended() {
+		box.trace.follow(inst.ID, nil)
 		return deleteErr
 	}
 	// The sandbox is ending, and takes with it whatever runsc could not remove.

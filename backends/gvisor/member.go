@@ -53,6 +53,7 @@ func (m *member) ended() bool {
 }
 
 func (m *member) Start(ctx context.Context) error {
+	m.announce(m.first, 0)
 	if err := m.start(ctx, m.stdio); err != nil {
 		return err
 	}

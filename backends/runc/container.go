@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/tap"
 )
 
 type container struct {
@@ -25,6 +26,7 @@ type container struct {
 	loaded *libcontainer.Container
 	cgroup *cgroup.Group
 	oom    *cgroup.OOMWatch
+	tap    *tap.Tap
 }
 
 func (c *container) Start(ctx context.Context) error {
@@ -38,6 +40,7 @@ func (c *container) Wait() backends.Exit {
 	exit := c.Process.Wait()
 	c.oom.Check()
 	c.oom.Close()
+	c.tap.Close()
 	return exit
 }
 
@@ -104,4 +107,5 @@ func (c *container) Update(ctx context.Context, resources *specs.LinuxResources)
 
 func (c *container) Pids(context.Context) ([]int, error)          { return c.cgroup.Pids() }
 func (c *container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }
+func (c *container) Spent() backends.Spent                        { return c.cgroup.Spent() }
 func (c *container) OOM() <-chan struct{}                         { return c.oom.Kills() }

@@ -18,12 +18,14 @@ import (
 	"github.com/containerd/log"
 	"github.com/opencontainers/runc/libcontainer"
 	"github.com/opencontainers/runc/libcontainer/configs"
+	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/tap"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -43,7 +45,7 @@ func (backend) Probe(ctx context.Context, settings policy.Backend) (string, poli
 	if err != nil {
 		return "", policy.BackendStatus{Problem: fmt.Sprintf("%s --version failed (%v); reinstall runc", program, err)}
 	}
-	return program, policy.BackendStatus{Version: version, Egress: egress.Modes()}
+	return program, policy.BackendStatus{Version: version, Egress: egress.Modes(), Events: backends.AllEvents()}
 }
 
 func client(inst *backends.Instance) *gorunc.Runc {
@@ -83,12 +85,17 @@ func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backend
 		}
 		spec.Root = root
 	}
+	c := &container{inst: req.Instance, runc: client(&req.Instance)}
+	var err error
+	if c.tap, err = tap.Open(&spec, req.Bundle, req.Decision.Monitor.Reported(), req.Report); err != nil {
+		return nil, err
+	}
+	undo := cleanup.Make(c.tap.Close)
+	defer undo.Clean()
 	if err := oci.WriteSpec(req.Bundle, &spec); err != nil {
 		return nil, err
 	}
-	c := &container{inst: req.Instance, runc: client(&req.Instance)}
 	errorLog := oci.Log(c.runc.Log)
-	var err error
 	c.Process, err = spawn(ctx, req.Stdio, spec.Process.Terminal, errorLog.Sibling("init.pid"), func(io *oci.IO, pidFile string) error {
 		return errorLog.Explain("create", c.runc.Create(ctx, req.ID, req.Bundle,
 			&gorunc.CreateOpts{IO: io, PidFile: pidFile, ConsoleSocket: io.ConsoleSocket()}))
@@ -101,6 +108,7 @@ func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backend
 	}
 	c.oom = c.cgroup.WatchOOM()
 	c.loaded = load(&c.inst)
+	undo.Release()
 	return c, nil
 }
 

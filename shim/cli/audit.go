@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -25,15 +26,16 @@ type auditOptions struct {
 	follow, json, allowList         bool
 }
 
-var auditEvents = []string{audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit, audit.Egress}
+var auditEvents = []string{audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit, audit.Egress,
+	policy.EventExec, policy.EventConnect, policy.EventWrite, audit.Threshold, audit.Dropped}
 
 func auditCommand() *cobra.Command {
 	var o auditOptions
 	cmd := &cobra.Command{
 		Use:   "audit [flags] [ID]",
 		Short: "Show the audit log",
-		Long: `Show the audit log: all of it, or the records of one container or pod. The
-start of an ID is enough.`,
+		Long: `Show the audit log: all of it, or the story of one container or pod. The start
+of an ID is enough. With --follow, --event or --json, each record is shown.`,
 		Example: `  bulkhead audit web
   bulkhead audit --event refuse --since 1h
   bulkhead audit --allow-list trial
@@ -84,6 +86,7 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 	}
 	line := 0
 	var needed allowList
+	var told stories
 	err := audit.Read(cmd.Context(), o.file, o.follow, func(e audit.Entry) (err error) {
 		switch line++; {
 		case e.Damaged:
@@ -93,6 +96,8 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 			needed.add(e.Attempt)
 		case o.json:
 			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s\n", e.Line)
+		case o.id != "" && !o.follow && len(o.events) == 0:
+			told.add(e.Record)
 		default:
 			err = printRecord(cmd.OutOrStdout(), e.Record)
 		}
@@ -104,7 +109,7 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 	if err == nil && o.allowList {
 		return needed.print(cmd, o.json)
 	}
-	return err
+	return errors.Join(err, told.print(cmd.OutOrStdout()))
 }
 
 func (o *auditOptions) matches(r audit.Record) bool {
@@ -129,8 +134,11 @@ func printRecord(w io.Writer, r audit.Record) error {
 	if r.ExitCode != nil {
 		summary = strings.TrimSuffix(fmt.Sprintf("code %d, %s", *r.ExitCode, r.Reason), ", ")
 	}
-	if r.Event == audit.Egress {
-		summary = describeAttempt(r.Attempt)
+	if r.Request == "" && r.ExitCode == nil {
+		summary = describeEvent(r)
+	}
+	if r.PeakMemory > 0 {
+		summary += fmt.Sprintf("; it used at most %s of memory, and %.2f s of CPU", units.BytesSize(float64(r.PeakMemory)), r.CPUSeconds)
 	}
 	name := r.Namespace + "/" + shortID(r.ID)
 	if r.ExecID != "" {

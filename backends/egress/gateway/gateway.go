@@ -33,6 +33,7 @@ func Main() int {
 	signal.Notify(stop, syscall.SIGTERM)
 
 	g := &gateway{Orders: orders, log: newJournal(os.Stdout), failed: make(chan error, 1)}
+	g.log.counts = orders.Count
 	err := g.start()
 	if g.log.ready(err); err == nil {
 		select {

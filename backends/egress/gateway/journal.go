@@ -19,6 +19,8 @@ const (
 	repeatInterval = time.Minute
 )
 
+const countInterval = 50 * time.Millisecond
+
 // journal tells the shim of attempts, at a rate that a workload cannot raise.
 type journal struct {
 	mu      sync.Mutex
@@ -29,6 +31,9 @@ type journal struct {
 	// held has what was noted before the shim was told that the gateway is ready.
 	held    []egress.Attempt
 	isReady bool
+	// If counts is set, blocked is those since the shim was last told.
+	counts  bool
+	blocked int
 }
 
 func newJournal(out io.Writer) *journal {
@@ -55,6 +60,11 @@ func (j *journal) note(attempt egress.Attempt) {
 	key := fmt.Sprint(attempt)
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	if j.counts && j.isReady && attempt.Action == egress.Blocked {
+		if j.blocked++; j.blocked == 1 {
+			time.AfterFunc(countInterval, j.tellCount)
+		}
+	}
 	if last, seen := j.recent.Get(key); seen && time.Since(last) < repeatInterval {
 		return
 	}
@@ -65,6 +75,13 @@ func (j *journal) note(attempt egress.Attempt) {
 	j.recent.Add(key, time.Now())
 	attempt.Dropped, j.dropped = j.dropped, 0
 	j.write(attempt)
+}
+
+func (j *journal) tellCount() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	_ = j.out.Encode(egress.Report{Blocked: j.blocked})
+	j.blocked = 0
 }
 
 // flush accounts for the attempts that no later record has.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"time"
@@ -27,9 +28,12 @@ const (
 	Exit     = "exit"
 	ExecExit = "exec-exit"
 	Egress   = "egress"
+	// These, and the policy's exec, connect and write, come from monitoring.
+	Threshold = "threshold"
+	Dropped   = "dropped"
 )
 
-// Record is one line of the log. It never holds arguments or the environment.
+// Record is one line of the log. It never holds the environment.
 type Record struct {
 	Version   int       `json:"version"`
 	Time      time.Time `json:"time"`
@@ -53,12 +57,37 @@ type Record struct {
 	Waived     []policy.Violation  `json:"waived,omitempty"`
 	Changes    []string            `json:"changes,omitempty"`
 
-	// Attempt is set for an egress event.
+	// Attempt is an egress event. Monitoring uses its Action, Address, Port, Detail and Dropped too.
 	egress.Attempt
+
+	*Process
+	Args []string `json:"args,omitempty"`
+	Cwd  string   `json:"cwd,omitempty"`
+	Path string   `json:"path,omitempty"`
+	// Resolved is where Program or Path led, if elsewhere.
+	Resolved string `json:"resolved,omitempty"`
+
+	PeakMemory uint64  `json:"peak_memory,omitempty"`
+	CPUSeconds float64 `json:"cpu_seconds,omitempty"`
 
 	ExitCode *int `json:"exit_code,omitempty"`
 	// Reason is set when something other than the workload or its client ended it.
 	Reason string `json:"reason,omitempty"`
+}
+
+// Process is who did something, as the sandbox numbers them.
+type Process struct {
+	Pid    int    `json:"pid"`
+	Parent int    `json:"parent"`
+	UID    uint32 `json:"uid"`
+}
+
+// Subject returns the program, file or destination that a monitored event is about.
+func (r *Record) Subject() string {
+	if r.Address.IsValid() {
+		return netip.AddrPortFrom(r.Address, r.Port).String()
+	}
+	return r.Program + r.Path
 }
 
 // Append adds a record to the log at path, whole or not at all.
@@ -66,12 +95,21 @@ type Record struct {
 // The file is opened for each record, so it can be renamed or truncated at any
 // time, and no shim has to be told.
 func Append(path string, r Record) error {
+	_, err := AppendSized(path, r)
+	return err
+}
+
+// AppendSized is Append, and returns the size of the line.
+func AppendSized(path string, r Record) (int, error) {
 	r.Version, r.Time = Version, time.Now().UTC()
 	line, err := json.Marshal(r)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	line = append(line, '\n')
+	return len(line) + 1, appendLine(path, append(line, '\n'))
+}
+
+func appendLine(path string, line []byte) error {
 	f, err := open(path)
 	if err != nil {
 		return err

@@ -37,11 +37,11 @@ func TestProblemsInTheConfiguration(t *testing.T) {
 	runtime := ctdconfig.RuntimeTable(ctdconfig.Plugin(3), "b") + "\nruntime_type = 'io.containerd.bulkhead.v1'\n"
 	for config, want := range map[string]string{
 		runtime: "problem containerd drops io.bulkhead.backend, io.bulkhead.traits, io.bulkhead.egress",
-		runtime + "pod_annotations = ['io.bulkhead.backend', 'io.bulkhead.egress']": "problem containerd drops io.bulkhead.traits,",
-		runtime + "pod_annotations = ['*']":                                         "warning containerd passes on every annotation",
-		runtime + ctdconfig.AnnotationsLine + "\noptions.SystemdCgroup = true":                "warning with an options table",
-		"disabled_plugins = ['cri']\n" + runtime + ctdconfig.AnnotationsLine:                  "warning CRI is turned off",
-		strings.Replace(runtime, "bulkhead.v1", "bulkhead", 1) + ctdconfig.AnnotationsLine:    "problem io.containerd.bulkhead is not a runtime name",
+		runtime + "pod_annotations = ['io.bulkhead.backend', 'io.bulkhead.egress']":        "problem containerd drops io.bulkhead.traits,",
+		runtime + "pod_annotations = ['*']":                                                "warning containerd passes on every annotation",
+		runtime + ctdconfig.AnnotationsLine + "\noptions.SystemdCgroup = true":             "warning with an options table",
+		"disabled_plugins = ['cri']\n" + runtime + ctdconfig.AnnotationsLine:               "warning CRI is turned off",
+		strings.Replace(runtime, "bulkhead.v1", "bulkhead", 1) + ctdconfig.AnnotationsLine: "problem io.containerd.bulkhead is not a runtime name",
 		"version = 3\n[broken": "config.toml, line 2",
 	} {
 		findings := examine(t, config, "")

@@ -1,17 +1,12 @@
 package gate
 
 import (
-	"errors"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/policy"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
 // ResolvConf is a container's resolv.conf, which some clients finish only just before Start.
@@ -73,22 +68,10 @@ func (t *Ticket) OpenResolvConf(bundle, namespace string) (conf ResolvConf, err 
 		return conf, nil
 	}
 	if conf.clients == nil {
-		spec.Mounts = append(spec.Mounts, specs.Mount{Type: "bind", Destination: d.Network.ResolvConf, Options: []string{"bind", "nosuid", "nodev", "noexec"}})
-	} else {
-		_ = t.sources[index].Close()
-		delete(t.sources, index)
+		index = t.addBind(d.Network.ResolvConf)
 	}
-	// work is on containerd's disk, where a workload that writes to it takes none of the node's memory.
-	path := filepath.Join(bundle, "work", "resolv.conf")
-	if err = os.MkdirAll(filepath.Dir(path), 0o700); err == nil {
-		conf.standIn, err = os.Create(path)
-	}
-	if err != nil {
+	if conf.standIn, err = makeStandIn(bundle, "resolv.conf"); err != nil {
 		return conf, err
 	}
-	source, err := mounts.Open(path, false)
-	if err == nil {
-		t.sources[index] = source
-	}
-	return conf, errors.Join(err, conf.standIn.Chmod(0o644))
+	return conf, t.setSource(index, conf.standIn.Name())
 }

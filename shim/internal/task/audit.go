@@ -19,13 +19,21 @@ const failedToRun = 128
 // appendAudit writes an entry about r's container. One that cannot be written
 // goes to containerd's log instead.
 func appendAudit(ctx context.Context, r *state.Record, entry audit.Record) error {
-	entry.Namespace, entry.ID, entry.Pod, entry.Profile, entry.Backend = r.Namespace, r.ID, r.Pod, r.Profile, r.Backend
-	err := audit.Append(r.AuditPath, entry)
+	_, err := logEvent(r, entry)
 	if err != nil {
-		text, _ := json.Marshal(entry)
+		text, _ := json.Marshal(about(r, entry))
 		log.G(ctx).WithError(err).WithField("record", string(text)).Error("could not write to the audit log")
 	}
 	return err
+}
+
+func logEvent(r *state.Record, entry audit.Record) (int, error) {
+	return audit.AppendSized(r.AuditPath, about(r, entry))
+}
+
+func about(r *state.Record, entry audit.Record) audit.Record {
+	entry.Namespace, entry.ID, entry.Pod, entry.Profile, entry.Backend = r.Namespace, r.ID, r.Pod, r.Profile, r.Backend
+	return entry
 }
 
 // judge records a verdict, and returns the error for a refusal. What cannot be
@@ -52,7 +60,7 @@ func (c *container) judge(ctx context.Context, entry audit.Record, verdict polic
 }
 
 // recordExit puts a container's exit in the audit log, and notes in r that it is there.
-func recordExit(ctx context.Context, r *state.Record, exit backends.Exit, reason string) {
-	_ = appendAudit(ctx, r, audit.Record{Event: audit.Exit, ExitCode: &exit.Status, Reason: reason})
+func recordExit(ctx context.Context, r *state.Record, exit backends.Exit, reason string, spent backends.Spent) {
+	_ = appendAudit(ctx, r, audit.Record{Event: audit.Exit, ExitCode: &exit.Status, Reason: reason, PeakMemory: spent.PeakMemory, CPUSeconds: spent.CPU.Seconds()})
 	r.Status, r.Exit = statusName(stopped), &state.Exit{Status: exit.Status, At: exit.At}
 }

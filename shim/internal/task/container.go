@@ -16,6 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/monitor"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
@@ -51,6 +52,7 @@ type container struct {
 	// pod is the first container of its pod, if this is a later one.
 	pod     *container
 	network network
+	monitor *monitor.Monitor
 
 	// saving is held while the record is written.
 	saving sync.Mutex
@@ -107,6 +109,7 @@ func (c *container) start(ctx context.Context) error {
 		return err
 	}
 	c.setStatus(ctx, running)
+	c.monitor.WatchUse(c.running.Spent)
 	c.events.Publish(topicStart, &eventtypes.TaskStart{ContainerID: c.id, Pid: wire(c.running.Pid())})
 	if lifetime := c.decision.Limits.Lifetime; lifetime > 0 {
 		c.mu.Lock()
@@ -116,13 +119,18 @@ func (c *container) start(ctx context.Context) error {
 	return nil
 }
 
-// kill ends the container for a reason of bulkhead's own.
-func (c *container) kill(ctx context.Context, reason string) {
+// blame notes why the container is about to be killed.
+func (c *container) blame(reason string) {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	if !c.ending {
 		c.reason = cmp.Or(c.reason, reason)
 	}
-	c.mu.Unlock()
+}
+
+// kill ends the container for a reason of bulkhead's own.
+func (c *container) kill(ctx context.Context, reason string) {
+	c.blame(reason)
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	warn(ctx, "kill the container", c.running.SignalAll(ctx, syscall.SIGKILL))
@@ -179,10 +187,11 @@ func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory 
 	case <-time.After(execExitTimeout):
 	}
 
+	spent := c.monitor.Close(c.running.Spent)
 	c.init.turn <- struct{}{}
 	defer c.init.end()
 	c.init.snapshot().io.Release() // if it never started
-	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { recordExit(ctx, r, exit, reason) }))
+	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { recordExit(ctx, r, exit, reason, spent) }))
 	c.mu.Lock()
 	if c.lifetime != nil {
 		c.lifetime.Stop()

@@ -53,6 +53,7 @@ func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 		return nil, err
 	}
 	undo.Add(func() { c.abandon(ctx) })
+	s.watch(ctx, c)
 	if err := c.create(ctx, ticket); err != nil {
 		return nil, err
 	}
@@ -186,7 +187,7 @@ func (c *container) create(ctx context.Context, ticket *gate.Ticket) error {
 	}
 	// The spec and the request each say whether there is a terminal, and the runtime goes by the spec.
 	c.decision.Spec.Process.Terminal = checked.Terminal
-	c.running, err = c.backend.Create(ctx, &backends.CreateRequest{Instance: c.record.Instance, Decision: c.decision, Stdio: io.Process()})
+	c.running, err = c.backend.Create(ctx, &backends.CreateRequest{Instance: c.record.Instance, Decision: c.decision, Stdio: io.Process(), Report: c.monitor.Report})
 	if err != nil {
 		io.Close()
 		return err
@@ -217,6 +218,9 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 	if c.network.conf, err = ticket.OpenResolvConf(c.record.Bundle, c.record.Namespace); err != nil {
 		return fmt.Errorf("prepare resolv.conf: %w", err)
 	}
+	if err := ticket.HideDenied(c.record.Bundle); err != nil {
+		return fmt.Errorf("hide the denied programs: %w", err)
+	}
 	return ticket.Prepare(c.record.Dir())
 }
 
@@ -224,7 +228,7 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 func (c *container) abandon(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
-	recordExit(ctx, &c.record, backends.Exit{Status: failedToRun, At: time.Now()}, "create failed")
+	recordExit(ctx, &c.record, backends.Exit{Status: failedToRun, At: time.Now()}, "create failed", backends.Spent{})
 	warn(ctx, "clean up after a failed create", destroy(ctx, c.backend, &c.record))
 	c.closeNetwork()
 	if io := c.init.snapshot().io; io != nil {

@@ -124,7 +124,7 @@ func CleanUp(ctx context.Context, bundle string, all []backends.Backend) (*taska
 		return nil, fmt.Errorf("this release of bulkhead has no backend %s to remove %s with", r.Backend, r.ID)
 	}
 	if r.Exit == nil {
-		recordExit(ctx, r, backends.Exit{Status: backends.Killed, At: time.Now()}, "shim lost")
+		recordExit(ctx, r, backends.Exit{Status: backends.Killed, At: time.Now()}, "shim lost", backends.Spent{})
 		warn(ctx, "save the container's record", r.Save())
 	}
 	return &taskapi.DeleteResponse{Pid: wire(r.Pid), ExitStatus: wire(r.Exit.Status), ExitedAt: timestamppb.New(r.Exit.At)}, destroy(ctx, backend, r)

@@ -140,6 +140,7 @@ func (c *container) launch(ctx context.Context, p *process) (_ backends.Process,
 	if ending {
 		return nil, fmt.Errorf("cannot exec in a stopped process: %w", errdefs.ErrFailedPrecondition)
 	}
+	c.monitor.Conceal(p.spec.Env)
 	handle, err := c.running.Exec(ctx, p.spec, io.Process())
 	if err != nil {
 		c.liveExecs.Done()

@@ -69,7 +69,7 @@ func (c *container) startGateway(ctx context.Context, orders *egress.Orders) err
 		return c.updateRecord(func(r *state.Record) { r.Gateway = process })
 	}, func(attempt egress.Attempt) {
 		_ = appendAudit(ctx, new(c.currentRecord()), audit.Record{Event: audit.Egress, Attempt: attempt})
-	})
+	}, c.monitor.Blocked)
 	if err != nil {
 		return err
 	}

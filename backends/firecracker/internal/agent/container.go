@@ -23,10 +23,11 @@ import (
 
 type container struct {
 	*libcontainer.Container
-	first  *process
-	files  *files
-	cgroup *cgroup.Group
-	oom    *cgroup.OOMWatch
+	first      *process
+	files      *files
+	cgroup     *cgroup.Group
+	oom        *cgroup.OOMWatch
+	stopEvents func()
 }
 
 func (a *Agent) run(ctx context.Context, r wire.Container) (err error) {
@@ -40,6 +41,10 @@ func (a *Agent) run(ctx context.Context, r wire.Container) (err error) {
 	if err := errors.Join(a.joinPod(&r), applyNetworkSysctls(r.Spec.Linux.Sysctl)); err != nil {
 		return err
 	}
+	if c.stopEvents, err = a.sendEvents(ctx, &r, c.files.dir); err != nil {
+		return err
+	}
+	undo.Add(c.stopEvents)
 	r.Spec.Linux.CgroupsPath = filepath.Join("/", a.Cgroup, name)
 	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{CgroupName: name, Spec: r.Spec})
 	if err != nil {
@@ -184,5 +189,6 @@ func (a *Agent) finish(ctx context.Context, key wire.Key) error {
 	delete(a.processes, key)
 	a.mu.Unlock()
 	c.oom.Close()
+	c.stopEvents()
 	return errors.Join(c.Destroy(), c.files.writeBack(), c.files.remove())
 }

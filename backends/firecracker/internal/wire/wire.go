@@ -94,6 +94,9 @@ type Container struct {
 	Snapshot *Share
 	// Binds has the share for each bind mount, by its index in the spec.
 	Binds map[int]Share
+	// Events are to be sent on EventStream, as lines of JSON.
+	Events      []string
+	EventStream Key
 }
 
 // Share is one tree of files that the file server has.

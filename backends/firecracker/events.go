@@ -1,0 +1,55 @@
+package firecracker
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"time"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+)
+
+// maxEventSize has room for the longest command line that the agent reads, escaped.
+const maxEventSize = 1 << 20
+
+// receiveEvents opens the stream on which the agent tells what the container does, if that is wanted.
+func (c *container) receiveEvents(ctx context.Context, run *wire.Container) error {
+	if run.Events = c.req.Decision.Monitor.Reported(); len(run.Events) == 0 {
+		return nil
+	}
+	key, stream, err := c.machine.stream(ctx)
+	if err != nil {
+		return err
+	}
+	run.EventStream, c.eventsEnded = key, make(chan struct{})
+	go func() {
+		defer close(c.eventsEnded)
+		defer stream.Close()
+		lines := bufio.NewScanner(stream)
+		for lines.Buffer(nil, maxEventSize); lines.Scan(); {
+			var event backends.Event
+			if json.Unmarshal(lines.Bytes(), &event) != nil || event.Lost != 0 {
+				event = backends.Event{Lost: 1}
+			}
+			c.req.Report(event)
+		}
+		if lines.Err() == bufio.ErrTooLong { //nolint:errorlint // Scanner returns it bare.
+			c.machine.kill() // it would go on unwatched
+		}
+	}()
+	return nil
+}
+
+func (c *container) awaitEvents() {
+	if c.eventsEnded == nil {
+		return
+	}
+	select {
+	case <-c.eventsEnded:
+	case <-time.After(c.machine.patience):
+	}
+}
+
+// Spent is for the whole machine, as the node sees it.
+func (c *container) Spent() backends.Spent { return c.machine.cgroup.group.Spent() }

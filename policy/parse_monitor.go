@@ -1,0 +1,103 @@
+package policy
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/tomltree"
+)
+
+const (
+	defaultMaxLog = 256 << 20
+	maxRuleCount  = 100_000
+)
+
+func (d *decoder) monitor(n *node) Monitor {
+	f := d.fields(n, "events", "paths", "redact", "rules", "max_log", "on_flood")
+	m := Monitor{
+		Events:      d.words(f["events"], reportedEvents),
+		Paths:       parseEach(d, f["paths"], parsePath),
+		Redact:      parseEach(d, f["redact"], parsePattern),
+		MaxLog:      cmp.Or(parseOne(d, f["max_log"], parseSize), defaultMaxLog),
+		KillOnFlood: d.choice(f["on_flood"], "drop", "kill") == 1,
+	}
+	if f["paths"] != nil && !slices.Contains(m.Events, EventWrite) {
+		d.fail(f["paths"], "paths says where writes are logged; add write to monitor.events")
+	}
+	if rules := f["rules"]; rules != nil && rules.Kind != tomltree.List {
+		d.fail(rules, "rules is a list; start each with [[profiles.NAME.monitor.rules]]")
+		return m
+	}
+	for i, item := range items(f["rules"]) {
+		m.Rules = append(m.Rules, d.monitorRule(i, item))
+	}
+	return m
+}
+
+// ruleKeys are the conditions that a rule on each event can have.
+var ruleKeys = map[string][]string{
+	EventExec:    {"program", "args", "count", "within"},
+	EventConnect: {"address", "count", "within"},
+	EventWrite:   {"path", "count", "within"},
+	EventEgress:  {"count", "within"},
+	EventCPU:     {"cpus", "within"},
+}
+
+func (d *decoder) monitorRule(index int, n *node) MonitorRule {
+	conditions := []string{"program", "args", "address", "path", "count", "within", "cpus"}
+	f := d.fields(n, append([]string{"name", "event", "action"}, conditions...)...)
+	events, actions := []string{EventExec, EventConnect, EventWrite, EventEgress, EventCPU}, []string{ActionLog, ActionKill, ActionDeny}
+	r := MonitorRule{
+		Name:      fmt.Sprintf("rule %d", index+1),
+		Event:     events[d.choice(f["event"], events...)],
+		Action:    actions[d.choice(f["action"], actions...)],
+		Files:     parseEach(d, cmp.Or(f["program"], f["path"]), parseGlob),
+		Args:      parseEach(d, f["args"], parseGlob),
+		Addresses: parseEach(d, f["address"], parseRange),
+		Count:     parseOne(d, f["count"], parseCount),
+		Within:    parseOne(d, f["within"], parseLifetime),
+		CPUs:      parseOne(d, f["cpus"], parseCPUs),
+	}
+	if f["name"] != nil {
+		r.Name = oneLine(d.text(f["name"]))
+	}
+	if f["event"] == nil || f["action"] == nil {
+		d.fail(n, "%s needs an event and an action; add, for instance, event = 'exec' and action = 'kill'", r.Name)
+		return r
+	}
+	for _, key := range conditions {
+		switch value := f[key]; {
+		case value == nil:
+		case !slices.Contains(ruleKeys[r.Event], key):
+			d.fail(value, "a rule on %s has no %s; use %s", r.Event, key, listed(ruleKeys[r.Event]))
+		case len(items(value)) == 0:
+			d.fail(value, "%s is empty; list something, or remove it to match everything", key)
+		}
+	}
+	switch threshold := cmp.Or(f["count"], f["cpus"]); {
+	case (threshold == nil) != (f["within"] == nil) || r.Event == EventCPU && threshold == nil:
+		d.fail(n, "%s needs both halves of a threshold; give within, and count or cpus", r.Name)
+	case r.Count > maxRuleCount:
+		d.fail(threshold, "count is over the limit of %d; shorten within instead", maxRuleCount)
+	}
+	return r
+}
+
+func parsePattern(s string) (*regexp.Regexp, error) {
+	pattern, err := regexp.Compile(s)
+	if err != nil {
+		return nil, fmt.Errorf("is not a regular expression (%w); correct it", err)
+	}
+	return pattern, nil
+}
+
+func parseRange(s string) (Destination, error) {
+	d, err := parseDestination(s)
+	if err != nil || d.Name != "" {
+		return d, errors.New("is not an address or a CIDR; write one like 10.0.0.0/8:22")
+	}
+	return d, nil
+}

@@ -1,0 +1,116 @@
+package monitor
+
+import (
+	"encoding/json"
+	"errors"
+	"regexp"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
+)
+
+// outcome is what a monitor did to its sandbox.
+type outcome struct {
+	logged, dropped, bytes int
+	last                   audit.Record
+	reasons                []string
+	diskFull               bool
+}
+
+func watch(settings policy.Monitor, env ...string) (*Monitor, *outcome) {
+	o := &outcome{}
+	settings.Events, settings.MaxLog = []string{policy.EventExec}, 256<<20
+	return New(&settings, env, Sandbox{
+		Log: func(r audit.Record) (int, error) {
+			if o.diskFull {
+				return 0, errors.New("full")
+			}
+			if o.last, o.dropped = r, o.dropped+r.Dropped; r.Event != audit.Dropped {
+				o.logged++
+			}
+			line, err := json.Marshal(r)
+			o.bytes += len(line)
+			return len(line), err
+		},
+		Kill: func(reason string) { o.reasons = append(o.reasons, reason) },
+	}), o
+}
+
+func exec(args ...string) backends.Event {
+	return backends.Event{Kind: policy.EventExec, File: args[0], Args: args}
+}
+
+func nothingSpent() backends.Spent { return backends.Spent{} }
+
+func TestASteadyRateIsLoggedWholeAndAFloodIsCounted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, o := watch(policy.Monitor{})
+		const steady, flood = 30_000, 50_000
+		for range steady {
+			m.Report(exec("/bin/true"))
+			time.Sleep(time.Second / 500)
+		}
+		assert.Equal(t, steady, o.logged)
+		for range flood {
+			m.Report(exec("/bin/true"))
+		}
+		o.diskFull = true
+		time.Sleep(time.Minute)
+		m.Report(exec("/bin/true"))
+		o.diskFull = false
+		m.Close(nothingSpent)
+		assert.Equal(t, steady+eventBurst, o.logged)
+		assert.Equal(t, steady+flood+1, o.logged+o.dropped)
+	})
+}
+
+func TestAFloodDoesNotHideAKill(t *testing.T) {
+	m, o := watch(policy.Monitor{Rules: []policy.MonitorRule{{Name: "r", Event: policy.EventExec, Action: policy.ActionKill, Files: []string{"nc"}}}})
+	m.MaxLog = 1
+	for _, program := range []string{"/bin/true", "/bin/true", "/bin/nc", "/bin/nc"} {
+		m.Report(exec(program))
+	}
+	assert.Equal(t, "/bin/nc", o.last.Program)
+	m.Close(nothingSpent)
+	assert.Equal(t, []string{"killed by the rule 'r': exec /bin/nc"}, o.reasons)
+}
+
+func TestThresholdsLookOnlyAtTheirWindow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, o := watch(policy.Monitor{Rules: []policy.MonitorRule{
+			{Name: "burst", Event: policy.EventEgress, Action: policy.ActionLog, Count: 10, Within: time.Minute},
+			{Name: "busy", Event: policy.EventCPU, Action: policy.ActionKill, CPUs: 0.9, Within: time.Minute},
+		}})
+		began := time.Now()
+		// It is busy for half a minute, and from the tenth minute on.
+		m.WatchUse(func() backends.Spent {
+			return backends.Spent{CPU: min(time.Since(began), 30*time.Second) + max(0, time.Since(began)-10*time.Minute)}
+		})
+		for range 9 {
+			m.Blocked(9)
+			time.Sleep(61 * time.Second)
+		}
+		assert.Zero(t, o.logged)
+		m.Blocked(10)
+		assert.Equal(t, "10 egress events within 1m0s", o.last.Detail)
+		time.Sleep(2 * time.Minute)
+		m.Close(nothingSpent)
+		assert.Equal(t, []string{"killed by the rule 'busy': 0.90 CPUs for 1m0s"}, o.reasons)
+	})
+}
+
+func TestSecretsAndLongArgumentsStayOutOfTheLog(t *testing.T) {
+	m, o := watch(policy.Monitor{Redact: []*regexp.Regexp{regexp.MustCompile(`(?i)bearer \S+`)}}, "TOKEN=sk-12345", "LONGER=sk-123456789", "HOME=/home/agent", "N=1")
+	m.Report(exec("/home/agent/curl", "-1", "Auth: Bearer abc, more", "", "key=sk-123456789"))
+	assert.Equal(t, []string{"/home/agent/curl", "-1", "Auth: [redacted] more", "", "key=[redacted]"}, o.last.Args)
+	o.bytes = 0
+	m.Report(exec(strings.Split(strings.Repeat("x", 9000)+strings.Repeat(" ", 9000), " ")...))
+	assert.Less(t, o.bytes, 3*maxText)
+}
