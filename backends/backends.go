@@ -26,7 +26,7 @@ const RunDir = "/run/bulkhead"
 // Backend runs containers. Its methods are safe for concurrent use. The process
 // that calls them must be a subreaper that runs containerd's reaper.
 type Backend interface {
-	// Name is the backend's name in a policy.
+	// Name is the backend's name in a policy, or External.
 	Name() string
 	// Probe finds the backend's program and says what it can do on this node.
 	Probe(ctx context.Context, settings policy.Backend) (program string, status policy.BackendStatus)
@@ -37,6 +37,9 @@ type Backend interface {
 	// called at any point after a crash, by another process, and more than once.
 	Destroy(ctx context.Context, inst *Instance) error
 }
+
+// External is the Name of the Backend that serves every backend with a shim of its own.
+const External = "(external)"
 
 // Reprober is a Backend whose Probe remembers what it found.
 type Reprober interface {
@@ -63,6 +66,8 @@ type Instance struct {
 	ProgramVersion string `json:"program_version,omitempty"`
 	CgroupsPath    string `json:"cgroups_path,omitempty"`
 	SystemdCgroup  bool   `json:"systemd_cgroup,omitempty"`
+	// External is whether Program is another shim.
+	External bool `json:"external,omitempty"`
 }
 
 // CreateRequest is an admitted container.
@@ -70,6 +75,8 @@ type CreateRequest struct {
 	Instance
 	// Decision holds the spec to run. Its sources stay valid until Start returns.
 	Decision *policy.Decision
+	// Containerd is the address of the daemon that asked, if any.
+	Containerd string
 	// Stdio stays open until Start returns.
 	Stdio Stdio
 	// Report takes the events that the decision's Monitor asks for. They all come

@@ -149,7 +149,7 @@ func TestGeneratedCodeGetsItsFloor(t *testing.T) {
 	trait := annotate("io.bulkhead.traits", "generated-code")
 	probe := fmt.Sprintf("grep CapBnd /proc/self/status; wget -qO- http://192.0.2.1:%d/", serveText(t, "reached"))
 	onEachBackend(t, fmt.Sprintf("hooks.allow = [%q]", hook), func(t *testing.T, n *node) {
-		if n.backend == "runc" {
+		if n.onRunc() {
 			assert.Contains(t, n.refusal("backend.none", trait), "trait generated-code needs sandbox isolation")
 			return
 		}

@@ -53,7 +53,7 @@ func TestAWorkloadRunsOnTheBackendOfItsProfile(t *testing.T) {
 	kernel := command(nil, "uname", "-r").stdout
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		got := n.run("uname -r").stdout
-		assert.Equal(t, n.backend == "runc", got == kernel, got) // the guest's kernel is another flavour
+		assert.Equal(t, n.onRunc(), got == kernel, got) // the guest's kernel is another flavour
 		assert.Equal(t, n.backend == "gvisor", strings.Contains(got, "gvisor"), got)
 	})
 }

@@ -121,7 +121,7 @@ func TestKillingTheShimWhileMountsArePinnedHarmsNothing(t *testing.T) {
 
 			onEachBackend(t, "waive = ['mount.propagation']", func(t *testing.T, n *node) {
 				mounts := []oci.SpecOpts{bind(work, "/work"), bind(files[0], "/file")}
-				if n.backend == "runc" {
+				if n.onRunc() {
 					mounts = append(mounts, bind(work, "/shared", "rshared"))
 				}
 				b := n.define(newID(), "true", mounts...)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -52,16 +53,28 @@ func newNode(t testing.TB, d *daemon, namespace string) *node {
 func (n *node) withProfile(backend, extra string) *node {
 	dir := n.TempDir()
 	n.backend, n.auditLog = backend, filepath.Join(dir, "audit.jsonl")
+	if backend == "external" {
+		extra += "\n[backends.external]\nshim = 'io.containerd.runc.v2'\nisolation = 'container'"
+	}
 	n.policy = write(n, filepath.Join(dir, "policy.toml"),
 		fmt.Sprintf("version = 1\naudit.path = %q\ndefault_profile = 'test'\n[profiles.test]\nbackends = [%q]\n%s\n", n.auditLog, backend, extra))
 	return n
 }
 
-var backendsFlag = flag.String("backends", "runc,gvisor,firecracker", "the backends that the stories run on")
+var backendsFlag = flag.String("backends", "runc,gvisor,firecracker,external", "the backends that the stories run on; external is the stock runc shim")
+
+// builtInOnly matches the tests of what bulkhead does not do through another shim.
+var builtInOnly = regexp.MustCompile("^Test(Egress|Monitor|Client|CRI|GeneratedCode)")
+
+// onRunc reports whether the node's workloads share its kernel.
+func (n *node) onRunc() bool { return n.backend == "runc" || n.backend == "external" }
 
 // onBackends runs a story once for each backend that was asked for and can run here.
 func onBackends(t *testing.T, story func(t *testing.T, backend string)) {
 	for backend := range strings.SplitSeq(*backendsFlag, ",") {
+		if backend == "external" && builtInOnly.MatchString(t.Name()) {
+			continue
+		}
 		t.Run(backend, func(t *testing.T) {
 			needBackend(t, backend)
 			story(t, backend)
@@ -163,7 +176,7 @@ func footprint() (items []string) {
 	}
 	for _, pattern := range []string{
 		"/sys/fs/cgroup" + cgroupRoot + "/*/.", "/sys/fs/cgroup/*" + cgroupRoot + "/*/.",
-		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.g/*", "/run/bulkhead/.fc/trial", os.TempDir() + "/c*/root/io.containerd.runtime.v2.task/*/*",
+		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.g/*", "/run/bulkhead/.shims/*", "/run/containerd/runc/*/*", "/run/bulkhead/.fc/trial", os.TempDir() + "/c*/root/io.containerd.runtime.v2.task/*/*",
 		"/run/*/io.containerd.runtime.v2.task/*/*", os.TempDir() + "/pty*", os.TempDir() + "/runc*",
 	} {
 		dirsOnly := strings.HasSuffix(pattern, "/.")

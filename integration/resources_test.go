@@ -139,7 +139,7 @@ func TestAContainerIsKilledAtTheEndOfItsLifetime(t *testing.T) {
 
 func TestADiskLimitHoldsOrRulesTheBackendOut(t *testing.T) {
 	onEachBackend(t, "rootfs = 'ephemeral'\nlimits.disk = '16MiB'", func(t *testing.T, n *node) {
-		if n.backend == "runc" {
+		if n.onRunc() {
 			assert.Contains(t, n.refusal("backend.none"), "limits.disk")
 			return
 		}

@@ -21,11 +21,12 @@ type admission struct {
 	// process is the container's first process, or an exec.
 	process *specs.Process
 	// shared are the namespaces that the container would not have to itself.
-	shared []sharedNamespace
-	files  *fileView
-	binds  []bind
-	client *client
-	guards *guardSet
+	shared  []sharedNamespace
+	files   *fileView
+	program program
+	binds   []bind
+	client  *client
+	guards  *guardSet
 	// unmonitorable says why no backend can carry out the monitor's rules, if that is so.
 	unmonitorable string
 }
@@ -54,10 +55,13 @@ func (p *Policy) Admit(r *Request) *Decision {
 	for _, check := range createChecks {
 		check(a)
 	}
+	a.program = a.findProgram()
 	a.chooseBackend()
 	if d.Admitted() {
 		d.Spec = a.tighten()
-		a.finishNetwork()
+		if a.finishNetwork(); d.Backend.Name == Wasm {
+			a.finishModule()
+		}
 	}
 	return d
 }

@@ -31,11 +31,7 @@ func (a *admission) checkCwd() {
 // runtime's to report, since clients know its words for that.
 func (a *admission) checkProgram() {
 	name := a.process.Args[0]
-	candidates := []string{name}
-	if !strings.Contains(name, "/") {
-		candidates = mapped(strings.Split(searchPath(a.process), ":"), func(dir string) string { return cmp.Or(dir, ".") + "/" + name })
-	}
-	for _, candidate := range candidates {
+	for _, candidate := range programPaths(a.process) {
 		switch program := a.followScripts(candidate); {
 		case program.magic():
 			a.refuse("process.program", "the program %s reaches %s, which can be the node's runtime; run a file of the image", name, program.path)
@@ -68,6 +64,15 @@ func (a *admission) fromCwd(name string) resolution {
 		name = a.process.Cwd + "/" + name
 	}
 	return a.files.resolve(name)
+}
+
+// programPaths returns where a runtime looks for the process's program.
+func programPaths(p *specs.Process) []string {
+	name := p.Args[0]
+	if strings.Contains(name, "/") {
+		return []string{name}
+	}
+	return mapped(strings.Split(searchPath(p), ":"), func(dir string) string { return cmp.Or(dir, ".") + "/" + name })
 }
 
 func searchPath(p *specs.Process) (dirs string) {

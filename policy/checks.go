@@ -32,6 +32,7 @@ var createChecks = []func(*admission){
 
 // execChecks is all that is checked before a further process starts.
 var execChecks = []func(*admission){
+	(*admission).checkExecModule,
 	(*admission).checkExecPrivilege,
 	(*admission).checkExecEgress,
 	(*admission).checkExecDenials,
@@ -83,6 +84,7 @@ var catalogue = []Check{
 	{"log.uri", true, "a logger that is neither nerdctl's nor in `loggers.allow`, or a log file in a protected path"},
 	{"annotation.backend", true, "an annotation that would configure a backend, unless `annotations.allow` lists it"},
 	{"exec.privilege", true, "an exec with capabilities that its container lacks, or another AppArmor or SELinux label"},
+	{"exec.wasm", false, "an exec in a container on wasm"},
 	{"limits.ceiling", true, "an update that raises a limit above the profile's"},
 	{"runc.version", true, "a runc older than 1.2.8, 1.3.3 or 1.4.0"},
 	{"harden.seccomp", true, "nothing: waiving it keeps the default seccomp profile from being added on runc"},

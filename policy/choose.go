@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"slices"
@@ -24,7 +25,11 @@ func (a *admission) chooseBackend() {
 	first := a.policy.backends[candidates[0]]
 	for _, name := range candidates {
 		b := a.policy.backends[name]
-		reason := a.unfit(b)
+		reason := a.wrongFormat(b, len(candidates) == 1)
+		if reason != "" && name == Wasm && len(candidates) > 1 {
+			continue // it was never meant for a Linux program
+		}
+		reason = cmp.Or(reason, a.unfit(b))
 		if reason == "" && b.Isolation < first.Isolation {
 			reason = fmt.Sprintf("it is weaker than %s, so it is used only when %s=%s names it", first.Name, AnnotationBackend, name)
 		}
@@ -76,8 +81,8 @@ func (a *admission) unfit(b Backend) string {
 			return fmt.Sprintf("it cannot share the %s namespace of %s; put both in one pod, or use a profile with runc", ns.Type, ns.owner())
 		}
 	}
-	if b.Name == Firecracker {
-		if reason := a.unfitForVM(); reason != "" {
+	if b.Name == Firecracker || b.Name == Wasm {
+		if reason := a.needsLinuxRuntime(); reason != "" {
 			return reason
 		}
 	}
@@ -94,8 +99,8 @@ func (a *admission) unfit(b Backend) string {
 	return ""
 }
 
-// unfitForVM names what in the spec cannot cross into a microVM.
-func (a *admission) unfitForVM() string {
+// needsLinuxRuntime names what in the spec can reach neither a microVM nor a module.
+func (a *admission) needsLinuxRuntime() string {
 	for _, d := range a.Spec.Linux.Devices {
 		if d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor) && a.out.Admitted() {
 			return "it cannot pass in the device " + d.Path + "; use a profile with runc"
@@ -108,11 +113,11 @@ func (a *admission) unfitForVM() string {
 	}
 	for _, h := range a.hooks() {
 		if h.stage == "createContainer" || h.stage == "startContainer" {
-			return "it cannot run the " + h.stage + " hook " + h.Path + " inside a VM; remove the hook"
+			return "it cannot run the " + h.stage + " hook " + h.Path + " inside its sandbox; remove the hook"
 		}
 	}
 	if len(a.Spec.Linux.UIDMappings) > 0 || slices.ContainsFunc(a.Spec.Mounts, func(m specs.Mount) bool { return len(m.UIDMappings) > 0 }) {
-		return "it does not map user IDs, which a VM has no need of; drop hostUsers: false or the user namespace"
+		return "it does not map user IDs, which its sandbox has no need of; drop hostUsers: false or the user namespace"
 	}
 	return ""
 }

@@ -90,6 +90,9 @@ type Decision struct {
 	// Spec is what the backend must run. It shares unchanged parts with the
 	// request's, and is nil unless the request is admitted.
 	Spec *specs.Spec
+	// Module is the WebAssembly module that the wasm backend is to run, by its
+	// path in the container. It is empty for a pod's pause container.
+	Module string
 	// DefaultSeccomp asks the caller to give Spec a default seccomp profile,
 	// which depends on the node's kernel.
 	DefaultSeccomp bool

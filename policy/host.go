@@ -23,6 +23,8 @@ type Host struct {
 	// Interpreter returns the program named by the #! line of a file in that
 	// source, or nothing.
 	Interpreter func(mount int, path string) string
+	// Module reports whether a file in that source is a WebAssembly module.
+	Module func(mount int, path string) bool
 	// Locate resolves a path of the node, which need not exist.
 	Locate func(path string) Location
 	// Program describes a program of the node.
@@ -131,6 +133,9 @@ func (h *Host) complete(r *Request) *Host {
 	}
 	if c.Interpreter == nil {
 		c.Interpreter = func(int, string) string { return "" }
+	}
+	if c.Module == nil {
+		c.Module = func(int, string) bool { return false }
 	}
 	if c.Program == nil {
 		c.Program = func(p string) (Program, error) { return Program{Path: path.Clean(p), RootOnly: true}, nil }

@@ -120,7 +120,7 @@ type profile struct {
 const builtinProfile = "sandboxed"
 
 func newProfile(name string) *profile {
-	return &profile{name: name, backends: []string{GVisor, Firecracker}}
+	return &profile{name: name, backends: []string{GVisor, Firecracker, Wasm}}
 }
 
 // Default returns the built-in policy, the one that [DefaultText] spells out.

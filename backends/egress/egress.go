@@ -97,7 +97,8 @@ func Plan(d *policy.Decision, pid int, conf ResolvConf) *Orders {
 	o := &Orders{Enforced: d.Egress, Network: d.Network, SharedStack: d.Backend.Isolation == policy.IsolationContainer, Conf: conf,
 		Count: d.Monitor.Needs(policy.EventEgress)}
 	// A backend with a stack of its own does without interfaces by itself, but cannot reach the namespace's loopback.
-	if d.HostNetwork || o.SharedStack && o.Watched == policy.EgressOpen || !o.SharedStack && o.Enforced == policy.EgressNone {
+	// Another shim's PID need not be in the container's namespace at all.
+	if d.HostNetwork || d.Backend.Shim != "" || o.SharedStack && o.Watched == policy.EgressOpen || !o.SharedStack && o.Enforced == policy.EgressNone {
 		return nil
 	}
 	sockets, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/udp", pid))

@@ -16,6 +16,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 )
@@ -43,14 +44,10 @@ type container struct {
 	ended    chan struct{}
 }
 
-func (c *container) state(status specs.ContainerState) specs.State {
-	return specs.State{Version: specs.Version, ID: c.req.ID, Status: status, Pid: c.Pid(), Bundle: c.req.Bundle, Annotations: c.req.Decision.Spec.Annotations}
-}
-
 func (c *container) Start(ctx context.Context) error {
 	err := c.launch(ctx)
-	if hooks := c.req.Decision.Spec.Hooks; err == nil && hooks != nil {
-		err = oci.RunHooks(ctx, hooks.Poststart, c.state(specs.StateRunning))
+	if err == nil {
+		err = oci.RunStartHooks(ctx, c.req, c.Pid())
 	}
 	return err
 }
@@ -266,7 +263,7 @@ func (c *container) Update(ctx context.Context, resources *specs.LinuxResources)
 		return err
 	}
 	group := c.machine.cgroup
-	group.takeCPU(resources)
+	cgroup.TakeCPU(group.resources, resources)
 	return group.Set(group.resources)
 }
 

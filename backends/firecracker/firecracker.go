@@ -10,11 +10,8 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"slices"
 	"sync"
 	"syscall"
-
-	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
@@ -46,11 +43,8 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 		return nil, err
 	}
 	go c.supervise(context.WithoutCancel(ctx))
-	if hooks := spec.Hooks; hooks != nil {
-		//nolint:staticcheck // Docker still uses prestart.
-		if err := oci.RunHooks(ctx, slices.Concat(hooks.Prestart, hooks.CreateRuntime), c.state(specs.StateCreating)); err != nil {
-			return nil, errors.Join(err, c.Signal(ctx, syscall.SIGKILL))
-		}
+	if err := oci.RunCreateHooks(ctx, req, c.Pid()); err != nil {
+		return nil, errors.Join(err, c.Signal(ctx, syscall.SIGKILL))
 	}
 	return c, nil
 }
@@ -90,7 +84,7 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 		b.mu.Lock()
 		delete(b.sandboxes, inst.ID)
 		b.mu.Unlock()
-		if err := errors.Join(removeMachine(machineDir(inst)), cgroup.Purge(cgroupsPath(inst), inst.ID, inst.SystemdCgroup), removeHostCgroup(inst)); err != nil {
+		if err := errors.Join(removeMachine(machineDir(inst)), cgroup.Purge(cgroup.Path(inst), inst.ID, inst.SystemdCgroup), cgroup.Remove(inst)); err != nil {
 			return err
 		}
 	}

@@ -78,15 +78,11 @@ func load(inst *backends.Instance) *libcontainer.Container {
 
 func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
 	spec := *req.Decision.Spec
-	if req.Decision.Ephemeral && !spec.Root.Readonly {
-		root, err := mountEphemeral(req.Bundle, *spec.Root)
-		if err != nil {
-			return nil, err
-		}
-		spec.Root = root
+	var err error
+	if spec.Root, err = oci.Root(req); err != nil {
+		return nil, err
 	}
 	c := &container{inst: req.Instance, runc: client(&req.Instance)}
-	var err error
 	if c.tap, err = tap.Open(&spec, req.Bundle, req.Decision.Monitor.Reported(), req.Report); err != nil {
 		return nil, err
 	}

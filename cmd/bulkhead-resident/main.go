@@ -4,12 +4,14 @@ package main
 import (
 	"os"
 
+	"github.com/bulkhead-runtime/bulkhead/backends/external"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker"
 	"github.com/bulkhead-runtime/bulkhead/backends/gvisor"
 	"github.com/bulkhead-runtime/bulkhead/backends/runc"
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm"
 	"github.com/bulkhead-runtime/bulkhead/shim/resident"
 )
 
 func main() {
-	os.Exit(resident.Main(runc.New(), gvisor.New(), firecracker.New()))
+	os.Exit(resident.Main(runc.New(), gvisor.New(), firecracker.New(), wasm.New(), external.New()))
 }

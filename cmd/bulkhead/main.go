@@ -4,12 +4,14 @@ package main
 import (
 	"os"
 
+	"github.com/bulkhead-runtime/bulkhead/backends/external"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker"
 	"github.com/bulkhead-runtime/bulkhead/backends/gvisor"
 	"github.com/bulkhead-runtime/bulkhead/backends/runc"
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm"
 	"github.com/bulkhead-runtime/bulkhead/shim/cli"
 )
 
 func main() {
-	os.Exit(cli.Main(runc.New(), gvisor.New(), firecracker.New()))
+	os.Exit(cli.Main(runc.New(), gvisor.New(), firecracker.New(), wasm.New(), external.New()))
 }

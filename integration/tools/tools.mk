@@ -10,7 +10,7 @@ tool = CGO_ENABLED=$(or $(3),0) go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURD
 
 GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gvisor-proc-umounter runsc-fd-parking)
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
-TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian shimtest-testbin posixtest probe)
+TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian shimtest-testbin posixtest probe tool.wasm)
 
 $(TOOLS)/containerd: $(TOOL_SRC)/containerd/go.mod
 	$(call tool,containerd,-tags 'no_btrfs no_devmapper no_zfs' github.com/containerd/containerd/v2/cmd/containerd)
@@ -52,6 +52,9 @@ $(TOOLS)/shimtest-testbin: integration/go.mod
 
 $(TOOLS)/probe: $(wildcard integration/probe/*.go)
 	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ ./probe
+
+$(TOOLS)/tool.wasm: integration/tool/main.go
+	GOOS=wasip1 GOARCH=wasm go -C integration build -trimpath -o $(CURDIR)/$@ ./tool
 
 $(TOOLS)/posixtest: go.mod
 	CGO_ENABLED=0 go test -c -o $@ github.com/hanwen/go-fuse/v2/posixtest

@@ -93,11 +93,12 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	stopped := make(chan struct{})
 	eventsAddress := os.Getenv("TTRPC_ADDRESS")
 	service := task.New(task.Config{
-		Namespace: flags.Namespace,
-		Runtime:   flags.Runtime,
-		Sockets:   []string{flags.Address, eventsAddress, filepath.Dir(flags.Socket)},
-		Backends:  all,
-		Events:    events.NewPublisher(eventsAddress, flags.Namespace),
+		Namespace:  flags.Namespace,
+		Runtime:    flags.Runtime,
+		Sockets:    []string{flags.Address, eventsAddress, filepath.Dir(flags.Socket)},
+		Containerd: flags.Address,
+		Backends:   all,
+		Events:     events.NewPublisher(eventsAddress, flags.Namespace),
 		// The socket goes before Shutdown is answered, since the next shim may have the same one.
 		Stop: func() {
 			_ = os.Remove(flags.Socket)

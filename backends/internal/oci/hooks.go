@@ -9,16 +9,19 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/containerd/containerd/v2/pkg/sys/reaper"
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
-// RunHooks runs hooks on the node, in order, for a backend that has no OCI runtime to do that.
-func RunHooks(ctx context.Context, hooks []specs.Hook, state specs.State) error {
+// runHooks runs hooks on the node, in order, for a backend that has no OCI runtime to do that.
+func runHooks(ctx context.Context, hooks []specs.Hook, state specs.State) error {
 	input, err := json.Marshal(state)
 	if err != nil {
 		return err
@@ -39,6 +42,28 @@ func RunHooks(ctx context.Context, hooks []specs.Hook, state specs.State) error 
 		}
 	}
 	return nil
+}
+
+// RunCreateHooks runs the hooks that are due once the container's process, pid, has its namespaces.
+func RunCreateHooks(ctx context.Context, req *backends.CreateRequest, pid int) error {
+	hooks := req.Decision.Spec.Hooks
+	if hooks == nil {
+		return nil
+	}
+	return runHooks(ctx, slices.Concat(hooks.Prestart, hooks.CreateRuntime), stateOf(req, pid, specs.StateCreating)) //nolint:staticcheck // Docker still uses prestart.
+}
+
+// RunStartHooks runs the poststart hooks.
+func RunStartHooks(ctx context.Context, req *backends.CreateRequest, pid int) error {
+	hooks := req.Decision.Spec.Hooks
+	if hooks == nil {
+		return nil
+	}
+	return runHooks(ctx, hooks.Poststart, stateOf(req, pid, specs.StateRunning))
+}
+
+func stateOf(req *backends.CreateRequest, pid int, status specs.ContainerState) specs.State {
+	return specs.State{Version: specs.Version, ID: req.ID, Status: status, Pid: pid, Bundle: req.Bundle, Annotations: req.Decision.Spec.Annotations}
 }
 
 // Run runs a command to its end. Its error has the command's output.
@@ -82,7 +107,7 @@ func RunPoststop(ctx context.Context, bundle string) {
 	if data, err := os.ReadFile(poststopFile(bundle)); err != nil || json.Unmarshal(data, &saved) != nil {
 		return
 	}
-	if err := errors.Join(RunHooks(ctx, saved.Hooks, saved.State), os.Remove(poststopFile(bundle))); err != nil {
+	if err := errors.Join(runHooks(ctx, saved.Hooks, saved.State), os.Remove(poststopFile(bundle))); err != nil {
 		log.G(ctx).WithError(err).Warn("a poststop hook failed")
 	}
 }

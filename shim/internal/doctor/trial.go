@@ -33,6 +33,8 @@ import (
 const (
 	trialNamespace = "bulkhead-doctor"
 	trialTimeout   = 2 * time.Minute
+	// emptyModule is (module (func (export "_start"))).
+	emptyModule = "\x00asm\x01\x00\x00\x00" + "\x01\x04\x01\x60\x00\x00" + "\x03\x02\x01\x00" + "\x07\x0a\x01\x06_start\x00\x00" + "\x0a\x04\x01\x02\x00\x0b"
 )
 
 // try runs a container on one backend, through the shim's own task service. Its
@@ -42,7 +44,7 @@ func try(ctx context.Context, settings policy.Backend, front string, all []backe
 	if err := reap.Start(); err != nil {
 		return failure(subject, Problem, err.Error())
 	}
-	if b, remembers := gate.Backend(all, settings.Name).(backends.Reprober); remembers {
+	if b, remembers := gate.Backend(all, settings.Name, settings.Shim != "").(backends.Reprober); remembers {
 		b.Reprobe()
 	}
 	program, status := gate.Probe(ctx, all, settings)
@@ -53,7 +55,7 @@ func try(ctx context.Context, settings policy.Backend, front string, all []backe
 		return Finding{subject, Problem, "only root can try " + program, "run doctor with sudo"}
 	}
 	began := time.Now()
-	waived, err := runTrial(ctx, settings.Name, program, front, all)
+	waived, err := runTrial(ctx, settings, program, front, all)
 	switch {
 	case err != nil:
 		return Finding{subject, Problem, fmt.Sprintf("%s could not run a container: %v", program, err), "mend what it reports, or reinstall it"}
@@ -64,7 +66,7 @@ func try(ctx context.Context, settings policy.Backend, front string, all []backe
 }
 
 // runTrial returns the checks on the backend itself that a profile would have to waive.
-func runTrial(ctx context.Context, backend, program, front string, all []backends.Backend) (waived []policy.Violation, err error) {
+func runTrial(ctx context.Context, backend policy.Backend, program, front string, all []backends.Backend) (waived []policy.Violation, err error) {
 	bundle, err := os.MkdirTemp("", "bulkhead-doctor-")
 	if err != nil {
 		return nil, err
@@ -72,9 +74,19 @@ func runTrial(ctx context.Context, backend, program, front string, all []backend
 	defer os.RemoveAll(bundle) // nothing is ever mounted in it
 	id := filepath.Base(bundle)
 	output, auditLog, policyFile := filepath.Join(bundle, "output"), filepath.Join(bundle, "audit.jsonl"), filepath.Join(bundle, "policy.toml")
-	text := fmt.Sprintf("version = 1\naudit.path = %q\nbackends.%s.path = %q\nprofiles.sandboxed = { backends = [%[2]q], waive = ['runc.version', 'log.uri'] }\n", auditLog, backend, program)
+	settings := fmt.Sprintf("path = %q", program)
+	if backend.Shim != "" {
+		settings = fmt.Sprintf("shim = %q, isolation = %q", program, backend.Isolation)
+	}
+	text := fmt.Sprintf("version = 1\naudit.path = %q\nbackends.%q = { %s }\nprofiles.sandboxed = { backends = [%[2]q], waive = ['runc.version', 'log.uri'] }\n", auditLog, backend.Name, settings)
+	code, err := os.ReadFile(front)
+	if backend.Name == policy.Wasm {
+		code = []byte(emptyModule)
+	} else if err != nil {
+		return nil, fmt.Errorf("the trial needs the shim as its program: %w", err)
+	}
 	options, err := typeurl.MarshalAnyToProto(&runtimeoptions.Options{ConfigPath: policyFile})
-	if err := errors.Join(err, os.WriteFile(policyFile, []byte(text), 0o600), writeBundle(bundle, id, front)); err != nil {
+	if err := errors.Join(err, os.WriteFile(policyFile, []byte(text), 0o600), writeBundle(bundle, id, code)); err != nil {
 		return nil, err
 	}
 
@@ -83,12 +95,12 @@ func runTrial(ctx context.Context, backend, program, front string, all []backend
 	ctx, cancel := context.WithTimeout(log.WithLogger(ctx, logrus.NewEntry(quiet)), trialTimeout)
 	defer cancel()
 	defer os.Remove(filepath.Join(backends.RunDir, trialNamespace))
-	code, err := runTask(ctx, all, &taskapi.CreateTaskRequest{ID: id, Bundle: bundle, Stdout: "file://" + output, Stderr: "file://" + output, Options: options})
+	status, err := runTask(ctx, all, &taskapi.CreateTaskRequest{ID: id, Bundle: bundle, Stdout: "file://" + output, Stderr: "file://" + output, Options: options})
 	if err != nil {
 		return nil, err
 	}
-	if printed, _ := os.ReadFile(output); code != 0 || !strings.Contains(string(printed), invocation.FrontBinary) {
-		return nil, fmt.Errorf("it exited with status %d: %s", code, strings.TrimSpace(string(printed)))
+	if printed, _ := os.ReadFile(output); status != 0 || backend.Name != policy.Wasm && !strings.Contains(string(printed), invocation.FrontBinary) {
+		return nil, fmt.Errorf("it exited with status %d: %s", status, strings.TrimSpace(string(printed)))
 	}
 	err = audit.Read(ctx, auditLog, false, func(e audit.Entry) error {
 		waived = append(waived, slices.DeleteFunc(e.Waived, func(v policy.Violation) bool { return v.Check != "runc.version" })...)
@@ -118,11 +130,7 @@ func runTask(ctx context.Context, all []backends.Backend, create *taskapi.Create
 	return exit.GetExitStatus(), err
 }
 
-func writeBundle(bundle, id, front string) error {
-	program, err := os.ReadFile(front)
-	if err != nil {
-		return fmt.Errorf("the trial needs the shim as its program: %w", err)
-	}
+func writeBundle(bundle, id string, program []byte) error {
 	spec, err := json.Marshal(specs.Spec{
 		Version: specs.Version,
 		Root:    &specs.Root{Path: "rootfs"},

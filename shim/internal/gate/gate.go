@@ -30,7 +30,10 @@ type Gate struct {
 }
 
 // Backend returns the implementation of the named backend, or nil.
-func Backend(all []backends.Backend, name string) backends.Backend {
+func Backend(all []backends.Backend, name string, external bool) backends.Backend {
+	if external {
+		name = backends.External
+	}
 	if i := slices.IndexFunc(all, func(b backends.Backend) bool { return b.Name() == name }); i >= 0 {
 		return all[i]
 	}
@@ -68,7 +71,7 @@ func (g *Gate) Admit(ctx context.Context, req policy.Request, pod *state.Record)
 
 // Probe says whether a backend works on this node.
 func Probe(ctx context.Context, all []backends.Backend, settings policy.Backend) (program string, status policy.BackendStatus) {
-	b := Backend(all, settings.Name)
+	b := Backend(all, settings.Name, settings.Shim != "")
 	if b == nil {
 		return "", policy.BackendStatus{Problem: "this release of bulkhead does not have that backend; use gvisor, firecracker or runc"}
 	}

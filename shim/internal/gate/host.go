@@ -30,6 +30,10 @@ func (g *Gate) host(t *Ticket, bundle string) *policy.Host {
 			}
 			return policy.Entry{}, fs.ErrNotExist
 		},
+		Module: func(mount int, path string) bool {
+			source := t.sources[mount]
+			return source != nil && source.IsModule(path)
+		},
 		Interpreter: func(mount int, path string) string {
 			if source := t.sources[mount]; source != nil {
 				return source.Interpreter(path)

@@ -15,7 +15,7 @@ import (
 )
 
 // programs go in bin. The front is last, so containerd never finds it without the rest.
-var programs = []string{"bulkhead", "bulkhead-files", "bulkhead-gateway", "bulkhead-vmm", invocation.ResidentBinary, invocation.FrontBinary}
+var programs = []string{"bulkhead", "bulkhead-files", "bulkhead-gateway", "bulkhead-vmm", "bulkhead-wasm", invocation.ResidentBinary, invocation.FrontBinary}
 
 // Options say where things are.
 type Options struct {

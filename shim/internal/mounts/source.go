@@ -166,24 +166,34 @@ func (s *Source) Entry(path string) (policy.Entry, error) {
 	return entry, err
 }
 
-// Interpreter returns the program that a script in the source names on its #! line.
-func (s *Source) Interpreter(path string) string {
+// head returns as much of a regular file in the source as the kernel reads to tell its format.
+func (s *Source) head(path string) []byte {
 	fd, st, err := s.inside(path)
 	if err != nil {
-		return ""
+		return nil
 	}
 	defer unix.Close(fd)
 	if st.Mode&unix.S_IFMT != unix.S_IFREG {
-		return "" // opening a device or a FIFO can have effects
+		return nil // opening a device or a FIFO can have effects
 	}
 	file, err := unix.Open(procPath(fd), unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
-		return ""
+		return nil
 	}
 	defer unix.Close(file)
-	var head [256]byte // as much as the kernel reads
-	n, _ := unix.Read(file, head[:])
-	line, isScript := bytes.CutPrefix(head[:max(n, 0)], []byte("#!"))
+	head := make([]byte, 256)
+	n, _ := unix.Read(file, head)
+	return head[:max(n, 0)]
+}
+
+// IsModule reports whether a file in the source is a WebAssembly core module. A component is not.
+func (s *Source) IsModule(path string) bool {
+	return bytes.HasPrefix(s.head(path), []byte("\x00asm\x01\x00\x00\x00"))
+}
+
+// Interpreter returns the program that a script in the source names on its #! line.
+func (s *Source) Interpreter(path string) string {
+	line, isScript := bytes.CutPrefix(s.head(path), []byte("#!"))
 	if !isScript {
 		return ""
 	}

@@ -54,7 +54,7 @@ func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 	}
 	undo.Add(func() { c.abandon(ctx) })
 	s.watch(ctx, c)
-	if err := c.create(ctx, ticket); err != nil {
+	if err := c.create(ctx, ticket, s.Containerd); err != nil {
 		return nil, err
 	}
 	undo.Release()
@@ -125,7 +125,8 @@ func (s *Service) admit(ctx context.Context, c *container, r *taskapi.CreateTask
 		return nil, err
 	}
 
-	c.decision, c.backend, c.root = ticket.Decision, gate.Backend(s.Backends, ticket.Backend.Name), request.SourcePath(policy.RootFS)
+	c.record.External = ticket.Backend.Shim != ""
+	c.decision, c.backend, c.root = ticket.Decision, gate.Backend(s.Backends, c.record.Backend, c.record.External), request.SourcePath(policy.RootFS)
 	c.init.paths.UID, c.init.paths.GID = int(options.IoUID), int(options.IoGID)
 	c.shimCgroup = options.ShimCgroup
 	c.record.Fingerprint, c.record.Program, c.record.ProgramVersion = ticket.Fingerprint(), ticket.Program, ticket.Version
@@ -174,7 +175,7 @@ func mountRoot(bundle string, r *taskapi.CreateTaskRequest) error {
 }
 
 // create makes the admitted container, and closes the ticket.
-func (c *container) create(ctx context.Context, ticket *gate.Ticket) error {
+func (c *container) create(ctx context.Context, ticket *gate.Ticket, containerd string) error {
 	checked := c.init.paths.ResolveFiles(ticket.Locate)
 	err := c.prepare(ticket)
 	ticket.Close()
@@ -187,7 +188,9 @@ func (c *container) create(ctx context.Context, ticket *gate.Ticket) error {
 	}
 	// The spec and the request each say whether there is a terminal, and the runtime goes by the spec.
 	c.decision.Spec.Process.Terminal = checked.Terminal
-	c.running, err = c.backend.Create(ctx, &backends.CreateRequest{Instance: c.record.Instance, Decision: c.decision, Stdio: io.Process(), Report: c.monitor.Report})
+	c.running, err = c.backend.Create(ctx, &backends.CreateRequest{
+		Instance: c.record.Instance, Decision: c.decision, Containerd: containerd, Stdio: io.Process(), Report: c.monitor.Report,
+	})
 	if err != nil {
 		io.Close()
 		return err

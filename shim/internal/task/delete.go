@@ -119,7 +119,7 @@ func CleanUp(ctx context.Context, bundle string, all []backends.Backend) (*taska
 			return nil, err
 		}
 	}
-	backend := gate.Backend(all, r.Backend)
+	backend := gate.Backend(all, r.Backend, r.External)
 	if backend == nil {
 		return nil, fmt.Errorf("this release of bulkhead has no backend %s to remove %s with", r.Backend, r.ID)
 	}

@@ -30,7 +30,9 @@ const idleTimeout = 2 * time.Minute
 
 // Config is what a Service needs.
 type Config struct {
-	Namespace string
+	// Containerd is the daemon's address.
+	Containerd string
+	Namespace  string
 	// Runtime is the name that the shim was called by.
 	Runtime string
 	// Sockets are containerd's and the shim's, which no workload may mount.

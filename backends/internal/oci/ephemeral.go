@@ -1,4 +1,4 @@
-package runc
+package oci
 
 import (
 	"errors"
@@ -8,16 +8,27 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
 )
+
+// Root returns the root that a container is to have, by its absolute path.
+func Root(req *backends.CreateRequest) (*specs.Root, error) {
+	root := *req.Decision.Spec.Root
+	if !filepath.IsAbs(root.Path) {
+		root.Path = filepath.Join(req.Bundle, root.Path)
+	}
+	if req.Decision.Ephemeral && !root.Readonly {
+		return mountEphemeral(req.Bundle, root)
+	}
+	return &root, nil
+}
 
 // mountEphemeral lays a writable layer over root that containerd throws away
 // with the bundle's work folder. It is mounted on the bundle's rootfs, which
 // the task service unmounts.
 func mountEphemeral(bundle string, root specs.Root) (*specs.Root, error) {
 	lower := root.Path
-	if !filepath.IsAbs(lower) {
-		lower = filepath.Join(bundle, lower)
-	}
 	var st unix.Stat_t
 	if err := unix.Stat(lower, &st); err != nil {
 		return nil, fmt.Errorf("stat %s: %w", lower, err)

@@ -1,0 +1,92 @@
+package wasm
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+)
+
+const (
+	// cacheDir is below a protected path, so no container can mount it.
+	cacheDir = "/var/cache/bulkhead/wasm"
+	// cacheSize is what the cache is trimmed to, since a workload chooses what goes in.
+	cacheSize = 1 << 30
+)
+
+// keep moves what a runner compiled into the cache. The module has not run yet.
+func keep(fresh, digest string) error {
+	from, err := os.OpenRoot(fresh)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	// The copy there counts against the container's memory.
+	defer func() {
+		entries, _ := fs.ReadDir(from.FS(), ".")
+		for _, e := range entries {
+			_ = from.RemoveAll(e.Name())
+		}
+	}()
+	if err := os.MkdirAll(cacheDir, 0o700); err != nil {
+		return err
+	}
+	draft, err := os.MkdirTemp(cacheDir, "draft-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(draft)
+	// The engine checks a sum of its own, so an entry that a power cut tore is compiled again.
+	if err := errors.Join(os.CopyFS(draft, from.FS()), openToAll(draft)); err != nil {
+		return err
+	}
+	entry := filepath.Join(cacheDir, digest)
+	_ = os.RemoveAll(entry)
+	if err := os.Rename(draft, entry); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	trim(cacheDir, cacheSize)
+	return nil
+}
+
+// openToAll lets a runner read the entry whatever its user is. The cache's own folder stays closed.
+func openToAll(dir string) error {
+	return filepath.WalkDir(dir, func(path string, e fs.DirEntry, err error) error {
+		if err != nil || e.Type() == fs.ModeSymlink {
+			return errors.Join(err, fs.ErrInvalid)
+		}
+		return os.Chmod(path, 0o555) //nolint:gosec // Only root can reach the folder above.
+	})
+}
+
+func touch(digest string) {
+	if digest != "" {
+		_ = os.Chtimes(filepath.Join(cacheDir, digest), time.Time{}, time.Now())
+	}
+}
+
+// trim removes the entries that were used longest ago until the rest fit in limit.
+func trim(dir string, limit int64) {
+	listed, _ := os.ReadDir(dir)
+	var entries []fs.FileInfo
+	for _, e := range listed {
+		if info, err := e.Info(); err == nil {
+			entries = append(entries, info)
+		}
+	}
+	slices.SortFunc(entries, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	for _, entry := range entries {
+		path := filepath.Join(dir, entry.Name())
+		_ = filepath.Walk(path, func(_ string, info fs.FileInfo, err error) error {
+			if err == nil {
+				limit -= max(info.Size(), 4096)
+			}
+			return nil
+		})
+		if limit < 0 {
+			_ = os.RemoveAll(path)
+		}
+	}
+}
