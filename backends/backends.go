@@ -47,6 +47,12 @@ type Reprober interface {
 	Reprobe()
 }
 
+// Sweeper is a Backend that keeps files beyond the life of a container.
+type Sweeper interface {
+	// Litter returns the folders that a crash left half made. They hold no mount.
+	Litter() []string
+}
+
 // Dialer is a sandbox's first Container, if the sandbox has a network stack of its own.
 type Dialer interface {
 	// Dial connects to a TCP port on the sandbox's localhost.

@@ -2,10 +2,12 @@ package backends
 
 import (
 	"os"
+	"strconv"
 	"syscall"
 	"time"
 
 	"github.com/opencontainers/runc/libcontainer/system"
+	"golang.org/x/sys/unix"
 )
 
 // Identity names a process in a way that a reused PID does not match.
@@ -43,5 +45,26 @@ func (p Identity) End(sig syscall.Signal, patience time.Duration) {
 	}
 	for deadline := time.Now().Add(patience); p.Alive() && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
+	}
+}
+
+// KillGroup ends the process, and the rest of the group that it led, which was in
+// the given session. That tells it from a later group with the same number.
+func (p Identity) KillGroup(session int, spare Identity) {
+	p.Kill()
+	if now := Identify(p.Pid); p.Pid == 0 || now.Started != 0 && now != p {
+		return
+	}
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil || pid == spare.Pid || pid == os.Getpid() {
+			continue
+		}
+		member := Identify(pid)
+		group, _ := unix.Getpgid(pid)
+		if in, err := unix.Getsid(pid); err == nil && group == p.Pid && in == session && member.Started >= p.Started {
+			member.Kill()
+		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/containers"
@@ -73,11 +74,21 @@ func annotate(key, value string) oci.SpecOpts {
 	return oci.WithAnnotations(map[string]string{key: value})
 }
 
+// stockRuntimes are the peers, which a node can have in place of a backend.
+var stockRuntimes = map[string]containerd.NewContainerOpts{
+	"stock":       containerd.WithRuntime("io.containerd.runc.v2", nil),
+	"stock-runsc": containerd.WithRuntime("io.containerd.runc.v2", &runcoptions.Options{BinaryName: "runsc-peer", Root: "/run/peer"}),
+	"gvisor-shim": containerd.WithRuntime("io.containerd.runsc.v1", nil),
+}
+
 // define makes a container of a shell script, with no task yet.
 func (n *node) define(id, script string, opts ...oci.SpecOpts) *box {
 	runtime := containerd.WithRuntime(runtimeName, nil)
 	if n.policy != "" {
 		runtime = containerd.WithRuntime(runtimeName, &runtimeoptions.Options{ConfigPath: n.policy})
+	}
+	if stock := stockRuntimes[n.backend]; stock != nil {
+		runtime = stock
 	}
 	base := []oci.SpecOpts{oci.WithImageConfig(n.image), oci.WithProcessArgs("sh", "-c", script), oci.WithCgroup(cgroupRoot + "/" + id)}
 	c, err := n.client.NewContainer(n.ctx, id, runtime, containerd.WithNewSnapshot(id, n.image), containerd.WithNewSpec(append(base, opts...)...))

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -161,18 +162,18 @@ func (n *node) exitRecord(id string) record {
 	return exits[0]
 }
 
-// footprint lists the processes, mounts, cgroups, sockets and state that exist now.
+// footprint lists the processes, mounts, interfaces, cgroups, sockets and state that exist now.
+// A jail is in its bundle. Taps and filter rules are in namespaces that only a process or a mount can keep.
 func footprint() (items []string) {
-	processes, _ := filepath.Glob("/proc/[0-9]*")
-	for _, dir := range processes {
-		// containerd itself may have been restarted.
-		cmdline := strings.ReplaceAll(read(dir+"/cmdline"), "\x00", " ")
-		if kernelThread := strings.Contains(read(dir+"/status"), "\nPPid:\t2\n") && underSystemd; !kernelThread && !strings.Contains(cmdline, "/config.toml") {
-			items = append(items, "process "+dir+" "+cmdline)
-		}
-	}
+	items = processes()
 	for line := range strings.Lines(read("/proc/self/mountinfo")) {
 		items = append(items, "mount "+strings.Fields(line)[4])
+	}
+	links, _ := net.Interfaces()
+	for _, link := range links {
+		if link.Flags&net.FlagLoopback == 0 && !*clientsFlag { // whose bridges stay
+			items = append(items, "interface "+link.Name)
+		}
 	}
 	for _, pattern := range []string{
 		"/sys/fs/cgroup" + cgroupRoot + "/*/.", "/sys/fs/cgroup/*" + cgroupRoot + "/*/.",
@@ -200,14 +201,30 @@ func footprint() (items []string) {
 	return items
 }
 
-func (n *node) requireNothingLeft(before []string) {
-	var left []string
+func processes() (items []string) {
+	dirs, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range dirs {
+		// containerd itself may have been restarted.
+		cmdline := strings.ReplaceAll(read(dir+"/cmdline"), "\x00", " ")
+		if kernelThread := strings.Contains(read(dir+"/status"), "\nPPid:\t2\n") && underSystemd; !kernelThread && !strings.Contains(cmdline, "/config.toml") {
+			items = append(items, "process "+dir+" "+cmdline)
+		}
+	}
+	return items
+}
+
+// leftSince waits a while for all that is new since before to go, and returns what stays.
+func leftSince(before []string) (left []string) {
 	for deadline := time.Now().Add(time.Duration(count(10, 60)) * time.Second); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		if left = slices.DeleteFunc(footprint(), func(item string) bool { return slices.Contains(before, item) }); len(left) == 0 {
 			break
 		}
 	}
-	if len(left) > 0 {
+	return left
+}
+
+func (n *node) requireNothingLeft(before []string) {
+	if left := leftSince(before); len(left) > 0 {
 		n.Errorf("left behind:\n%s", strings.Join(left, "\n"))
 	}
 	if n.Failed() {

@@ -257,6 +257,7 @@ func TestEachCheckRefusesItsSetUpAndAdmitsANearMiss(t *testing.T) {
 // The checks that have no pair above, and the test that has each both ways.
 var testedElsewhere = map[string]string{
 	"exec.privilege":   "TestExecs",
+	"exec.wasm":        "integration: TestWasmRunsJailedAndAnswersToTheTaskAPI",
 	"limits.ceiling":   "TestUpdates",
 	"floor.capability": "TestAnExecCannotOutrankTheEgressMode",
 	"harden.seccomp":   "TestHardeningFillsGapsOnRuncAlone",

@@ -126,6 +126,24 @@ func (s snapshot) check() (patience time.Duration, whole bool) {
 
 func (s snapshot) discard() { _ = os.Remove(s.file(labelFile)) }
 
+// Litter returns the snapshots that are not whole, but for those that are being made.
+func (*backend) Litter() (found []string) {
+	dirs, _ := filepath.Glob(snapshotsDir + "/*/*")
+	for _, dir := range dirs {
+		lock, err := os.Open(filepath.Dir(dir))
+		if err != nil {
+			continue
+		}
+		if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
+			if _, whole := snapshot(dir).check(); !whole {
+				found = append(found, dir)
+			}
+		}
+		_ = lock.Close()
+	}
+	return found
+}
+
 // saveSnapshot does nothing while another machine of the kind is at it.
 func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) error {
 	lock, err := os.Open(m.shelf)

@@ -90,3 +90,12 @@ func trim(dir string, limit int64) {
 		}
 	}
 }
+
+// Litter returns the drafts that are too old to be anyone's work in progress.
+func (backend) Litter() []string {
+	drafts, _ := filepath.Glob(cacheDir + "/draft-*")
+	return slices.DeleteFunc(drafts, func(draft string) bool {
+		info, err := os.Lstat(draft)
+		return err != nil || time.Since(info.ModTime()) < time.Minute
+	})
+}

@@ -74,5 +74,6 @@ func (backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 		runner.Kill()
 	}
 	oci.RunPoststop(ctx, inst.Bundle)
-	return cgroup.Remove(inst)
+	// The bundle, and the runner's identity with it, may be gone.
+	return errors.Join(cgroup.Purge(cgroup.Path(inst), inst.ID, inst.SystemdCgroup), cgroup.Remove(inst))
 }

@@ -75,7 +75,9 @@ func echo(network, target string, send func(net.Conn) error) error {
 }
 
 func lookUp(server, name string) error {
-	resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) { return net.DialTimeout("tcp", server, patience) }}
+	resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		return net.DialTimeout("tcp", server, patience)
+	}}
 	addresses, err := resolver.LookupNetIP(context.Background(), "ip4", name+".")
 	fmt.Println(addresses)
 	return err

@@ -24,11 +24,12 @@ func doctorCommand(all []backends.Backend) *cobra.Command {
 		Use:   "doctor [flags]",
 		Short: "Try each backend for real, check containerd's configuration, and print each fix",
 		Long: `Run a container on each backend that the policy uses, check containerd's
-configuration, and print the fix for each problem. Programs are looked for on
-your PATH, so run it with containerd's.
+configuration, look for what a crash left behind, and print the fix for each
+problem. Programs are looked for on your PATH, so run it with containerd's.
 
 Exit status: 0 no problems, with or without warnings; 1 problems; 2 bad call.`,
 		Example: `  sudo bulkhead doctor
+  sudo bulkhead doctor --fix
   sudo bulkhead doctor --containerd-config /var/lib/rancher/k3s/agent/etc/containerd/config.toml`,
 		Args:              withUsage(cobra.NoArgs),
 		ValidArgsFunction: cobra.NoFileCompletions,
@@ -57,6 +58,7 @@ Exit status: 0 no problems, with or without warnings; 1 problems; 2 bad call.`,
 	}
 	policyFlag(cmd, &options.Policy)
 	cmd.Flags().StringVar(&options.ContainerdConfig, "containerd-config", ctdconfig.DefaultPath, "containerd's configuration `FILE`")
+	cmd.Flags().BoolVar(&options.Fix, "fix", false, "remove what a crash or a power cut left behind")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

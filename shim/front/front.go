@@ -71,11 +71,30 @@ func becomeResident() error {
 	return syscall.Exec(resident, append([]string{resident}, os.Args[1:]...), os.Environ())
 }
 
+// delegate has a child do the clean-up, since containerd kills this process
+// after 5 s, and a busy node can take longer than that to end a sandbox.
+func delegate() error {
+	resident, err := residentPath()
+	if err != nil {
+		return err
+	}
+	pid, err := syscall.ForkExec(resident, append([]string{resident}, os.Args[1:]...),
+		&syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: true}})
+	if err != nil {
+		return err
+	}
+	var status syscall.WaitStatus
+	if _, err := syscall.Wait4(pid, &status, 0, nil); err != nil || status != 0 {
+		return errors.Join(errors.New("the clean-up failed; run bulkhead doctor --fix"), err)
+	}
+	return nil
+}
+
 // cleanUp answers delete. After an orderly end there is nothing left to do.
 func cleanUp(flags *invocation.Flags) error {
 	_, err := os.Lstat(filepath.Join(flags.Bundle, invocation.RecordFile))
 	if !errors.Is(err, fs.ErrNotExist) {
-		return becomeResident()
+		return delegate()
 	}
 	invocation.RemoveDeadSocket(flags.Bundle)
 	// A DeleteResponse, with the status that containerd gives a task whose shim is gone.

@@ -55,10 +55,16 @@ func run(ctx context.Context, flags *invocation.Flags, all []backends.Backend) e
 	case flags.Info:
 		return answer(info(os.Stdin))
 	case flags.Action == "delete":
+		signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // containerd may not be there to read
 		defer invocation.RemoveDeadSocket(flags.Bundle)
 		return answer(task.CleanUp(ctx, flags.Bundle, all))
 	case flags.Action == "serve":
-		return serve(ctx, flags, all)
+		err := serve(ctx, flags, all)
+		if err == nil && unix.Getpgrp() == os.Getpid() {
+			// A hook that hung is still in the group. One that meant to stay has left it.
+			return unix.Kill(0, unix.SIGKILL)
+		}
+		return err
 	}
 	return errors.New(invocation.FrontBinary + " runs this program")
 }
@@ -86,7 +92,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	if err = errors.Join(err, inherited.Close()); err != nil {
 		return fmt.Errorf("take over the socket: %w", err)
 	}
-	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()))
+	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(sameUser{}))
 	if err != nil {
 		return err
 	}
@@ -97,6 +103,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 		Runtime:    flags.Runtime,
 		Sockets:    []string{flags.Address, eventsAddress, filepath.Dir(flags.Socket)},
 		Containerd: flags.Address,
+		Socket:     flags.Socket,
 		Backends:   all,
 		Events:     events.NewPublisher(eventsAddress, flags.Namespace),
 		// The socket goes before Shutdown is answered, since the next shim may have the same one.
@@ -107,7 +114,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	})
 	service.Register(server)
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(ctx, listener) }()
+	go func() { failed <- server.Serve(ctx, whenDeserted(listener, func() { service.StopIfIdle(ctx) })) }()
 
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT)

@@ -48,7 +48,9 @@ func readFile(ctx context.Context, f *os.File, follow bool, visit func(Entry) er
 	for last := !follow; ; {
 		part, err := lines.ReadBytes('\n')
 		line, offset = append(line, part...), offset+int64(len(part))
-		if err == nil || last && len(line) > 0 {
+		if string(line) == "\n" {
+			line = nil // from a writer that took another's write in progress for a torn one
+		} else if err == nil || last && len(line) > 0 {
 			entry := Entry{Line: bytes.TrimSuffix(line, []byte{'\n'})}
 			entry.Damaged = json.Unmarshal(line, &entry.Record) != nil || entry.Event == ""
 			if err := visit(entry); err != nil {

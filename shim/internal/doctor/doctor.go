@@ -45,6 +45,8 @@ type Options struct {
 	Policy           string
 	ContainerdConfig string
 	Backends         []backends.Backend
+	// Fix removes the leftovers that are found.
+	Fix bool
 }
 
 // failure splits one of bulkhead's messages, which end with their fix.
@@ -53,12 +55,12 @@ func failure(subject string, status Status, message string) Finding {
 	return Finding{subject, status, what, fix}
 }
 
-// Examine looks at everything. It leaves the node as it found it.
+// Examine looks at everything. Without o.Fix it leaves the node as it found it.
 func Examine(ctx context.Context, o Options) []Finding {
 	front, shim := examineShim()
 	findings := []Finding{shim}
 	runtimes, configFindings := examineContainerd(o.ContainerdConfig)
-	findings = append(findings, configFindings...)
+	findings = slices.Concat(findings, configFindings, examineLeftovers(ctx, o.Backends, o.Fix))
 
 	if o.Policy != "" {
 		o.Policy, _ = filepath.Abs(o.Policy)

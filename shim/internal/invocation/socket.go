@@ -26,9 +26,13 @@ func Listening(path string) bool {
 func RemoveDeadSocket(bundle string) {
 	address, err := os.ReadFile(filepath.Join(bundle, AddressFile))
 	path, ok := strings.CutPrefix(string(address), "unix://")
-	if err != nil || !ok {
-		return
+	if err == nil && ok {
+		RemoveIfDead(path)
 	}
+}
+
+// RemoveIfDead removes a socket on which nobody listens.
+func RemoveIfDead(path string) {
 	// A killed shim's connections close a moment before its listener does.
 	for range 5 {
 		if !Listening(path) {

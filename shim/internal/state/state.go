@@ -34,6 +34,9 @@ type Record struct {
 	AuditPath   string            `json:"audit_path"`
 	Created     time.Time         `json:"created"`
 	Shim        backends.Identity `json:"shim"`
+	// Session and Socket are the shim's.
+	Session int    `json:"session,omitempty"`
+	Socket  string `json:"socket,omitempty"`
 
 	// Gateway is set before the gateway changes anything.
 	Gateway backends.Identity `json:"gateway,omitzero"`
@@ -55,20 +58,28 @@ type Exit struct {
 // mounts of the node's files, so it is never removed recursively.
 func (r *Record) Dir() string { return filepath.Join(backends.RunDir, r.Namespace, r.ID) }
 
-func (r *Record) file() string { return filepath.Join(r.Bundle, invocation.RecordFile) }
-func (r *Record) link() string { return filepath.Join(r.Dir(), "bundle") }
+func (r *Record) file() string  { return filepath.Join(r.Bundle, invocation.RecordFile) }
+func (r *Record) spare() string { return filepath.Join(r.Dir(), invocation.RecordFile) }
+func (r *Record) link() string  { return filepath.Join(r.Dir(), "bundle") }
 
 // Save writes the record.
-func (r *Record) Save() error {
+func (r *Record) Save() error { return r.write(r.file()) }
+
+// SaveSpare writes the copy in Dir, by which the container can be removed if
+// its bundle is lost. It is for the changes that add something to remove.
+func (r *Record) SaveSpare() error { return r.write(r.spare()) }
+
+func (r *Record) write(file string) error {
 	r.Version = Version
 	data, err := json.Marshal(r)
 	if err != nil {
 		return err
 	}
-	if err := os.WriteFile(r.file()+".new", data, 0o600); err != nil {
+	if err := os.WriteFile(file+".new", data, 0o600); err != nil {
+		_ = os.Remove(file + ".new")
 		return err
 	}
-	return os.Rename(r.file()+".new", r.file())
+	return os.Rename(file+".new", file)
 }
 
 // Load reads the record in a bundle.
@@ -114,6 +125,7 @@ func (r *Record) Claimed() bool {
 // Remove gives the name up and removes the record.
 func (r *Record) Remove() error {
 	if r.Claimed() {
+		_, _ = os.Remove(r.spare()), os.Remove(r.spare()+".new")
 		if err := os.Remove(r.link()); err != nil {
 			return err
 		}
@@ -123,6 +135,29 @@ func (r *Record) Remove() error {
 		return err
 	}
 	return nil
+}
+
+// Abandoned returns the containers that nobody will remove: containerd has
+// dropped their bundles, or is not there to notice that their shims are gone.
+func Abandoned() (records []*Record) {
+	links, _ := filepath.Glob(filepath.Join(backends.RunDir, "[^.]*", "*", "bundle"))
+	for _, link := range links {
+		dir := filepath.Dir(link)
+		r, err := Load(link)
+		hasBundle := err == nil
+		if errors.Is(err, fs.ErrNotExist) {
+			r, err = Load(dir)
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			// Its shim died before it had made anything but the link.
+			r, err = &Record{Instance: backends.Instance{Namespace: filepath.Base(filepath.Dir(dir)), ID: filepath.Base(dir)}}, nil
+			r.Bundle, _ = os.Readlink(link)
+		}
+		if err == nil && r.Claimed() && (!r.Shim.Alive() || !hasBundle) {
+			records = append(records, r)
+		}
+	}
+	return records
 }
 
 // List returns the containers on this node.

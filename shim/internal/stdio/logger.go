@@ -31,6 +31,8 @@ type logger struct {
 func startLogger(ctx context.Context, uri *url.URL, config Config) (_ *logger, err error) {
 	l := &logger{done: make(chan struct{})}
 	cmd := process.NewBinaryCmd(uri, config.ID, config.Namespace)
+	// It is not ended with the shim's other helpers, so that it can write out what it has.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	var ready *os.File
 	defer func() {
 		process.CloseFiles(append(cmd.ExtraFiles, ready)...)
@@ -85,7 +87,7 @@ func (l *logger) stop() {
 		case <-l.done:
 			return
 		case <-time.After(loggerGrace):
-			_ = l.process.Signal(sig)
+			_ = syscall.Kill(-l.process.Pid, sig)
 		}
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
@@ -76,6 +77,7 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest) (*container, error)
 	if err != nil {
 		return nil, err
 	}
+	session, _ := unix.Getsid(0)
 	return &container{
 		id: r.GetID(), bundle: r.GetBundle(), events: s.Events, execs: map[string]*process{},
 		init: newProcess(stdio.Config{
@@ -83,7 +85,8 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest) (*container, error)
 		}),
 		record: state.Record{
 			Instance:  backends.Instance{Namespace: s.Namespace, ID: r.GetID(), SandboxID: r.GetID(), Bundle: bundle},
-			AuditPath: policy.DefaultAuditPath, Created: time.Now().UTC(), Shim: backends.Identify(os.Getpid()), Status: "creating",
+			AuditPath: policy.DefaultAuditPath, Created: time.Now().UTC(), Shim: backends.Identify(os.Getpid()), Session: session, Socket: s.Socket,
+			Status: "creating",
 		},
 	}, nil
 }
@@ -211,6 +214,9 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 	if err := c.record.Claim(); errors.Is(err, fs.ErrExist) {
 		return errdefs.ErrAlreadyExists.WithMessage(err.Error())
 	} else if err != nil {
+		return err
+	}
+	if err := c.record.SaveSpare(); err != nil {
 		return err
 	}
 	// Pins outlive their record only if its bundle was removed by hand.

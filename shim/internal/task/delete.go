@@ -106,26 +106,39 @@ func destroy(ctx context.Context, backend backends.Backend, r *state.Record) err
 // CleanUp removes a container whose shim containerd has lost, going by its
 // bundle alone: the policy may have changed, or be broken.
 func CleanUp(ctx context.Context, bundle string, all []backends.Backend) (*taskapi.DeleteResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
 	r, err := state.Load(bundle)
 	if err != nil {
 		return nil, err
 	}
+	err = Remove(ctx, r, all)
+	if r.Exit == nil {
+		return nil, err
+	}
+	return &taskapi.DeleteResponse{Pid: wire(r.Pid), ExitStatus: wire(r.Exit.Status), ExitedAt: timestamppb.New(r.Exit.At)}, err
+}
+
+// Remove removes a container without its shim's help, and records its exit if the shim did not.
+func Remove(ctx context.Context, r *state.Record, all []backends.Backend) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	if r.Backend == "" {
+		return errors.Join(mounts.Unpin(r.Dir()), r.Remove())
+	}
 	if r.ID == r.SandboxID {
-		// A shim that is still there would race with this, and nothing will ever stop it.
+		// A shim that is still there would race with this, as would a runtime that it had called.
 		r.Shim.Kill()
-		if r, err = state.Load(bundle); err != nil {
-			return nil, err
+		if last, err := state.Load(r.Bundle); err == nil && last.Shim == r.Shim {
+			*r = *last
 		}
+		r.Shim.KillGroup(r.Session, r.Gateway)
 	}
 	backend := gate.Backend(all, r.Backend, r.External)
 	if backend == nil {
-		return nil, fmt.Errorf("this release of bulkhead has no backend %s to remove %s with", r.Backend, r.ID)
+		return fmt.Errorf("this release of bulkhead has no backend %s to remove %s with", r.Backend, r.ID)
 	}
 	if r.Exit == nil {
 		recordExit(ctx, r, backends.Exit{Status: backends.Killed, At: time.Now()}, "shim lost", backends.Spent{})
 		warn(ctx, "save the container's record", r.Save())
 	}
-	return &taskapi.DeleteResponse{Pid: wire(r.Pid), ExitStatus: wire(r.Exit.Status), ExitedAt: timestamppb.New(r.Exit.At)}, destroy(ctx, backend, r)
+	return destroy(ctx, backend, r)
 }

@@ -3,6 +3,7 @@ package task
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -66,7 +67,7 @@ func (c *container) forwardLocalhost() (err error) {
 
 func (c *container) startGateway(ctx context.Context, orders *egress.Orders) error {
 	gateway, err := egress.Start(orders, c.running.Pid(), func(process backends.Identity) error {
-		return c.updateRecord(func(r *state.Record) { r.Gateway = process })
+		return errors.Join(c.updateRecord(func(r *state.Record) { r.Gateway = process }), new(c.currentRecord()).SaveSpare())
 	}, func(attempt egress.Attempt) {
 		_ = appendAudit(ctx, new(c.currentRecord()), audit.Record{Event: audit.Egress, Attempt: attempt})
 	}, c.monitor.Blocked)

@@ -24,15 +24,15 @@ const (
 	callTimeout  = 30 * time.Second
 )
 
-// idleTimeout ends a shim that has no container, since containerd may have
-// died before it could send Create or Shutdown.
+// idleTimeout ends a shim that has no container, though containerd is
+// connected: it sends no Shutdown after some failures.
 const idleTimeout = 2 * time.Minute
 
 // Config is what a Service needs.
 type Config struct {
-	// Containerd is the daemon's address.
-	Containerd string
-	Namespace  string
+	// Containerd is the daemon's address, and Socket the shim's.
+	Containerd, Socket string
+	Namespace          string
 	// Runtime is the name that the shim was called by.
 	Runtime string
 	// Sockets are containerd's and the shim's, which no workload may mount.
