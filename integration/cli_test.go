@@ -52,7 +52,12 @@ func TestDoctorTriesEachBackend(t *testing.T) {
 		assert.NoFileExists(t, n.auditLog, "a trial is no workload")
 
 		broken := script(t, filepath.Join(t.TempDir(), "broken"), `[ "$1" = --version ] || exit 1; echo runc version 1.5.3`)
-		got = bulkhead("doctor", "--json", "--policy", n.withProfile(n.backend, fmt.Sprintf("[backends.%s]\npath = %q", n.backend, broken)).policy)
+		if n.backend == "external" {
+			n.withProfile("other", fmt.Sprintf("[backends.other]\nisolation = 'vm'\nshim = %q", broken))
+		} else {
+			n.withProfile(n.backend, fmt.Sprintf("[backends.%s]\npath = %q", n.backend, broken))
+		}
+		got = bulkhead("doctor", "--json", "--policy", n.policy)
 		assert.Equal(t, 1, got.code)
 		assert.Contains(t, got.stdout, `"ok": false`)
 		assert.Regexp(t, "could not run a container|did not boot", got.stdout)

@@ -90,8 +90,9 @@ func (n *node) define(id, script string, opts ...oci.SpecOpts) *box {
 	if stock := stockRuntimes[n.backend]; stock != nil {
 		runtime = stock
 	}
-	base := []oci.SpecOpts{oci.WithImageConfig(n.image), oci.WithProcessArgs("sh", "-c", script), oci.WithCgroup(cgroupRoot + "/" + id)}
-	c, err := n.client.NewContainer(n.ctx, id, runtime, containerd.WithNewSnapshot(id, n.image), containerd.WithNewSpec(append(base, opts...)...))
+	image := containerd.NewImage(n.client, n.image.Metadata()) // containerd may have been restarted
+	base := []oci.SpecOpts{oci.WithImageConfig(image), oci.WithProcessArgs("sh", "-c", script), oci.WithCgroup(cgroupRoot + "/" + id)}
+	c, err := n.client.NewContainer(n.ctx, id, runtime, containerd.WithNewSnapshot(id, image), containerd.WithNewSpec(append(base, opts...)...))
 	require.NoError(n, err)
 	b := &box{proc: proc{n: n}, container: c}
 	n.Cleanup(b.remove)

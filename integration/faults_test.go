@@ -259,7 +259,12 @@ func (h *harness) inject(failed func(name string, wrong []string)) (rounds int) 
 	first := h.random.IntN(len(life))
 	for i := range rounds {
 		f, at := faults[i%len(faults)], (first+i)%len(life)
-		if wrong := h.play(f, at); len(wrong) > 0 {
+		began := time.Now()
+		wrong := h.play(f, at)
+		if took := time.Since(began); took > 10*time.Second && !testing.Short() {
+			h.Logf("fault %d, %s during %s, took %s to get over", i, f.name, life[at].name, took.Round(time.Second))
+		}
+		if len(wrong) > 0 {
 			failed(fmt.Sprintf("%d, %s during %s", i, f.name, life[at].name), wrong)
 		}
 	}

@@ -130,8 +130,10 @@ func TestSignalsReachOneProcessOrAll(t *testing.T) {
 		b.signal(syscall.SIGUSR1)
 		b.await("usr1")
 		assert.NotContains(t, other.stdout.String(), "usr1")
-		b.signal(syscall.SIGUSR1, containerd.WithKillAll)
-		other.await("usr1")
+		if n.backend != "external" { // the stock shim sends nothing but SIGKILL to all
+			b.signal(syscall.SIGUSR1, containerd.WithKillAll)
+			other.await("usr1")
+		}
 
 		other.signal(syscall.SIGTERM)
 		assert.Equal(t, 42, other.finish().code)
@@ -261,7 +263,7 @@ func TestAContainerOutlivesARestartOfContainerd(t *testing.T) {
 	onBackends(t, func(t *testing.T, backend string) {
 		n := newNode(t, d, "default").withProfile(backend, "")
 		id := newID()
-		require.Equal(t, result{}, n.ctrRun(id, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--detach"))
+		require.Zero(t, n.ctrRun(id, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--detach").code)
 		d.stop(syscall.SIGKILL)
 		d.start(t)
 

@@ -177,7 +177,7 @@ func footprint() (items []string) {
 	}
 	for _, pattern := range []string{
 		"/sys/fs/cgroup" + cgroupRoot + "/*/.", "/sys/fs/cgroup/*" + cgroupRoot + "/*/.",
-		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.g/*", "/run/bulkhead/.shims/*", "/run/containerd/runc/*/*", "/run/bulkhead/.fc/trial", os.TempDir() + "/c*/root/io.containerd.runtime.v2.task/*/*",
+		"/sys/fs/cgroup/bulkhead.slice/*/.", "/run/bulkhead/[^.]*/*", "/run/bulkhead/.runc/[^.]*/*", "/run/bulkhead/.g/*", "/run/bulkhead/.shims/*", "/run/bulkhead/.tmp/*", "/run/containerd/runc/*/*", "/run/bulkhead/.fc/trial", os.TempDir() + "/c*/root/io.containerd.runtime.v2.task/*/*",
 		"/run/*/io.containerd.runtime.v2.task/*/*", os.TempDir() + "/pty*", os.TempDir() + "/runc*",
 	} {
 		dirsOnly := strings.HasSuffix(pattern, "/.")

@@ -26,7 +26,7 @@ func TestTheBuiltInPolicy(t *testing.T) {
 	assert.Equal(t, "written\n", read(filepath.Join(work, "new")))
 
 	for flag, want := range map[string]string{
-		"--annotation=io.bulkhead.backend=runc": "[annotation.value]: io.bulkhead.backend=runc is not one of the backends of profile sandboxed (gvisor, firecracker); " +
+		"--annotation=io.bulkhead.backend=runc": "[annotation.value]: io.bulkhead.backend=runc is not one of the backends of profile sandboxed (gvisor, firecracker, wasm); " +
 			"remove the annotation, or add runc to that profile in the policy",
 		"--annotation=io.bulkhead.trait=generated-code": "[annotation.unknown]: io.bulkhead.trait is not a bulkhead annotation; did you mean io.bulkhead.traits?",
 		mount(work + "/link"):                           fmt.Sprintf("[mount.protected]: %s/link resolves to %s, a runtime socket; mount a narrower path", work, n.socket()),

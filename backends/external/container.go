@@ -16,6 +16,7 @@ import (
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/ttrpc"
 	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/proto"
@@ -143,14 +144,14 @@ func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
 }
 
 func (p *process) kill(ctx context.Context, sig syscall.Signal, all bool) error {
-	err := p.of.shim.call(ctx, "Kill", &taskapi.KillRequest{ID: p.of.inst.ID, ExecID: p.execID, Signal: uint32(sig), All: all}, nil) //nolint:gosec // It came as one.
-	if errdefs.IsNotFound(err) {
-		return os.ErrProcessDone
-	}
-	if errdefs.IsDeadlineExceeded(err) && sig == syscall.SIGKILL {
+	if sig == syscall.SIGKILL {
 		// A shim that cannot even kill is of no more use, and Wait goes on from there.
-		killShim(sandboxDir(&p.of.inst))
-		return nil
+		hung := time.AfterFunc(releaseTimeout, func() { killShim(sandboxDir(&p.of.inst)) })
+		defer hung.Stop()
+	}
+	err := p.of.shim.call(ctx, "Kill", &taskapi.KillRequest{ID: p.of.inst.ID, ExecID: p.execID, Signal: uint32(sig), All: all}, nil) //nolint:gosec // It came as one.
+	if errdefs.IsNotFound(err) || errors.Is(err, ttrpc.ErrClosed) {
+		return os.ErrProcessDone
 	}
 	return err
 }

@@ -43,7 +43,7 @@ func eventsAddress(dir string) string { return dir + "/events.sock" }
 func membersDir(dir string) string    { return dir + "/members" }
 
 // marker is in the environment of the other shim, and of the processes that it starts on the node.
-func marker(dir string) string { return "TTRPC_ADDRESS=" + eventsAddress(dir) }
+func marker(dir string) string { return "BULKHEAD_SANDBOX=" + dir }
 
 func (b *backend) join(c *container, containerd string) error {
 	b.mu.Lock()

@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"os"
 	"os/exec"
@@ -43,7 +42,10 @@ type shim struct {
 func runProgram(ctx context.Context, inst *backends.Instance, input []byte, action ...string) ([]byte, error) {
 	dir := sandboxDir(inst)
 	cmd := exec.CommandContext(ctx, inst.Program, append([]string{"-namespace", inst.Namespace, "-address", daemonAddress(dir), "-publish-binary", "containerd", "-id", inst.ID}, action...)...)
-	cmd.Env = append(os.Environ(), marker(dir), "GRPC_ADDRESS="+daemonAddress(dir), "NAMESPACE="+inst.Namespace, "MAX_SHIM_VERSION=2")
+	cmd.Env = append(os.Environ(), "TTRPC_ADDRESS="+eventsAddress(dir), "GRPC_ADDRESS="+daemonAddress(dir), "NAMESPACE="+inst.Namespace, "MAX_SHIM_VERSION=2")
+	if action[0] == "start" { // a pod's containers are cleaned up at once, and must not end each other's delete
+		cmd.Env = append(cmd.Env, marker(dir))
+	}
 	var output, complaints bytes.Buffer
 	cmd.Dir, cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = innerBundle(inst), bytes.NewReader(input), &output, &complaints, time.Second
 	exits, err := reaper.Default.Start(cmd)
@@ -158,8 +160,8 @@ func (s *shim) release(ctx context.Context, id string) bool {
 // deleteByProgram has the shim's program remove what is left, as containerd does after every task.
 func deleteByProgram(ctx context.Context, inst *backends.Instance) error {
 	bundle := innerBundle(inst)
-	if _, err := os.Stat(filepath.Join(bundle, "config.json")); errors.Is(err, fs.ErrNotExist) {
-		return nil
+	if err := os.MkdirAll(bundle, 0o700); err != nil { // it may have been lost
+		return err
 	}
 	// It fails for a container that the shim never made, and containerd goes on too.
 	if _, err := runProgram(ctx, inst, nil, "-bundle", bundle, "delete"); err != nil {

@@ -87,6 +87,10 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	if err := os.Chdir("/"); err != nil {
 		return err
 	}
+	temp := invocation.TempDir(flags.Socket)
+	if err := errors.Join(os.MkdirAll(temp, 0o711), os.Setenv("XDG_RUNTIME_DIR", temp)); err != nil { //nolint:gosec // A user namespace's root passes through /run/bulkhead.
+		return err
+	}
 	inherited := os.NewFile(invocation.ListenerFD, "listener")
 	listener, err := net.FileListener(inherited)
 	if err = errors.Join(err, inherited.Close()); err != nil {
@@ -108,7 +112,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 		Events:     events.NewPublisher(eventsAddress, flags.Namespace),
 		// The socket goes before Shutdown is answered, since the next shim may have the same one.
 		Stop: func() {
-			_ = os.Remove(flags.Socket)
+			invocation.RemoveSocket(flags.Socket)
 			close(stopped)
 		},
 	})

@@ -1,6 +1,7 @@
 package invocation
 
 import (
+	"crypto/sha256"
 	"errors"
 	"os"
 	"path/filepath"
@@ -31,12 +32,25 @@ func RemoveDeadSocket(bundle string) {
 	}
 }
 
+// TempDir is where the shim with the given socket, and the runtimes' libraries in it, keep temporary files.
+func TempDir(socket string) string {
+	name := filepath.Base(socket)
+	return "/run/bulkhead/.tmp/" + name[:min(len(name), 24)] // a terminal's socket goes in it
+}
+
+// RemoveSocket removes a shim's socket, and its temporary files.
+func RemoveSocket(path string) {
+	if filepath.IsAbs(path) && len(filepath.Base(path)) == 2*sha256.Size {
+		_, _ = os.RemoveAll(TempDir(path)), unix.Unlink(path)
+	}
+}
+
 // RemoveIfDead removes a socket on which nobody listens.
 func RemoveIfDead(path string) {
 	// A killed shim's connections close a moment before its listener does.
 	for range 5 {
 		if !Listening(path) {
-			_ = unix.Unlink(path)
+			RemoveSocket(path)
 			return
 		}
 		time.Sleep(2 * time.Millisecond)

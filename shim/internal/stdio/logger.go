@@ -69,6 +69,7 @@ func startLogger(ctx context.Context, uri *url.URL, config Config) (_ *logger, e
 	defer context.AfterFunc(ctx, func() { _ = ready.SetReadDeadline(time.Now()) })()
 	// binary-v2 writes a byte first, so that a crash does not pass for readiness.
 	if _, err := ready.Read(make([]byte, 1)); err != nil && (!errors.Is(err, io.EOF) || uri.Scheme == "binary-v2") {
+		_ = syscall.Kill(-l.process.Pid, syscall.SIGKILL) // it has nothing to write out
 		return nil, fmt.Errorf("it never became ready: %w", err)
 	}
 	return l, nil

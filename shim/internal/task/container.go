@@ -34,7 +34,8 @@ const (
 	topicResumed     = "/tasks/resumed"
 )
 
-// execExitTimeout is how long a container's exit waits for those of its execs.
+// execExitTimeout is how long a container's exit waits for those of its execs,
+// and for a start that has yet to return.
 const execExitTimeout = 10 * time.Second
 
 // container is an admitted container. The fields above mu do not change after Create.
@@ -53,6 +54,9 @@ type container struct {
 	pod     *container
 	network network
 	monitor *monitor.Monitor
+	// over ends a while after the first process does.
+	over    context.Context
+	setOver func()
 
 	// saving is held while the record is written.
 	saving sync.Mutex
@@ -139,7 +143,11 @@ func (c *container) kill(ctx context.Context, reason string) {
 // supervise tells of OOM kills until the container ends, and then of its exit.
 func (c *container) supervise(ctx context.Context) {
 	exited := make(chan backends.Exit, 1)
-	go func() { exited <- c.running.Wait() }()
+	go func() {
+		exit := c.running.Wait()
+		time.AfterFunc(execExitTimeout, c.setOver)
+		exited <- exit
+	}()
 	outOfMemory := false
 	onOOM := func() {
 		outOfMemory = true

@@ -26,6 +26,8 @@ func (s *Service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 	// A start that was cut short could leave a process that nobody knows of.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), setUpTimeout)
 	defer cancel()
+	// But a runtime that hangs must not keep a killed container from being deleted.
+	defer context.AfterFunc(c.over, cancel)()
 	if p == c.init {
 		err = c.start(ctx)
 	} else {

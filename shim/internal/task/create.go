@@ -78,7 +78,9 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest) (*container, error)
 		return nil, err
 	}
 	session, _ := unix.Getsid(0)
+	over, setOver := context.WithCancel(context.Background()) //nolint:gosec // It holds nothing.
 	return &container{
+		over: over, setOver: setOver,
 		id: r.GetID(), bundle: r.GetBundle(), events: s.Events, execs: map[string]*process{},
 		init: newProcess(stdio.Config{
 			Stdin: r.GetStdin(), Stdout: r.GetStdout(), Stderr: r.GetStderr(), Terminal: r.GetTerminal(), Namespace: s.Namespace, ID: r.GetID(),

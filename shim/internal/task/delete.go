@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"time"
 
 	eventtypes "github.com/containerd/containerd/api/events"
@@ -92,7 +94,15 @@ func (s *Service) deleteContainer(ctx context.Context, c *container) error {
 func destroy(ctx context.Context, backend backends.Backend, r *state.Record) error {
 	var errs []error
 	if r.Claimed() {
-		errs = append(errs, backend.Destroy(ctx, &r.Instance), mounts.Unpin(r.Dir()))
+		inst := r.Instance
+		if _, err := os.Stat(inst.Bundle); errors.Is(err, fs.ErrNotExist) {
+			// A runtime needs somewhere to log to.
+			if inst.Bundle, err = os.MkdirTemp("", "bulkhead-"); err != nil {
+				return err
+			}
+			defer os.RemoveAll(inst.Bundle)
+		}
+		errs = append(errs, backend.Destroy(ctx, &inst), mounts.Unpin(r.Dir()))
 	}
 	if r.Gateway.Pid != 0 {
 		egress.Stop(r.Gateway)
