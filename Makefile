@@ -5,7 +5,7 @@ LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocatio
 # no_grpc keeps a gRPC server and net/http out of containerd's API packages.
 GO_FLAGS := -trimpath -tags no_grpc
 
-.PHONY: build guest stage install dist tools packages test-packages client-packages demo test test-vm test-clients test-vm-clients test-cri bench lint clean
+.PHONY: build guest stage install dist tools packages test-packages client-packages demo test test-vm test-clients test-vm-clients test-cri test-faults test-vm-faults test-soak test-race bench bench-vm lint clean
 
 build:
 	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
@@ -72,8 +72,28 @@ test-vm-clients: build tools test-packages client-packages guest $(CLIENT_TOOLS)
 test-cri: build tools client-packages $(TOOLS)/critest
 	integration/run-tests -run '^TestCRI' -clients
 
-bench: build tools
+# How many faults each backend gets. Firecracker gets a tenth of them.
+FAULTS ?= 300
+
+test-faults: build tools
+	TIMEOUT=3h integration/run-tests -run '^TestFaults' -faults $(FAULTS)
+
+test-vm-faults: build tools guest
+	RUN='^TestFaults' BACKENDS=firecracker integration/run-tests-in-vm -faults=$$(($(FAULTS) / 10))
+
+test-soak: build tools
+	TIMEOUT=3h integration/run-tests -run '^TestSoak' -soak -backends runc,gvisor
+
+# The race detector needs cgo, and makes a shim that stops at its first race.
+test-race: build tools test-packages
+	CGO_ENABLED=1 go build -race $(GO_FLAGS) -o bin/ ./cmd/bulkhead-resident ./cmd/bulkhead-gateway
+	GORACE='halt_on_error=1 atexit_sleep_ms=0' integration/run-tests -run '^Test' -skip KeepsItsSize; status=$$?; $(MAKE) build; exit $$status
+
+bench: build tools test-packages
 	integration/run-bench
+
+bench-vm: build tools test-packages guest $(TOOLS)/containerd-shim-runsc-v1
+	integration/run-bench vm
 
 lint: packages $(TOOLS)/golangci-lint
 	go vet $(GO_FLAGS) ./...

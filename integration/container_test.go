@@ -77,7 +77,7 @@ func annotate(key, value string) oci.SpecOpts {
 // stockRuntimes are the peers, which a node can have in place of a backend.
 var stockRuntimes = map[string]containerd.NewContainerOpts{
 	"stock":       containerd.WithRuntime("io.containerd.runc.v2", nil),
-	"stock-runsc": containerd.WithRuntime("io.containerd.runc.v2", &runcoptions.Options{BinaryName: "runsc-peer", Root: "/run/peer"}),
+	"stock-runsc": containerd.WithRuntime("io.containerd.runc.v2", &runcoptions.Options{BinaryName: "runsc", Root: "/run/peer"}),
 	"gvisor-shim": containerd.WithRuntime("io.containerd.runsc.v1", nil),
 }
 

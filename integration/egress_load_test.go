@@ -3,7 +3,6 @@ package integration
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -34,8 +33,6 @@ func TestEgressKeepsItsSizeUnderAFlood(t *testing.T) {
 	assert.Equal(t, result{}, b.exec(curl+"https://site.test/"))
 }
 
-func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-
 // BenchmarkEgress has curl measure itself in three sandboxes, which take turns.
 func BenchmarkEgress(b *testing.B) {
 	for _, backend := range []string{"runc", "gvisor"} {
@@ -51,24 +48,22 @@ func BenchmarkEgress(b *testing.B) {
 				network, _ := i.connected(b)
 				boxes[rule] = n.withProfile(backend, base+settings).define(newID(), "exec sleep 10000", network.spec(), i.clients(b, "nameserver "+resolverAddress)).start(nil)
 			}
-			samples := map[string][]float64{}
-			measure := func(name, command string, scale float64) {
+			speeds, times := samples{}, samples{}
+			measure := func(into samples, command string, scale float64) {
 				for rule, box := range boxes {
 					got := box.exec(command)
 					require.Zero(b, got.code, got.stderr)
 					for field := range strings.FieldsSeq(got.stdout) {
-						samples[rule+name] = append(samples[rule+name], scale*must(strconv.ParseFloat(field, 64)))
+						into.add(rule, scale*must(strconv.ParseFloat(field, 64)))
 					}
 				}
 			}
 			for b.Loop() {
-				measure("-MiB/s", curl+"-w '%{speed_download}' http://site.test/zeros/256", 1.0/mib)
-				measure("-ms", "for i in 1 2 3 4 5; do "+curl+"-w '%{time_total} ' https://site.test/; done", 1000)
+				measure(speeds, curl+"-w '%{speed_download}' http://site.test/zeros/256", 1.0/mib)
+				measure(times, "for i in 1 2 3 4 5; do "+curl+"-w '%{time_total} ' https://site.test/; done", 1000)
 			}
-			b.ReportMetric(0, "ns/op")
-			for name, values := range samples {
-				b.ReportMetric(median(values), name)
-			}
+			speeds.show("A download on "+backend+", MiB/s", 50, "open", "address", "name")
+			times.show("A new HTTPS request on "+backend+", ms", 50, "open", "address", "name")
 		})
 	}
 }

@@ -205,18 +205,13 @@ func BenchmarkMonitor(b *testing.B) {
 			for name, settings := range map[string]string{"off": "", "on": "monitor.events = ['exec', 'connect']"} {
 				boxes[name] = n.withProfile(backend, "waive = ['mount.protected']\n"+settings).define(newID(), "exec sleep 10000", borrowPrograms()).start(nil)
 			}
-			times := map[string][]float64{}
+			times := samples{}
 			for b.Loop() {
 				for name, box := range boxes {
-					began := time.Now()
-					require.Equal(b, result{}, box.exec(build))
-					times[name] = append(times[name], time.Since(began).Seconds()*1000)
+					times.time(name, func() { require.Equal(b, result{}, box.exec(build)) })
 				}
 			}
-			b.ReportMetric(0, "ns/op")
-			for name, taken := range times {
-				b.ReportMetric(median(taken), name+"-ms")
-			}
+			times.show("A monitored build on "+backend+", ms", 50, "off", "on")
 		})
 	}
 }

@@ -8,6 +8,7 @@ package egress
 
 import (
 	"bufio"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -118,7 +119,7 @@ type Gateway struct {
 // Start puts a gateway between the namespace of pid and the network. It calls
 // record before the gateway changes anything, report for each attempt that is to be
 // recorded, and blocked with the numbers that Count asks for.
-func Start(o *Orders, pid int, record func(backends.Identity) error, report func(Attempt), blocked func(int)) (*Gateway, error) {
+func Start(ctx context.Context, o *Orders, pid int, record func(backends.Identity) error, report func(Attempt), blocked func(int)) (*Gateway, error) {
 	process, orders, reports, err := spawn(pid)
 	if err != nil {
 		return nil, fmt.Errorf("start %s, which belongs beside the shim: %w", Program, err)
@@ -130,7 +131,7 @@ func Start(o *Orders, pid int, record func(backends.Identity) error, report func
 	_ = orders.Close()
 	lines := bufio.NewScanner(reports)
 	if err == nil {
-		err = awaitReady(reports, lines)
+		err = awaitReady(ctx, reports, lines)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("set up egress %s: %w", o.Enforced, err), reports.Close())
@@ -174,16 +175,16 @@ func spawn(pid int) (_ *child.Process, orders, reports *os.File, err error) {
 	return process, orders, reports, err
 }
 
-func awaitReady(reports *os.File, lines *bufio.Scanner) error {
-	_ = reports.SetReadDeadline(time.Now().Add(2 * time.Minute))
+func awaitReady(ctx context.Context, reports *os.File, lines *bufio.Scanner) error {
+	stop := context.AfterFunc(ctx, func() { _ = reports.SetReadDeadline(time.Now()) })
 	var first Report
-	if !lines.Scan() || json.Unmarshal(lines.Bytes(), &first) != nil {
-		return errors.Join(errors.New(Program+" did not answer"), lines.Err())
+	if answered := lines.Scan(); !stop() || !answered || json.Unmarshal(lines.Bytes(), &first) != nil {
+		return errors.Join(errors.New(Program+" did not answer"), ctx.Err())
 	}
 	if first.Error != "" {
 		return errors.New(first.Error)
 	}
-	return reports.SetReadDeadline(time.Time{})
+	return nil
 }
 
 // Wait returns once the gateway has ended, and all that it reported has been passed on.

@@ -68,6 +68,7 @@ func (m *machine) tryBoot(ctx context.Context) error {
 	}
 	defer api.Close()
 
+	launched := time.Now()
 	if err := m.launchGuest(ctx, api, taps); err != nil {
 		return err
 	}
@@ -77,6 +78,7 @@ func (m *machine) tryBoot(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	log.G(ctx).WithFields(log.Fields{"after": time.Since(launched).String(), "restored": m.origin != ""}).Info("the guest's agent answered")
 	m.agent = ttrpc.NewClient(conn)
 	seed := make([]byte, 64)
 	rand.Read(seed)

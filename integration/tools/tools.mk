@@ -36,6 +36,9 @@ $(TOOLS)/runc: $(TOOL_SRC)/runc/go.mod
 $(TOOLS)/runsc: $(TOOL_SRC)/runsc/go.mod
 	$(call tool,runsc,gvisor.dev/gvisor/runsc)
 
+$(TOOLS)/containerd-shim-runsc-v1: $(TOOL_SRC)/runsc/go.mod
+	$(call tool,runsc,gvisor.dev/gvisor/shim)
+
 $(TOOLS)/gvisor-bin/gvisor_sentry: $(TOOL_SRC)/runsc/go.mod
 	$(call tool,runsc,gvisor.dev/gvisor/runsc/cmd/sentry)
 

@@ -41,7 +41,7 @@ func (c *container) limitNetwork(ctx context.Context) error {
 			n.err = c.pod.limitNetwork(ctx)
 			n.guarded = c.pod.network.guarded
 		} else if orders := egress.Plan(c.decision, c.running.Pid(), egress.ParseResolvConf(n.conf.Text())); orders != nil {
-			n.err, n.guarded = c.startGateway(context.WithoutCancel(ctx), orders), true
+			n.err, n.guarded = c.startGateway(ctx, orders), true
 		}
 		if n.err == nil {
 			warn(ctx, "set up port-forwarding", c.forwardLocalhost())
@@ -66,7 +66,7 @@ func (c *container) forwardLocalhost() (err error) {
 }
 
 func (c *container) startGateway(ctx context.Context, orders *egress.Orders) error {
-	gateway, err := egress.Start(orders, c.running.Pid(), func(process backends.Identity) error {
+	gateway, err := egress.Start(ctx, orders, c.running.Pid(), func(process backends.Identity) error {
 		return errors.Join(c.updateRecord(func(r *state.Record) { r.Gateway = process }), new(c.currentRecord()).SaveSpare())
 	}, func(attempt egress.Attempt) {
 		_ = appendAudit(ctx, new(c.currentRecord()), audit.Record{Event: audit.Egress, Attempt: attempt})
@@ -78,7 +78,7 @@ func (c *container) startGateway(ctx context.Context, orders *egress.Orders) err
 	go func() {
 		gateway.Wait()
 		if c.init.snapshot().status != stopped {
-			c.kill(ctx, "its network gateway ended")
+			c.kill(context.WithoutCancel(ctx), "its network gateway ended")
 		}
 	}()
 	return nil

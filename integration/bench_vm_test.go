@@ -1,0 +1,110 @@
+package integration
+
+import (
+	"bufio"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/stretchr/testify/require"
+)
+
+func emulatedNode(b *testing.B) *node {
+	if os.Getenv("TESTVM") == "" {
+		b.Skip("make bench-vm runs it, in the emulated host")
+	}
+	return benchNode(b)
+}
+
+// BenchmarkVMGVisor is here because gVisor's own shim needs cgroup v2.
+func BenchmarkVMGVisor(b *testing.B) {
+	n, boxes := emulatedNode(b), map[string]*box{}
+	names := []string{"stock-runsc", "gvisor-shim", "gvisor"}
+	for _, name := range names {
+		boxes[name] = n.on(name).define(newID(), "", program("true"))
+	}
+	takeTurns(b, boxes).show("NewTask to Delete, p50, ms", 50, names...)
+}
+
+// bareBoot returns a function that has Firecracker alone boot the guest's kernel to an init that only prints.
+func bareBoot(b *testing.B) func() {
+	dir := b.TempDir()
+	write(b, dir+"/root/init", "#!/busybox sh\necho init is running\n")
+	shell(b, "cd "+dir+"/root; chmod +x init; cp $(command -v busybox) .; find . | busybox cpio -o -H newc >../initrd")
+	const arguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+	config := write(b, dir+"/config.json", fmt.Sprintf(`{"boot-source":{"kernel_image_path":%q,"initrd_path":%q,"boot_args":%q},"drives":[],"machine-config":{"vcpu_count":2,"mem_size_mib":1216}}`,
+		binDir+"/guest/vmlinux", dir+"/initrd", arguments))
+	return func() {
+		cmd := exec.Command("firecracker", "--no-api", "--config-file", config)
+		console := bufio.NewScanner(must(cmd.StdoutPipe()))
+		require.NoError(b, cmd.Start())
+		defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
+		for !strings.Contains(console.Text(), "init is running") {
+			require.True(b, console.Scan(), "the bare guest ended early")
+		}
+	}
+}
+
+func BenchmarkVMStart(b *testing.B) {
+	n, bare := emulatedNode(b), bareBoot(b)
+	restored := n.on("firecracker").define(newID(), "", program("true"))
+	cold := new(*n).withProfile("firecracker", "[backends.firecracker]\nsnapshots = false").define(newID(), "", program("true"))
+	restored.live() // this makes the snapshot
+	logged := len(read(n.log()))
+	times, answers := samples{}, samples{}
+	for b.Loop() {
+		times.time("bare boot", bare)
+		times.time("cold", cold.live)
+		times.time("restored", restored.live)
+	}
+	for _, m := range regexp.MustCompile(`agent answered" after=(\S+).* restored=(\w+)`).FindAllStringSubmatch(read(n.log())[logged:], -1) {
+		answers.add(map[string]string{"true": "restored", "false": "cold"}[m[2]], must(time.ParseDuration(m[1])).Seconds()*1000)
+	}
+	times.show("A boot to init, and a whole life, ms", 50, "bare boot", "cold")
+	times.show("NewTask to Delete, ms", 50, "cold", "restored")
+	answers.show("Launch until the agent answers, ms", 50, "cold", "restored")
+}
+
+const (
+	pythonWork = "import json, re, subprocess, pathlib, argparse"
+	// packPython copies to $1 what that needs of the node's Python.
+	packPython = `python3 -I -S -c '` + pythonWork + `
+import sys
+for m in list(sys.modules.values()): print(getattr(m, "__file__", None) or "", getattr(m, "__cached__", None) or "")' | xargs -n1 | xargs sh -c 'cp -pL --parents "$@" "$0" 2>/dev/null; true' $1
+cp -L $(command -v python3) $(ldd $(command -v python3) | grep -o '/[^ ]*') $1; mv $1/ld-linux* $1/loader`
+	// timePython runs in the guest. The writable layer, which has /disk, is on a block device.
+	timePython = `python() { PYTHONHOME=$1/usr $1/loader --library-path $1 $1/python3 -S -c "$2" || exit; }
+timed() { read began _ </proc/uptime; python $1 '` + pythonWork + `'; read ended _ </proc/uptime; echo $1 $2 $began $ended; }
+timed /image cold
+cp -a /image /disk; sync
+python /image 'import os
+for d, _, names in os.walk("/disk"):
+  for name in names: os.posix_fadvise(os.open(d + "/" + name, 0), 0, 0, os.POSIX_FADV_DONTNEED)'
+timed /disk cold
+for i in 1 2 3; do timed /image warm; timed /disk warm; done`
+)
+
+func BenchmarkVMPython(b *testing.B) {
+	n, root := emulatedNode(b), b.TempDir()
+	shell(b, "mkdir -p "+root+"/image; tar -xOf "+imageArchive+" layer.tar | tar -xC "+root+"; set -- "+root+"/image; "+packPython)
+	on := new(*n).withProfile("firecracker", "rootfs = 'ephemeral'")
+	times := map[string]samples{"cold": {}, "warm": {}}
+	for b.Loop() {
+		got := on.run(timePython, oci.WithRootFSPath(root))
+		require.Zero(b, got.code, got.stderr)
+		for line := range strings.Lines(got.stdout) {
+			var from, cache string
+			var began, ended float64
+			must(fmt.Sscan(line, &from, &cache, &began, &ended))
+			times[cache].add(from[1:], (ended-began)*1000)
+		}
+	}
+	for cache, taken := range times {
+		taken.show("Python's start, "+cache+", ms", 50, "disk", "image")
+	}
+}
