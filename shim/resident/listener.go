@@ -3,14 +3,16 @@ package resident
 import (
 	"context"
 	"net"
+	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/ttrpc"
 )
 
 const (
-	// firstCall is how long containerd has to connect to a shim that it has started.
+	// firstCall is how long containerd has to connect to a shim that it has started, if it keeps the bundle.
 	firstCall = 30 * time.Second
 	// nextCall is how often a shim with no client checks whether it still has work.
 	nextCall = 3 * time.Second
@@ -19,18 +21,22 @@ const (
 // watchedListener notices when the shim has no client, as when containerd died before or during Create.
 type watchedListener struct {
 	net.Listener
-	mu    sync.Mutex
-	open  int
-	timer *time.Timer
+	mu     sync.Mutex
+	open   int
+	called atomic.Bool
+	timer  *time.Timer
 }
 
 // whenDeserted calls deserted again and again while no connection is open.
-func whenDeserted(listener net.Listener, deserted func()) net.Listener {
+func whenDeserted(listener net.Listener, bundle string, deserted func()) net.Listener {
 	l := &watchedListener{Listener: listener}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.timer = time.AfterFunc(firstCall, func() {
-		deserted()
+	began := time.Now()
+	l.timer = time.AfterFunc(nextCall, func() {
+		if _, err := os.Stat(bundle); err != nil || l.called.Load() || time.Since(began) > firstCall {
+			deserted()
+		}
 		l.count(0)
 	})
 	return l
@@ -51,6 +57,7 @@ func (l *watchedListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	l.called.Store(true)
 	l.count(1)
 	return &watchedConn{conn, sync.OnceFunc(func() { l.count(-1) })}, nil
 }

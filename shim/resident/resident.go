@@ -84,6 +84,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	logToContainerd()
 	ctx = log.WithLogger(ctx, logrus.WithFields(logrus.Fields{"runtime": flags.Runtime, "namespace": flags.Namespace}))
 	// The bundle may be removed before the last container of its pod is.
+	bundle, _ := os.Getwd()
 	if err := os.Chdir("/"); err != nil {
 		return err
 	}
@@ -118,7 +119,9 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	})
 	service.Register(server)
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(ctx, whenDeserted(listener, func() { service.StopIfIdle(ctx) })) }()
+	go func() {
+		failed <- server.Serve(ctx, whenDeserted(listener, bundle, func() { service.StopIfIdle(ctx) }))
+	}()
 
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT)

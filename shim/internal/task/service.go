@@ -24,9 +24,12 @@ const (
 	callTimeout  = 30 * time.Second
 )
 
-// idleTimeout ends a shim that has no container, though containerd is
-// connected: it sends no Shutdown after some failures.
-const idleTimeout = 2 * time.Minute
+// A shim with no container ends by itself, even while containerd is connected:
+// that sends no Shutdown after a Create or a Delete that its client cancelled.
+const (
+	createTimeout   = 2 * time.Minute
+	shutdownTimeout = 5 * time.Second
+)
 
 // Config is what a Service needs.
 type Config struct {
@@ -58,7 +61,7 @@ type Service struct {
 // New returns a Service with no containers.
 func New(config Config) *Service {
 	s := &Service{Config: config, containers: map[string]*container{}}
-	s.idle = time.AfterFunc(idleTimeout, func() { s.StopIfIdle(context.Background()) })
+	s.idle = time.AfterFunc(createTimeout, func() { s.StopIfIdle(context.Background()) })
 	return s
 }
 
@@ -87,7 +90,7 @@ func (s *Service) remove(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if delete(s.containers, id); len(s.containers) == 0 {
-		s.idle.Reset(idleTimeout)
+		s.idle.Reset(shutdownTimeout)
 	}
 }
 
