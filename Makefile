@@ -67,7 +67,7 @@ test-clients: build tools test-packages client-packages $(CLIENT_TOOLS) dist
 
 # What is too slow under emulation for make test-vm, on Firecracker alone.
 test-vm-clients: build tools test-packages client-packages guest $(CLIENT_TOOLS)
-	RUN='^Test(Egress|Monitor|Client)' BACKENDS=firecracker integration/run-tests-in-vm -clients
+	RUN='^Test(Egress|Monitor|Client|CRI|Doctor|ASandboxOutlives|AShimThat|AFailedStart)' BACKENDS=firecracker integration/run-tests-in-vm -clients
 
 test-cri: build tools client-packages $(TOOLS)/critest
 	integration/run-tests -run '^TestCRI' -clients

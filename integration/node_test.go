@@ -167,7 +167,10 @@ func (n *node) exitRecord(id string) record {
 func footprint() (items []string) {
 	items = processes()
 	for line := range strings.Lines(read("/proc/self/mountinfo")) {
-		items = append(items, "mount "+strings.Fields(line)[4])
+		// CRI's own go when the kubelet collects its garbage.
+		if point := strings.Fields(line)[4]; !strings.Contains(point, "/io.containerd.grpc.v1.cri/") {
+			items = append(items, "mount "+point)
+		}
 	}
 	links, _ := net.Interfaces()
 	for _, link := range links {

@@ -21,7 +21,7 @@ func (d *decoder) monitor(n *node) Monitor {
 		Events:      d.words(f["events"], reportedEvents),
 		Paths:       parseEach(d, f["paths"], parsePath),
 		Redact:      parseEach(d, f["redact"], parsePattern),
-		MaxLog:      cmp.Or(parseOne(d, f["max_log"], parseSize), defaultMaxLog),
+		MaxLog:      cmp.Or(parseOne(d, f["max_log"], parseLogSize), defaultMaxLog),
 		KillOnFlood: d.choice(f["on_flood"], "drop", "kill") == 1,
 	}
 	if f["paths"] != nil && !slices.Contains(m.Events, EventWrite) {

@@ -17,7 +17,13 @@ import (
 // The errors of these parsers follow the value in a sentence.
 
 // parseSize reads 2GiB and 2Gi as powers of two, and 2GB and 2G as powers of ten.
-func parseSize(s string) (int64, error) {
+func parseSize(s string) (int64, error) { return parseSizeOver(s, "4MiB") }
+
+func parseLogSize(s string) (int64, error) { return parseSizeOver(s, "4KiB") }
+
+// parseSizeOver takes less than least for a missing unit.
+func parseSizeOver(s, least string) (int64, error) {
+	floor, _ := units.RAMInBytes(least)
 	s = strings.TrimSuffix(strings.ToLower(s), "b")
 	number, binary := strings.CutSuffix(s, "i")
 	parse := units.FromHumanSize
@@ -28,8 +34,8 @@ func parseSize(s string) (int64, error) {
 	switch {
 	case err != nil || size < 0 || size > 1<<60:
 		return 0, errors.New("is not a size; write one like 512MiB or 2GB")
-	case size < 4*units.MiB:
-		return 0, errors.New("is less than 4MiB; give it a unit, like 512MiB, or leave the key out for no limit")
+	case size < floor:
+		return 0, errors.New("is less than " + least + "; give it a unit, like 512MiB, or leave the key out for no limit")
 	}
 	return size, nil
 }

@@ -14,12 +14,14 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 
 	"github.com/containerd/containerd/v2/pkg/sys/reaper"
 	gorunc "github.com/containerd/go-runc"
 	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/cleanup"
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
@@ -112,7 +114,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	if err := configure(c.runsc.Config, req); err != nil {
 		return nil, err
 	}
-	if err := oci.WriteSpec(req.Bundle, req.Decision.Spec); err != nil {
+	if err := oci.WriteSpec(req.Bundle, withOwnUsers(*req.Decision.Spec)); err != nil {
 		return nil, err
 	}
 	if req.ID == req.SandboxID {
@@ -124,8 +126,20 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	if c.sandbox == nil {
 		return nil, fmt.Errorf("sandbox %s is not running", req.SandboxID)
 	}
-	c.sandbox.trace.follow(req.ID, req.Report)
+	c.sandbox.trace.follow(req.ID, req.Report, req.Decision.Monitor.Hidden...)
 	return createMember(ctx, c, req)
+}
+
+// withOwnUsers has runsc make a user namespace with the spec's mappings, since it cannot join the one that CRI has made.
+func withOwnUsers(spec specs.Spec) *specs.Spec {
+	spec.Linux = new(*spec.Linux)
+	spec.Linux.Namespaces = slices.Clone(spec.Linux.Namespaces)
+	for i, ns := range spec.Linux.Namespaces {
+		if ns.Type == specs.UserNamespace && len(spec.Linux.UIDMappings) > 0 {
+			spec.Linux.Namespaces[i].Path = ""
+		}
+	}
+	return &spec
 }
 
 const podAnnotation = "io.kubernetes.cri.sandbox-id"

@@ -32,6 +32,8 @@ type trace struct {
 
 	mu      sync.Mutex
 	reports map[string]func(backends.Event) // by container
+	// hidden are the programs that a rule denies, in any of the containers.
+	hidden []string
 }
 
 type tracePoint struct {
@@ -47,7 +49,7 @@ func tracePoints(m *policy.Monitor) (points []tracePoint) {
 		}
 	}
 	add(m.Needs(policy.EventExec), "sentry/execve")
-	add(len(m.Hidden) > 0, "syscall/execve/exit")
+	add(slices.ContainsFunc(m.Rules, func(r policy.MonitorRule) bool { return r.Action == policy.ActionDeny }), "syscall/execve/enter") // its exit comes before the file is opened
 	add(m.Needs(policy.EventConnect), "syscall/connect/enter")
 	add(m.Needs(policy.EventWrite), "syscall/openat/enter", "fd_path")
 	add(m.Needs(policy.EventWrite) && runtime.GOARCH == "amd64", "syscall/open/enter")
@@ -68,7 +70,7 @@ func startTrace(c *container, req *backends.CreateRequest) (*trace, error) {
 	if err := errors.Join(os.MkdirAll(c.runsc.Root, 0o711), os.WriteFile(config, []byte(session), 0o600)); err != nil {
 		return nil, err
 	}
-	t := &trace{done: make(chan struct{}), first: req.Report, reports: map[string]func(backends.Event){}}
+	t := &trace{done: make(chan struct{}), first: req.Report, hidden: req.Decision.Monitor.Hidden, reports: map[string]func(backends.Event){}}
 	if t.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: socket}); err != nil {
 		return nil, err
 	}
@@ -78,12 +80,13 @@ func startTrace(c *container, req *backends.CreateRequest) (*trace, error) {
 }
 
 // follow sends a container's events to report, or with nil stops that.
-func (t *trace) follow(id string, report func(backends.Event)) {
+func (t *trace) follow(id string, report func(backends.Event), hidden ...string) {
 	if t == nil {
 		return
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.hidden = slices.Compact(slices.Sorted(slices.Values(slices.Concat(t.hidden, hidden))))
 	if t.reports[id] = report; report == nil {
 		delete(t.reports, id)
 	}
@@ -114,10 +117,13 @@ func (t *trace) receive() {
 			dropped = droppedNow
 		}
 		t.mu.Lock()
-		report := t.reports[id]
+		report, hidden := t.reports[id], t.hidden
 		t.mu.Unlock()
 		if report == nil {
 			report = t.first
+		}
+		if event.Refused && !slices.Contains(hidden, event.File) {
+			continue
 		}
 		if event.Kind != "" || event.Lost > 0 {
 			report(event)
@@ -154,10 +160,10 @@ func decodePacket(packet []byte) (id string, e backends.Event, dropped uint32) {
 		e = execEvent(&m)
 	case pb.MessageType_MESSAGE_SYSCALL_EXECVE:
 		var m pb.Execve
-		if err = proto.Unmarshal(payload, &m); m.GetExit().GetErrorno() == int64(unix.EACCES) {
-			from = m.GetContextData()
-			e = backends.Event{Kind: policy.EventExec, File: tap.Absolute(from.GetCwd(), m.GetPathname()), Args: m.GetArgv(), Refused: true}
-		}
+		err = proto.Unmarshal(payload, &m)
+		from = m.GetContextData()
+		// receive keeps it only if it names a covered program.
+		e = backends.Event{Kind: policy.EventExec, File: tap.Absolute(from.GetCwd(), m.GetPathname()), Args: m.GetArgv(), Refused: true}
 	case pb.MessageType_MESSAGE_SYSCALL_CONNECT:
 		var m pb.Connect
 		if err = proto.Unmarshal(payload, &m); tap.ParseAddress(m.GetAddress()).IsValid() {

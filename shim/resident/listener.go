@@ -5,14 +5,13 @@ import (
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/containerd/ttrpc"
 )
 
 const (
-	// firstCall is how long containerd has to connect to a shim that it has started, if it keeps the bundle.
+	// firstCall is how long containerd has to connect to a shim that it has started.
 	firstCall = 30 * time.Second
 	// nextCall is how often a shim with no client checks whether it still has work.
 	nextCall = 3 * time.Second
@@ -21,25 +20,32 @@ const (
 // watchedListener notices when the shim has no client, as when containerd died before or during Create.
 type watchedListener struct {
 	net.Listener
-	mu     sync.Mutex
-	open   int
-	called atomic.Bool
-	timer  *time.Timer
+	mu    sync.Mutex
+	open  int
+	timer *time.Timer
 }
 
 // whenDeserted calls deserted again and again while no connection is open.
-func whenDeserted(listener net.Listener, bundle string, deserted func()) net.Listener {
+func whenDeserted(listener net.Listener, deserted func()) net.Listener {
 	l := &watchedListener{Listener: listener}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	began := time.Now()
-	l.timer = time.AfterFunc(nextCall, func() {
-		if _, err := os.Stat(bundle); err != nil || l.called.Load() || time.Since(began) > firstCall {
-			deserted()
-		}
+	l.timer = time.AfterFunc(firstCall, func() {
+		deserted()
 		l.count(0)
 	})
 	return l
+}
+
+// whenDropped calls dropped if the bundle goes soon after the start, as when
+// containerd cannot note the shim's address. It then tells the shim nothing.
+func whenDropped(bundle string, dropped func()) {
+	for range firstCall / nextCall {
+		time.Sleep(nextCall)
+		if _, err := os.Stat(bundle); err != nil {
+			dropped()
+		}
+	}
 }
 
 func (l *watchedListener) count(change int) {
@@ -57,7 +63,6 @@ func (l *watchedListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	l.called.Store(true)
 	l.count(1)
 	return &watchedConn{conn, sync.OnceFunc(func() { l.count(-1) })}, nil
 }

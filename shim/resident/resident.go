@@ -118,9 +118,11 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 		},
 	})
 	service.Register(server)
+	stopIfIdle := func() { service.StopIfIdle(ctx) }
+	go whenDropped(bundle, stopIfIdle)
 	failed := make(chan error, 1)
 	go func() {
-		failed <- server.Serve(ctx, whenDeserted(listener, bundle, func() { service.StopIfIdle(ctx) }))
+		failed <- server.Serve(ctx, whenDeserted(listener, stopIfIdle))
 	}()
 
 	signals := make(chan os.Signal, 1)

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"strings"
 	"sync"
 	"time"
 	"unsafe"
@@ -18,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
 // Tap listens to one container. A nil one does nothing.
@@ -107,7 +109,7 @@ func (t *Tap) serve(fd int) {
 	defer unix.Close(fd)
 	// From Linux 6.6 on, this hands the processor straight back and forth.
 	_ = unix.IoctlSetInt(fd, unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
-	for {
+	for first := true; ; {
 		ready := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}} //nolint:gosec // It is a descriptor.
 		if _, err := unix.Poll(ready, -1); errors.Is(err, unix.EINTR) {
 			continue
@@ -129,9 +131,19 @@ func (t *Tap) serve(fd int) {
 		}
 		// If that failed, the call never went on, and its PID may have been another's by then.
 		if err == nil && event.Kind != "" {
-			t.report(event)
+			if !first || !startFIFO(event) {
+				t.report(event)
+			}
+			first = false
 		}
 	}
+}
+
+// startFIFO reports whether e looks like runc's opening, through /proc, the FIFO that it waits on.
+func startFIFO(e backends.Event) bool {
+	var pid, thread, fd int
+	n, _ := fmt.Sscanf(strings.TrimPrefix(e.File, "/proc"), "/%d/task/%d/fd/%d", &pid, &thread, &fd)
+	return e.Kind == policy.EventWrite && (n == 3 || strings.HasPrefix(e.File, "/proc/self/fd/") || strings.HasPrefix(e.File, "/proc/thread-self/fd/"))
 }
 
 // Close waits a moment for the container's last events.
