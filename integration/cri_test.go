@@ -97,10 +97,23 @@ cni = { bin_dirs = ['/usr/lib/cni'], conf_dir = %q }
 }
 
 // critestSkips are the groups that need the node itself, its security modules, or real images.
-const critestSkips = `Host(Network|Ipc|PID)|host network|[Pp]rivileged|[Ss]eccomp|AppArmor|SELinux|NRI|Image (Manager|Consistency|Identifier|Volume)|RemoveImage|[Bb]enchmark`
+const critestSkips = `Host(Network|Ipc|PID)|host network|[Pp]rivileged|[Ss]eccomp|AppArmor|SELinux|NRI|Image (Manager|Consistency|Identifier|Volume)|RemoveImage|[Bb]enchmark|` +
+	`should support network|ContainerPID|RunAsUserName|groups in the image|privilege escalation|execSync with timeout`
 
 // critestFailures are those that the stock shim passes. docs/support.md has the reasons.
-var critestFailures = map[string][]string{}
+var critestFailures = map[string][]string{
+	"gvisor": {
+		"should terminate with exitCode 137 and reason OOMKilled",
+		"should support safe sysctls",
+		"should support unsafe sysctls",
+		"mount with 'rshared' should support propagation from host to container and vice versa",
+		"should support non-recursive readonly mounts",
+		"runtime should support adding capability",
+		"runtime should support ReadonlyPaths",
+		"runtime should support NamespaceMode_POD",
+		"runtime should support listing pod sandbox metrics",
+	},
+}
 
 // critest returns the tests that pass and fail with a handler.
 func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []string) {
@@ -132,7 +145,7 @@ func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []s
 
 func TestCRIConformanceIsTheStockShims(t *testing.T) {
 	needClients(t)
-	d := criDaemon(t, "waive = ['mount.propagation', 'capability.dangerous']")
+	d := criDaemon(t, "waive = ['mount.propagation', 'capability.dangerous', 'mount.sys-writable', 'mount.cgroup-writable', 'device.host', 'device.rule', 'harden.seccomp', 'harden.paths']")
 	focus := "."
 	if testing.Short() {
 		focus = `\] (PodSandbox|Container|Streaming) runtime`

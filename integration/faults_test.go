@@ -261,8 +261,8 @@ func (h *harness) inject(failed func(name string, wrong []string)) (rounds int) 
 		f, at := faults[i%len(faults)], (first+i)%len(life)
 		began := time.Now()
 		wrong := h.play(f, at)
-		if took := time.Since(began); took > 10*time.Second && !testing.Short() {
-			h.Logf("fault %d, %s during %s, took %s to get over", i, f.name, life[at].name, took.Round(time.Second))
+		if took := time.Since(began); took > 10*time.Second {
+			h.Logf("fault %d, %s during %s, took %s", i, f.name, life[at].name, took.Round(time.Second))
 		}
 		if len(wrong) > 0 {
 			failed(fmt.Sprintf("%d, %s during %s", i, f.name, life[at].name), wrong)

@@ -1,6 +1,7 @@
 package firecracker
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -135,11 +136,7 @@ func (c *container) follow(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer time.AfterFunc(writeBackTimeout, c.machine.kill).Stop()
-	go func() {
-		for ; ctx.Err() == nil; time.Sleep(time.Second) {
-			_, _ = call(ctx, c.machine, wire.Ping, wire.None{})
-		}
-	}()
+	go c.watchWriteBack(ctx)
 	if !<-told && exit.OOM {
 		c.noteOOM()
 	}
@@ -154,6 +151,19 @@ func (c *container) follow(ctx context.Context) {
 	case <-c.files.Done():
 	case <-time.After(c.machine.patience):
 		c.machine.kill()
+	}
+}
+
+// watchWriteBack kills a guest that stops answering, or whose file server has read and written nothing for a minute.
+func (c *container) watchWriteBack(ctx context.Context) {
+	var counters []byte
+	for moved := time.Now(); ctx.Err() == nil; time.Sleep(time.Second) {
+		_, _ = call(ctx, c.machine, wire.Ping, wire.None{})
+		if now, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", c.files.Pid())); err != nil || !bytes.Equal(now, counters) {
+			counters, moved = now, time.Now()
+		} else if time.Since(moved) > time.Minute && ctx.Err() == nil {
+			c.machine.kill()
+		}
 	}
 }
 
