@@ -2,11 +2,14 @@ package wasm
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"time"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/orders"
 )
 
 const (
@@ -17,8 +20,14 @@ const (
 )
 
 // keep moves what a runner compiled into the cache. The module has not run yet.
-func keep(fresh, digest string) error {
-	from, err := os.OpenRoot(fresh)
+func keep(runner int, digest string) error {
+	jail, err := os.OpenRoot(fmt.Sprintf("/proc/%d/root", runner))
+	if err != nil {
+		return err
+	}
+	defer jail.Close()
+	// A runner that was taken over could have put a symlink there.
+	from, err := jail.OpenRoot(filepath.Base(orders.Fresh))
 	if err != nil {
 		return err
 	}

@@ -148,7 +148,7 @@ func (c *container) load(ctx context.Context) error {
 		}
 	}
 	if ready.Compiled {
-		if err := keep(fmt.Sprintf("/proc/%d/root%s", c.Pid(), orders.Fresh), loaded.Digest); err != nil {
+		if err := keep(c.Pid(), loaded.Digest); err != nil {
 			log.G(ctx).WithError(err).Warn("could not cache the compiled module")
 		}
 	} else {

@@ -58,7 +58,7 @@ func TestTheShimsLinkNothingHeavy(t *testing.T) {
 	for program, unwanted := range map[string][]string{
 		"cmd/containerd-shim-bulkhead-v1": {"net", "google.golang.org/protobuf/proto", "github.com/sirupsen/logrus", module + "policy"},
 		"cmd/bulkhead-resident": {"net/http", "google.golang.org/grpc", "text/template", "github.com/spf13/cobra", "github.com/firecracker-microvm/firecracker-go-sdk",
-			"github.com/google/nftables", "github.com/miekg/dns"},
+			"github.com/google/nftables", "github.com/miekg/dns", "github.com/tetratelabs/wazero"},
 	} {
 		linked := strings.Fields(goList(t, "-deps", module+program))
 		for _, pkg := range unwanted {

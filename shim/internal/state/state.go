@@ -144,7 +144,6 @@ func Abandoned() (records []*Record) {
 	for _, link := range links {
 		dir := filepath.Dir(link)
 		r, err := Load(link)
-		hasBundle := err == nil
 		if errors.Is(err, fs.ErrNotExist) {
 			r, err = Load(dir)
 		}
@@ -153,7 +152,11 @@ func Abandoned() (records []*Record) {
 			r, err = &Record{Instance: backends.Instance{Namespace: filepath.Base(filepath.Dir(dir)), ID: filepath.Base(dir)}}, nil
 			r.Bundle, _ = os.Readlink(link)
 		}
-		if err == nil && r.Claimed() && (!r.Shim.Alive() || !hasBundle) {
+		if err != nil || !r.Claimed() {
+			continue
+		}
+		// The shim may have another mount namespace than this process.
+		if _, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", r.Shim.Pid, r.file())); !r.Shim.Alive() || errors.Is(err, fs.ErrNotExist) {
 			records = append(records, r)
 		}
 	}
