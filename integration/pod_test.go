@@ -71,7 +71,7 @@ func TestAPodKeepsThePolicyThatItStartedWith(t *testing.T) {
 		pause := n.startPod()
 		write(t, n.policy, "version = 1\nbroken")
 		assert.Equal(t, result{stdout: "ran\n"}, n.run("echo ran", inPod(pause)))
-		assert.Contains(t, n.refusal("pod.mismatch", inPod(pause), annotate("io.bulkhead.traits", "regulated-data")), "set io.bulkhead.traits=regulated-data on the pod")
+		assert.Contains(t, n.refusal("pod.mismatch", inPod(pause), annotate("io.bulkhead.traits", "generated-code")), "set io.bulkhead.traits=generated-code on the pod")
 		n.refusal("policy.invalid")
 	})
 }
