@@ -36,8 +36,9 @@ const (
 )
 
 var (
-	// Address4 and Address6 are the gateway's own. It answers DNS there.
+	// Address4 is the gateway's own. It answers DNS there.
 	Address4 = netip.MustParseAddr("169.254.98.104")
+	// Address6 is the same for IPv6.
 	Address6 = netip.MustParseAddr("fd62:756c:6b68::1")
 	// DockerResolver listens inside the namespace of a container on a user network.
 	DockerResolver = netip.MustParseAddr("127.0.0.11")
@@ -155,13 +156,10 @@ func Start(ctx context.Context, o *Orders, pid int, record func(backends.Identit
 func spawn(pid int) (_ *child.Process, orders, reports *os.File, err error) {
 	self, selfErr := os.Executable()
 	node, nodeErr := os.Open("/proc/thread-self/ns/net")
-	defer node.Close()
 	sandbox, sandboxErr := os.Open(netns.Of(pid))
-	defer sandbox.Close()
 	stdin, orders, inErr := os.Pipe()
-	defer stdin.Close()
 	reports, stdout, outErr := os.Pipe()
-	defer stdout.Close()
+	defer func() { _, _, _, _ = node.Close(), sandbox.Close(), stdin.Close(), stdout.Close() }()
 	var process *child.Process
 	if err = errors.Join(selfErr, nodeErr, sandboxErr, inErr, outErr); err == nil {
 		cmd := exec.Command(filepath.Join(filepath.Dir(self), Program))

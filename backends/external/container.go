@@ -227,7 +227,7 @@ func (c *container) Spent() backends.Spent {
 	case *v2.Metrics:
 		memory, cpu = m.GetMemory().GetMaxUsage(), m.GetCPU().GetUsageUsec()*uint64(time.Microsecond)
 	}
-	return backends.Spent{PeakMemory: memory, CPU: time.Duration(cpu)} //nolint:gosec // That would be centuries.
+	return backends.Spent{PeakMemory: memory, CPU: time.Duration(cpu)}
 }
 
 func (c *container) OOM() <-chan struct{} { return c.oom }

@@ -58,7 +58,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 		return nil, err
 	}
 	for _, dir := range []string{"rootfs", "work"} {
-		if err := os.MkdirAll(filepath.Join(bundle, dir), 0o711); err != nil { //nolint:gosec // As containerd makes them.
+		if err := os.MkdirAll(filepath.Join(bundle, dir), 0o711); err != nil {
 			return nil, err
 		}
 	}

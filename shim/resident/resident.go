@@ -89,7 +89,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 		return err
 	}
 	temp := invocation.TempDir(flags.Socket)
-	if err := errors.Join(os.MkdirAll(temp, 0o711), os.Setenv("XDG_RUNTIME_DIR", temp)); err != nil { //nolint:gosec // A user namespace's root passes through /run/bulkhead.
+	if err := errors.Join(os.MkdirAll(temp, 0o711), os.Setenv("XDG_RUNTIME_DIR", temp)); err != nil {
 		return err
 	}
 	inherited := os.NewFile(invocation.ListenerFD, "listener")

@@ -82,17 +82,17 @@ func (t *Tap) accept() {
 
 // notification and response are the kernel's seccomp_notif and seccomp_notif_resp.
 type notification struct {
-	id         uint64
-	pid, flags uint32
-	number     int32
-	arch       uint32
-	_          uint64
-	args       [6]uint64
+	id     uint64
+	pid, _ uint32
+	number int32
+	_      uint32
+	_      uint64
+	args   [6]uint64
 }
 
 type response struct {
 	id    uint64
-	value int64
+	_     int64
 	errno int32
 	flags uint32
 }

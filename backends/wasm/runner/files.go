@@ -105,7 +105,7 @@ func mountAll(o *orders.Orders, trees []int) error {
 			return fmt.Errorf("mount %s: %w", m.Destination, err)
 		}
 	}
-	if err := os.MkdirAll(o.Process.Cwd, 0o755); err != nil { //nolint:gosec // As any runtime makes it.
+	if err := os.MkdirAll(o.Process.Cwd, 0o755); err != nil {
 		return err
 	}
 	for _, path := range o.ReadonlyPaths {
@@ -160,7 +160,7 @@ func makeMountPoint(path string, dir bool) error {
 		return nil
 	}
 	if dir {
-		return os.MkdirAll(path, 0o755) //nolint:gosec // As any runtime makes it.
+		return os.MkdirAll(path, 0o755)
 	}
 	return errors.Join(makeMountPoint(filepath.Dir(path), true), unix.Mknod(path, unix.S_IFREG|0o644, 0))
 }

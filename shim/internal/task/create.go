@@ -78,7 +78,7 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest) (*container, error)
 		return nil, err
 	}
 	session, _ := unix.Getsid(0)
-	over, setOver := context.WithCancel(context.Background()) //nolint:gosec // It holds nothing.
+	over, setOver := context.WithCancel(context.Background())
 	return &container{
 		over: over, setOver: setOver,
 		id: r.GetID(), bundle: r.GetBundle(), events: s.Events, execs: map[string]*process{},
