@@ -50,6 +50,7 @@ type process struct {
 	execID  string
 	pid     int
 	streams *streams
+	ended   atomic.Bool
 }
 
 func (c *container) create(ctx context.Context, stdio backends.Stdio, terminal bool) error {
@@ -144,10 +145,13 @@ func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
 }
 
 func (p *process) kill(ctx context.Context, sig syscall.Signal, all bool) error {
-	if sig == syscall.SIGKILL {
-		// A shim that cannot even kill is of no more use, and Wait goes on from there.
-		hung := time.AfterFunc(releaseTimeout, func() { killShim(sandboxDir(&p.of.inst)) })
-		defer hung.Stop()
+	if sig == syscall.SIGKILL && p.execID == "" {
+		// A shim that cannot even end a container is of no more use, and Wait goes on from there.
+		time.AfterFunc(releaseTimeout, func() {
+			if !p.ended.Load() {
+				killShim(sandboxDir(&p.of.inst))
+			}
+		})
 	}
 	err := p.of.shim.call(ctx, "Kill", &taskapi.KillRequest{ID: p.of.inst.ID, ExecID: p.execID, Signal: uint32(sig), All: all}, nil) //nolint:gosec // It came as one.
 	if errdefs.IsNotFound(err) || errors.Is(err, ttrpc.ErrClosed) {
@@ -160,6 +164,7 @@ func (p *process) Wait() backends.Exit {
 	c := p.of
 	var ended taskapi.WaitResponse
 	err := c.shim.call(context.Background(), "Wait", &taskapi.WaitRequest{ID: c.inst.ID, ExecID: p.execID}, &ended)
+	p.ended.Store(true)
 	exit := backends.Exit{Status: int(ended.GetExitStatus()), At: ended.GetExitedAt().AsTime()}
 	switch {
 	case err != nil:
