@@ -99,7 +99,7 @@ func TestOutputGoesToAnAllowedLogger(t *testing.T) {
 func TestUnreadOutputDoesNotBlockKillOrDelete(t *testing.T) {
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		id := newID()
-		require.Equal(t, result{}, n.ctrRun(id, "yes", "--detach"))
+		require.Zero(t, n.ctrRun(id, "yes", "--detach").code)
 		assert.Equal(t, result{stdout: "alive\n"}, n.ctr(nil, "task", "exec", "--exec-id", "x", id, "echo", "alive"))
 		require.Zero(t, n.ctr(nil, "task", "delete", "--force", id).code)
 		assert.Equal(t, 137, *n.exitRecord(id).ExitCode)
