@@ -183,10 +183,10 @@ var clientStories = []struct {
 		c.awaitLog(name, "ready\nready")
 		assert.Equal(t, "run\nrun\n", c.do("exec", name, "cat", "/runs"))
 	}},
-	{"restart policies", func(t *testing.T, c *client) {
+	{"restart policies", func(_ *testing.T, c *client) {
 		c.detach("[ -e /failed ] || { touch /failed; exit 1; }; "+stoppable, "--restart", "on-failure")
 	}},
-	{"cp and commit, when stopped", func(t *testing.T, c *client) {
+	{"cp and commit, when stopped", func(_ *testing.T, c *client) {
 		name := c.detach("cat /given 2>/dev/null; echo made >/made; " + stoppable)
 		c.do("stop", "-t", "100", name)
 		c.copyAndCommit(name)

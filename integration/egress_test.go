@@ -29,8 +29,10 @@ network.allow = ['site.test:443', 'site.test:80', 'six.test:443', 'alias.test:44
 `, mode, resolverAddress, listedAddress)
 }
 
-// egressCases has each command, and the strictest mode in which it must work.
-var egressCases = []struct{ name, strictest, command string }{
+// egressCase is a command, and the strictest mode in which it must work.
+type egressCase struct{ name, strictest, command string }
+
+var egressCases = []egressCase{
 	{"curl to an allowed name", "allowlist", curl + "https://site.test/"},
 	{"two requests on one HTTP connection", "allowlist", curl + "http://site.test/ -o /dev/null http://site.test/"},
 	{"git", "allowlist", "git clone -q https://site.test/repo/.git /tmp/clone"},
@@ -78,7 +80,13 @@ func TestEgressModes(t *testing.T) {
 	i := newInternet(t)
 	rawSockets := fmt.Sprintf("[backends.gvisor]\npath = %q", script(t, t.TempDir()+"/runsc", `exec runsc --net-raw --allow-packet-socket-write "$@"`))
 	var commands strings.Builder
-	for _, c := range egressCases {
+	cases := egressCases
+	if testing.Short() {
+		t.Run("pip", func(t *testing.T) { t.Skip("it takes many minutes to start in a VM in an emulated host") })
+		cases = slices.DeleteFunc(slices.Clone(cases), func(c egressCase) bool { return strings.HasPrefix(c.name, "pip") })
+		cases = append(cases, egressCase{"a name under a wildcard", "allowlist", "/test/probe dns " + resolverAddress + ":53 files.wild.test"})
+	}
+	for _, c := range cases {
 		fmt.Fprintf(&commands, "set -f; %s >&2; echo $?\n", c.command)
 	}
 	for rank, mode := range egressModes {
@@ -90,11 +98,10 @@ func TestEgressModes(t *testing.T) {
 				i.namesAsked()
 				b := n.define(newID(), commands.String()+"echo done", network.spec(), i.clients(t, searchingResolvConf),
 					oci.WithEnv([]string{fmt.Sprint("SUBNET=", i.subnets)})).start(nil)
-				// pip alone takes minutes in a VM in an emulated host.
 				within(t, 10*patience, "every case", func() bool { return strings.Contains(b.stdout.String(), "done") })
 				got := b.finish()
-				for j, code := range strings.Fields(got.stdout)[:len(egressCases)] {
-					c := egressCases[j]
+				for j, code := range strings.Fields(got.stdout)[:len(cases)] {
+					c := cases[j]
 					assert.Equal(t, rank <= slices.Index(egressModes, c.strictest), code == "0", "%s ended with %s", c.name, code)
 					assert.NotEqual(t, "28", code, "%s must not hang", c.name)
 				}

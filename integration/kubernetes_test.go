@@ -129,7 +129,7 @@ var podStories = []struct {
 		background(t, c.command[0], append(c.command[1:5:5], "port-forward", pod, "19090:9090")...)
 		eventually(t, "the forwarded port", func() bool { return fetch("http://127.0.0.1:19090/") == "local\n" })
 	}},
-	{"ConfigMaps and Secrets that update, and subPath", func(t *testing.T, c *client) {
+	{"ConfigMaps and Secrets that update, and subPath", func(_ *testing.T, c *client) {
 		name := newID()
 		set := func(value string) {
 			c.apply(fmt.Sprintf("{apiVersion: v1, kind: ConfigMap, metadata: {name: %s}, data: {key: %s}}\n---\n{apiVersion: v1, kind: Secret, metadata: {name: %[1]s}, stringData: {key: %s}}", name, value))
@@ -143,7 +143,7 @@ var podStories = []struct {
 		set("new")
 		c.awaitLog(pod, "newnewold")
 	}},
-	{"resource limits", func(t *testing.T, c *client) {
+	{"resource limits", func(_ *testing.T, c *client) {
 		pod := c.pod("", `containers: [{name: app, resources: {limits: {memory: 128Mi, cpu: 1}}, `+sh("sleep 1; exec dd if=/dev/zero of=/dev/null bs=600M count=1")+`}]`)
 		c.awaitStatus(pod, "containerStatuses[0].state.terminated.reason", "OOMKilled")
 	}},

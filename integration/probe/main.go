@@ -59,7 +59,7 @@ func greet(conn net.Conn) error {
 }
 
 func echo(network, target string, send func(net.Conn) error) error {
-	conn, err := net.DialTimeout(network, target, patience)
+	conn, err := net.DialTimeout(network, target, patience) //nolint:gosec // Reaching what it is told to is its job.
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func echo(network, target string, send func(net.Conn) error) error {
 
 func lookUp(server, name string) error {
 	resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
-		return net.DialTimeout("tcp", server, patience)
+		return net.DialTimeout("tcp", server, patience) //nolint:gosec // Reaching what it is told to is its job.
 	}}
 	addresses, err := resolver.LookupNetIP(context.Background(), "ip4", name+".")
 	fmt.Println(addresses)
@@ -84,7 +84,7 @@ func lookUp(server, name string) error {
 }
 
 func ping(host string) error {
-	conn, err := net.Dial("ip4:icmp", host)
+	conn, err := net.Dial("ip4:icmp", host) //nolint:gosec // Reaching what it is told to is its job.
 	if err != nil {
 		return err
 	}

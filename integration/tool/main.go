@@ -37,7 +37,7 @@ func do(verb, argument string) (string, error) {
 		data, err := os.ReadFile(argument)
 		return string(data), err
 	case "write":
-		return "written", os.WriteFile(argument, []byte("by the module"), 0o644)
+		return "written", os.WriteFile(argument, []byte("by the module"), 0o600)
 	case "link":
 		target, name, _ := strings.Cut(argument, ",")
 		return "linked", os.Symlink(target, name)
@@ -50,7 +50,7 @@ func do(verb, argument string) (string, error) {
 		}
 	case "spin":
 		fmt.Println("ready")
-		for { //nolint:staticcheck // No signal may depend on a module's yielding.
+		for { //nolint:staticcheck,revive // No signal may depend on a module's yielding.
 		}
 	case "exit":
 		os.Exit(number)
