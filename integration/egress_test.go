@@ -82,9 +82,10 @@ func TestEgressModes(t *testing.T) {
 	var commands strings.Builder
 	cases := egressCases
 	if testing.Short() {
-		t.Run("pip", func(t *testing.T) { t.Skip("it takes many minutes to start in a VM in an emulated host") })
-		cases = slices.DeleteFunc(slices.Clone(cases), func(c egressCase) bool { return strings.HasPrefix(c.name, "pip") })
-		cases = append(cases, egressCase{"a name under a wildcard", "allowlist", "/test/probe dns " + resolverAddress + ":53 files.wild.test"})
+		t.Run("pip, git and most of curl", func(t *testing.T) { t.Skip("each takes from half a minute to many to start in a VM in an emulated host") })
+		cases = slices.DeleteFunc(slices.Clone(cases), func(c egressCase) bool {
+			return !strings.HasPrefix(c.command, "/test/probe") && c.name != "curl to an allowed name" && c.name != "a false SNI"
+		})
 	}
 	for _, c := range cases {
 		fmt.Fprintf(&commands, "set -f; %s >&2; echo $?\n", c.command)
@@ -108,7 +109,7 @@ func TestEgressModes(t *testing.T) {
 				if t.Failed() {
 					t.Log(got.stderr)
 				}
-				if mode == "allowlist" {
+				if mode == "allowlist" && !testing.Short() {
 					assert.Equal(t, []string{"alias.test.", "api.team.svc.cluster.test.", "echo.test.", "files.wild.test.", "rebind.test.", "site.test.", "six.test."}, i.namesAsked())
 				}
 				if n.backend == "runc" || mode != "open" && mode != "none" {
