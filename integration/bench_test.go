@@ -74,7 +74,7 @@ func BenchmarkLifecycle(b *testing.B) {
 	}
 	const nop = "\x01"
 	small := write(b, b.TempDir()+"/small.wasm", "\x00asm\x01\x00\x00\x00"+startsWith(nop))
-	for name, module := range map[string]string{"wasm": small, "wasm-go": toolsDir + "/tool.wasm"} {
+	for name, module := range map[string]string{"wasm": small, "wasm-go": write(b, b.TempDir()+"/tool.wasm", read(toolsDir+"/tool.wasm"))} {
 		boxes[name] = n.on("wasm").define(newID(), "", bind(module, "/module", "ro"), program("/module"))
 	}
 	times := takeTurns(b, boxes)
