@@ -82,7 +82,9 @@ func TestEgressModes(t *testing.T) {
 	var commands strings.Builder
 	cases := egressCases
 	if testing.Short() {
-		t.Run("pip, git and most of curl", func(t *testing.T) { t.Skip("each takes from half a minute to many to start in a VM in an emulated host") })
+		t.Run("pip, git and most of curl", func(t *testing.T) {
+			t.Skip("each takes from half a minute to many to start in a VM in an emulated host")
+		})
 		cases = slices.DeleteFunc(slices.Clone(cases), func(c egressCase) bool {
 			return !strings.HasPrefix(c.command, "/test/probe") && c.name != "curl to an allowed name" && c.name != "a false SNI"
 		})
