@@ -48,10 +48,9 @@ func (p Identity) End(sig syscall.Signal, patience time.Duration) {
 	}
 }
 
-// KillGroup ends the process, and the rest of the group that it led, which was in
+// KillGroup ends what is left of the group that a dead process led, which was in
 // the given session. That tells it from a later group with the same number.
 func (p Identity) KillGroup(session int, spare Identity) {
-	p.Kill()
 	if now := Identify(p.Pid); p.Pid == 0 || now.Started != 0 && now != p {
 		return
 	}
@@ -61,10 +60,18 @@ func (p Identity) KillGroup(session int, spare Identity) {
 		if err != nil || pid == spare.Pid || pid == os.Getpid() {
 			continue
 		}
-		member := Identify(pid)
-		group, _ := unix.Getpgid(pid)
-		if in, err := unix.Getsid(pid); err == nil && group == p.Pid && in == session && member.Started >= p.Started {
+		if !p.leads(pid, session) {
+			continue
+		}
+		// It is asked again once it is identified, in case the PID changed hands.
+		if member := Identify(pid); member.Started >= p.Started && p.leads(pid, session) {
 			member.Kill()
 		}
 	}
+}
+
+func (p Identity) leads(pid, session int) bool {
+	group, _ := unix.Getpgid(pid)
+	in, err := unix.Getsid(pid)
+	return err == nil && group == p.Pid && in == session
 }
