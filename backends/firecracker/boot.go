@@ -25,8 +25,11 @@ import (
 )
 
 // kernelArguments skip the hardware that Firecracker lacks. A panic ends the VM.
-const kernelArguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check " +
+// A clone pays for each small page that it touches, and a huge page touches 512.
+const kernelArguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check transparent_hugepage=madvise " +
 	"i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+
+const guestDisk = "/dev/vda"
 
 // boot brings the guest up to where it can run containers. If it fails, the machine is dead.
 func (m *machine) boot(ctx context.Context) error {
@@ -52,12 +55,17 @@ func (m *machine) tryBoot(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}()
-	if err := m.makeDisk(ctx); err != nil {
-		return err
-	}
 	interfaces, taps, err := m.wire()
 	if err != nil {
 		return fmt.Errorf("wire the network: %w", err)
+	}
+	if saved := m.snapshot(len(taps)); m.shelf != "" {
+		if patience, usable := saved.usable(); usable {
+			m.patience, m.origin = patience, saved
+		}
+	}
+	if err := m.makeDisk(ctx); err != nil {
+		return fmt.Errorf("make the disk: %w", err)
 	}
 	var api *os.File
 	if err := poll(ctx, func() (err error) {
@@ -83,7 +91,7 @@ func (m *machine) tryBoot(ctx context.Context) error {
 	seed := make([]byte, 64)
 	rand.Read(seed)
 	asked := time.Now()
-	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: asked, Seed: seed, Disk: "/dev/vda", Interfaces: interfaces})
+	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: asked, Seed: seed, Disk: guestDisk, Interfaces: interfaces})
 	m.killPatience = min(m.patience, 5*time.Second+25*time.Since(asked))
 	return err
 }
@@ -91,12 +99,8 @@ func (m *machine) tryBoot(ctx context.Context) error {
 // launchGuest restores the guest from its snapshot, or else boots it and makes that.
 func (m *machine) launchGuest(ctx context.Context, api *os.File, taps []string) error {
 	orders := wire.Boot{CPUs: m.cpus, MemoryMiB: (m.memory>>21 + 1) * 2, Arguments: kernelArguments, Taps: taps, TrackPages: m.shelf != ""}
-	saved := m.snapshot(len(taps))
-	if m.shelf != "" {
-		if patience, whole := saved.check(); whole {
-			m.patience, m.origin = patience, saved
-			orders.Snapshot = filepath.Join(wire.ShelfDir, filepath.Base(string(saved)))
-		}
+	if m.origin != "" {
+		orders.Snapshot = filepath.Join(wire.ShelfDir, filepath.Base(string(m.origin)))
 	}
 	began := time.Now()
 	if err := m.runHelper(ctx, api, "boot", orders); err != nil {
@@ -114,8 +118,11 @@ func (m *machine) launchGuest(ctx context.Context, api *os.File, taps []string) 
 	if err != nil {
 		return err
 	}
-	_ = conn.Close() // no connection outlasts a snapshot
-	if err := m.saveSnapshot(ctx, api, saved); err != nil {
+	// If this fails, SetUp says why.
+	agent := ttrpc.NewClient(conn)
+	_, _ = wire.MountDisk.Call(booting, agent, guestDisk)
+	_ = agent.Close() // no connection outlasts a snapshot
+	if err := m.saveSnapshot(ctx, api, m.snapshot(len(taps))); err != nil {
 		log.G(ctx).WithError(err).Warn("could not save a snapshot of the guest")
 	}
 	return nil
@@ -157,20 +164,6 @@ func poll(ctx context.Context, try func() error) error {
 		}
 	}
 	return nil
-}
-
-// makeDisk makes the sparse disk for the writable layers. The node never reads it again.
-func (m *machine) makeDisk(ctx context.Context) error {
-	// It is made outside the jail, which is Firecracker's to change by now.
-	path := filepath.Join(m.dir, wire.DiskFile)
-	if err := errors.Join(os.WriteFile(path, nil, 0o600), os.Truncate(path, m.disk)); err != nil {
-		return err
-	}
-	if err := oci.Run(exec.CommandContext(ctx, m.install.mkfs, "-qF", "-m0", "-b4096", "-O", "^has_journal,^resize_inode,sparse_super2",
-		"-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", path)); err != nil {
-		return err
-	}
-	return errors.Join(os.Chown(path, m.uid(), m.uid()), os.Rename(path, filepath.Join(m.root(), wire.DiskFile)))
 }
 
 // openSocket opens a socket in the jail as O_PATH. If Firecracker were taken

@@ -19,7 +19,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
 )
 
-// A snapshot is of a guest that has booted and been told nothing. The first
+// A snapshot is of a guest that has booted, mounted its empty disk, and been told nothing. The first
 // machine of each kind makes it in passing, and later ones start from it.
 
 // snapshotsDir has a shelf for each kind of machine, and each shelf a snapshot for each number of interfaces.
@@ -100,28 +100,43 @@ func (s snapshot) file(name string) string { return filepath.Join(string(s), nam
 
 // label is written last, and vouches for the other files.
 type label struct {
-	State    []byte        `json:"state_sha256"`
+	State    string        `json:"state_sha256"`
 	Memory   string        `json:"memory_stamp"`
+	Disk     string        `json:"disk_stamp"`
+	NodeBoot string        `json:"node_boot"`
 	Patience time.Duration `json:"patience"`
 }
 
 const labelFile = "label.json"
 
-func (s snapshot) describe() label {
+func (s snapshot) describe(nodeBoot string, patience time.Duration) label {
 	state, _ := os.ReadFile(s.file(wire.StateFile))
-	sum := sha256.Sum256(state)
-	return label{State: sum[:], Memory: stamp(s.file(wire.MemoryFile))}
+	return label{
+		State: fmt.Sprintf("%x", sha256.Sum256(state)), Memory: stamp(s.file(wire.MemoryFile)), Disk: stamp(s.file(wire.DiskFile)),
+		NodeBoot: nodeBoot, Patience: patience,
+	}
 }
 
-// check reports whether the snapshot is whole, and how patient to be with its clones.
-func (s snapshot) check() (patience time.Duration, whole bool) {
-	var stored label
+// check reports whether the snapshot's files are as they were saved.
+func (s snapshot) check() (stored label, whole bool) {
 	data, err := os.ReadFile(s.file(labelFile))
 	if err != nil || json.Unmarshal(data, &stored) != nil {
-		return 0, false
+		return label{}, false
 	}
-	actual := s.describe()
-	return stored.Patience, slices.Equal(stored.State, actual.State) && stored.Memory == actual.Memory
+	return stored, stored == s.describe(stored.NodeBoot, stored.Patience)
+}
+
+// usable also says how patient to be with clones. Firecracker exits on a snapshot that
+// it cannot load, and that ends the container. So none is tried after the node has
+// restarted, when its clock's rate or KVM's settings may differ.
+func (s snapshot) usable() (patience time.Duration, ok bool) {
+	stored, whole := s.check()
+	return stored.Patience, whole && stored.NodeBoot == nodeBoot()
+}
+
+func nodeBoot() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
 }
 
 func (s snapshot) discard() { _ = os.Remove(s.file(labelFile)) }
@@ -154,50 +169,31 @@ func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) er
 	if busy := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; busy {
 		return nil
 	}
-	if _, whole := s.check(); whole {
+	if _, usable := s.usable(); usable {
 		return nil
 	}
-	names := []string{wire.StateFile, wire.MemoryFile}
-	for _, name := range names {
+	for _, name := range []string{wire.StateFile, wire.MemoryFile} {
 		defer os.Remove(filepath.Join(m.root(), name))
 	}
 	if err := errors.Join(os.RemoveAll(string(s)), os.Mkdir(string(s), 0o755), os.Chmod(string(s), 0o755), m.runHelper(ctx, api, "snapshot", wire.Boot{})); err != nil {
 		return err
 	}
 	// They are copied, so that the Firecracker which wrote them has no hold on them once it runs a workload.
-	for _, name := range names {
-		if err := copySparse(s.file(name), filepath.Join(m.root(), name)); err != nil {
+	for _, name := range []string{wire.DiskFile, wire.StateFile, wire.MemoryFile} {
+		if err := s.store(filepath.Join(m.root(), name)); err != nil {
 			return errors.Join(err, os.RemoveAll(string(s)))
 		}
 	}
-	done := s.describe()
-	done.Patience = m.patience
-	data, err := json.Marshal(done)
+	data, err := json.Marshal(s.describe(nodeBoot(), m.patience))
 	return errors.Join(err, os.WriteFile(s.file(labelFile), data, 0o600))
 }
 
-// copySparse copies a file to disk, and leaves its holes as they are.
-func copySparse(to, from string) error {
-	source, err := os.OpenFile(from, os.O_RDONLY|unix.O_NOFOLLOW, 0)
-	if err != nil {
-		return err
-	}
-	defer source.Close()
-	target, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
+// store copies a file into the snapshot, and to disk.
+func (s snapshot) store(from string) error {
+	target, err := os.OpenFile(s.file(filepath.Base(from)), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
-	size, err := source.Seek(0, io.SeekEnd)
-	for start, end := int64(0), int64(0); err == nil; {
-		if start, err = source.Seek(end, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
-			return errors.Join(target.Truncate(size), target.Chmod(0o444), target.Sync())
-		} else if err == nil {
-			end, err = source.Seek(start, unix.SEEK_HOLE)
-		}
-		if err == nil {
-			_, err = io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start))
-		}
-	}
-	return err
+	return errors.Join(copySparse(target, from), target.Chmod(0o444), target.Sync())
 }

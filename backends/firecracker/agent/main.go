@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"syscall"
+	"time"
 
 	"github.com/mdlayher/vsock"
 	"github.com/opencontainers/runc/libcontainer"
@@ -22,6 +23,8 @@ import (
 func init() {
 	// libcontainer starts each container's process as this program, on its first thread.
 	if len(os.Args) > 1 && os.Args[1] == "init" {
+		// This thread becomes the workload, which gets the kernel's usual timers.
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(50*time.Microsecond), 0, 0, 0)
 		libcontainer.Init()
 	}
 }
@@ -42,6 +45,7 @@ func run() error {
 	if err := errors.Join(mountSystem(), loadModules()); err != nil {
 		return err
 	}
+	slackenTimers()
 	// Without vsock's loopback transport, only the host can connect.
 	calls, err := vsock.ListenContextID(unix.VMADDR_CID_ANY, wire.CallPort, nil)
 	if err != nil {
@@ -52,6 +56,15 @@ func run() error {
 		return err
 	}
 	return (&agent.Agent{Dir: "/run"}).Serve(context.Background(), calls, streams)
+}
+
+// slackenTimers lets the kernel merge the agent's timers with its tick. Go's
+// runtime sets one every 20 µs while it is busy, and each costs exits from the VM.
+func slackenTimers() {
+	threads, _ := os.ReadDir("/proc/self/task")
+	for _, thread := range threads {
+		_ = os.WriteFile("/proc/"+thread.Name()+"/timerslack_ns", fmt.Append(nil, int(4*time.Millisecond)), 0)
+	}
 }
 
 func mountSystem() error {

@@ -27,6 +27,7 @@ type Agent struct {
 	streams streams
 
 	mu         sync.Mutex
+	hasDisk    bool
 	containers map[wire.Key]*container
 	processes  map[wire.Key]*process
 }
@@ -44,6 +45,7 @@ func (a *Agent) Serve(ctx context.Context, calls, streams net.Listener) error {
 	methods := map[string]ttrpc.Method{}
 	wire.Ping.Serve(methods, plain(func(context.Context, wire.None) error { return nil }))
 	wire.SetUp.Serve(methods, plain(a.setUp))
+	wire.MountDisk.Serve(methods, plain(a.mountDisk))
 	wire.Run.Serve(methods, plain(a.run))
 	wire.Exec.Serve(methods, plain(a.exec))
 	wire.Signal.Serve(methods, plain(a.signal))
@@ -71,7 +73,7 @@ func plain[Request any](call func(context.Context, Request) error) func(context.
 // layers is where the disk is mounted.
 func (a *Agent) layers() string { return filepath.Join(a.Dir, "layers") }
 
-func (a *Agent) setUp(_ context.Context, m wire.Machine) error {
+func (a *Agent) setUp(ctx context.Context, m wire.Machine) error {
 	now := unix.NsecToTimespec(m.Time.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
 		return fmt.Errorf("set the clock: %w", err)
@@ -79,11 +81,26 @@ func (a *Agent) setUp(_ context.Context, m wire.Machine) error {
 	if err := reseed(m.Seed); err != nil {
 		return fmt.Errorf("seed the random numbers: %w", err)
 	}
-	// The disk dies with the VM, so nothing on it need survive a crash.
-	if err := unix.Mount(m.Disk, a.layers(), "ext4", unix.MS_NOATIME, "nobarrier,noinit_itable"); err != nil {
-		return fmt.Errorf("mount %s: %w", m.Disk, err)
+	if err := a.mountDisk(ctx, m.Disk); err != nil {
+		return err
 	}
 	return configureNetwork(m.Interfaces)
+}
+
+func (a *Agent) mountDisk(_ context.Context, device string) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.hasDisk {
+		return nil
+	}
+	// The disk dies with the VM, so nothing on it need survive a crash.
+	if err := unix.Mount(device, a.layers(), "ext4", unix.MS_NOATIME, "nobarrier,noinit_itable"); err != nil {
+		return fmt.Errorf("mount %s: %w", device, err)
+	}
+	a.hasDisk = true
+	// A snapshot's memory and its disk must agree.
+	unix.Sync()
+	return nil
 }
 
 func (a *Agent) container(key wire.Key) (*container, error) {

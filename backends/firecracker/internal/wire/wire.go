@@ -55,6 +55,8 @@ const (
 	Update Method[Resources, None]  = "Update"
 	Stats  Method[Key, Usage]       = "Stats"
 	Dial   Method[Connection, None] = "Dial"
+	// MountDisk does that part of SetUp early, so that a snapshot has it. An older agent lacks it.
+	MountDisk Method[string, None] = "MountDisk"
 	// Wait returns when a process has ended. The agent then forgets an exec.
 	Wait Method[Key, Exit] = "Wait"
 	// WaitOOM returns at a container's next OOM kill, or with false at its end.
