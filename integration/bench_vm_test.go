@@ -73,39 +73,49 @@ func BenchmarkVMStart(b *testing.B) {
 
 const (
 	pythonWork = "import json, re, subprocess, pathlib, argparse"
-	// packPython copies to $1 what that needs of the node's Python.
-	packPython = `python3 -I -S -c '` + pythonWork + `
+	// packWork copies to $1 the node's git, what pythonWork needs of its Python, and a package of those files that is a git repository.
+	packWork = `set -e; PATH=/usr/bin:/bin
+python3 -I -S -c '` + pythonWork + `
 import sys
-for m in list(sys.modules.values()): print(getattr(m, "__file__", None) or "", getattr(m, "__cached__", None) or "")' | xargs -n1 | xargs sh -c 'cp -pL --parents "$@" "$0" 2>/dev/null; true' $1
-cp -L $(command -v python3) $(ldd $(command -v python3) | grep -o '/[^ ]*') $1; mv $1/ld-linux* $1/loader`
-	// timePython runs in the guest. The writable layer, which has /disk, is on a block device.
-	timePython = `python() { PYTHONHOME=$1/usr $1/loader --library-path $1 $1/python3 -S -c "$2" || exit; }
-timed() { read began _ </proc/uptime; python $1 '` + pythonWork + `'; read ended _ </proc/uptime; echo $1 $2 $began $ended; }
-timed /image cold
-cp -a /image /disk; sync
-python /image 'import os
+for m in list(sys.modules.values()): print(getattr(m, "__file__", None) or "", getattr(m, "__cached__", None) or "")' | xargs sh -c 'cp -pL --parents "$@" "$0" 2>/dev/null; true' $1
+cp -L /usr/bin/python3 /usr/bin/git $(ldd /usr/bin/python3 /usr/bin/git | grep -o '/[^ ]*\.so[^ ]*' | sort -u) $1; mv $1/ld-linux* $1/loader
+cp -r $1/usr $1/../package; cd $1/../package; git init -q --template=; git add .; git -c user.name=test -c user.email=test@example.test commit -qm first; git gc -q
+tar -cf ../package.tar .; rm -rf $PWD`
+	// timeWork runs in the guest. The writable layer, which has /disk, is on a block device.
+	timeWork = `from() { root=$1 program=$2; shift 2; PYTHONHOME=$root/usr $root/loader --library-path $root $root/$program "$@"; }
+timed() { row="$1 $2"; shift 2; read began _ </proc/uptime; "$@" >&2 || exit; read ended _ </proc/uptime; echo $row $began $ended; }
+python() { timed python-$2 $1 from $1 python3 -S -c '` + pythonWork + `'; }
+cp -a /original /disk; sync
+from /original python3 -S -c 'import os
 for d, _, names in os.walk("/disk"):
   for name in names: os.posix_fadvise(os.open(d + "/" + name, 0), 0, 0, os.POSIX_FADV_DONTNEED)'
-timed /disk cold
-for i in 1 2 3; do timed /image warm; timed /disk warm; done`
+python /disk cold; python /image cold
+for i in 1 2 3 4 5; do python /disk warm; python /image warm; done
+cat /package.tar >/dev/null
+for at in /disk /bind; do
+	mkdir $at/package; cd $at/package; timed unpack $at tar -xf /package.tar
+	from /disk git status >&2; sleep 2; timed git-status $at from /disk git status
+done`
 )
 
-func BenchmarkVMPython(b *testing.B) {
+// BenchmarkVMFiles sets the file server beside a block device.
+func BenchmarkVMFiles(b *testing.B) {
 	n, root := emulatedNode(b), b.TempDir()
-	shell(b, "mkdir -p "+root+"/image; tar -xOf "+imageArchive+" layer.tar | tar -xC "+root+"; set -- "+root+"/image; "+packPython)
-	on := new(*n).withProfile("firecracker", "rootfs = 'ephemeral'")
-	times := map[string]samples{"cold": {}, "warm": {}}
+	shell(b, "cd "+root+"; mkdir image; tar -xOf "+imageArchive+" layer.tar | tar -x; (set -- $PWD/image; "+packWork+"); cp -a image original")
+	on := new(*n).withProfile("firecracker", "rootfs = 'ephemeral'\n[backends.firecracker]\nsnapshots = false") // so that no turn pays for a clone's first use of a page
+	times := map[string]samples{"python-cold": {}, "python-warm": {}, "unpack": {}, "git-status": {}}
 	for b.Loop() {
-		got := on.run(timePython, oci.WithRootFSPath(root))
+		got := on.run(timeWork, oci.WithRootFSPath(root), bind(b.TempDir(), "/bind"))
 		require.Zero(b, got.code, got.stderr)
 		for line := range strings.Lines(got.stdout) {
-			var from, cache string
+			var work, place string
 			var began, ended float64
-			must(fmt.Sscan(line, &from, &cache, &began, &ended))
-			times[cache].add(from[1:], (ended-began)*1000)
+			must(fmt.Sscan(line, &work, &place, &began, &ended))
+			times[work].add(place[1:], (ended-began)*1000)
 		}
 	}
-	for cache, taken := range times {
-		taken.show("Python's start, "+cache+", ms", 50, "disk", "image")
-	}
+	times["python-cold"].show("Python's start, cold, ms", 50, "disk", "image")
+	times["python-warm"].show("Python's start, warm, ms", 50, "disk", "image")
+	times["unpack"].show("Unpacking a package, ms", 50, "disk", "bind")
+	times["git-status"].show("git status, ms", 50, "disk", "bind")
 }

@@ -44,14 +44,14 @@ func (a *Agent) mountFiles(ctx context.Context, name string, r *wire.Container) 
 		return nil, err
 	}
 	for i, share := range r.Binds {
-		if r.Spec.Mounts[i].Source, err = f.mountShare(share); err != nil {
+		if r.Spec.Mounts[i].Source, err = f.mountShare(share, 0); err != nil {
 			return nil, err
 		}
 	}
 	return f, nil
 }
 
-func (f *files) mountShare(share wire.Share) (string, error) {
+func (f *files) mountShare(share wire.Share, flags uintptr) (string, error) {
 	target := filepath.Join(f.dir, fmt.Sprint(share.Index))
 	var err error
 	if share.File {
@@ -60,7 +60,7 @@ func (f *files) mountShare(share wire.Share) (string, error) {
 		err = os.MkdirAll(target, 0o700)
 	}
 	if err == nil {
-		err = f.relay.mount(share, target)
+		err = f.relay.mount(share, target, flags)
 	}
 	if err != nil {
 		return "", fmt.Errorf("mount share %d: %w", share.Index, err)
@@ -72,7 +72,8 @@ func (f *files) mountShare(share wire.Share) (string, error) {
 func (f *files) upper() string { return filepath.Join(f.layer, "upper") }
 
 func (f *files) mountRoot(image wire.Share) (string, error) {
-	lower, err := f.mountShare(image)
+	// On a writable mount, each read would cost a further request for the access time.
+	lower, err := f.mountShare(image, unix.MS_RDONLY)
 	if err != nil {
 		return "", err
 	}
@@ -99,7 +100,7 @@ func (f *files) writeBack() error {
 	if f.snapshot == nil {
 		return nil
 	}
-	snapshot, err := f.mountShare(*f.snapshot)
+	snapshot, err := f.mountShare(*f.snapshot, 0)
 	if err == nil {
 		err = applyLayer(f.upper(), snapshot)
 	}

@@ -89,7 +89,7 @@ func copyFile(from, to string, size int64) error {
 	}
 	defer source.Close()
 	// os.OpenFile would have the runtime poll the file, and that waits for the
-	// relay while it holds up the poller that the relay needs.
+	// relay while it holds a processor that the relay may need.
 	fd, err := unix.Open(to, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return &fs.PathError{Op: "create", Path: to, Err: err}

@@ -1,12 +1,16 @@
 package agent
 
 import (
+	"bufio"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,29 +19,40 @@ import (
 )
 
 // relay carries the guest kernel's FUSE requests to one file server, each on
-// whichever stream is free, and the replies back.
+// whichever stream is free, and the replies back. One thread sees a request all
+// the way, and blocks in the kernel: each switch of threads adds to every file's latency.
 type relay struct {
 	streams []net.Conn
-	free    chan net.Conn
-	devices []*os.File
+	free    chan *fileStream
 }
 
-var buffers = sync.Pool{New: func() any { return new([wire.HeaderSize + wire.MaxFileMessage]byte) }}
-
-func buffer() *[wire.HeaderSize + wire.MaxFileMessage]byte {
-	return buffers.Get().(*[wire.HeaderSize + wire.MaxFileMessage]byte)
+type fileStream struct {
+	io.Writer
+	replies *bufio.Reader
+	buf     []byte
 }
+
+const frameSize = wire.HeaderSize + wire.MaxFileMessage
 
 func newRelay(streams []net.Conn) *relay {
-	r := &relay{streams: streams, free: make(chan net.Conn, len(streams))}
+	r := &relay{streams: streams, free: make(chan *fileStream, len(streams))}
 	for _, stream := range streams {
-		r.free <- stream
+		onSocket(stream, func(fd int) error { return unix.SetNonblock(fd, false) })
+		r.free <- &fileStream{stream, bufio.NewReader(stream), make([]byte, frameSize)}
 	}
 	return r
 }
 
-func (r *relay) mount(share wire.Share, target string) error {
-	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+func onSocket(stream net.Conn, do func(fd int) error) {
+	if socket, ok := stream.(syscall.Conn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = do(int(fd)) })
+		}
+	}
+}
+
+func (r *relay) mount(share wire.Share, target string, flags uintptr) error {
+	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
@@ -46,23 +61,33 @@ func (r *relay) mount(share wire.Share, target string) error {
 		kind = unix.S_IFREG
 	}
 	options := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,default_permissions,allow_other,max_read=%d", fd, kind, wire.MaxFileIO)
-	if err := unix.Mount("bulkhead", target, "fuse", unix.MS_NODEV, options); err != nil {
+	if err := unix.Mount("bulkhead", target, "fuse", flags|unix.MS_NODEV, options); err != nil {
 		return errors.Join(err, unix.Close(fd))
 	}
-	// It can be polled only once it is mounted.
-	device := os.NewFile(uintptr(fd), "/dev/fuse")
-	r.devices = append(r.devices, device)
-	go r.serve(share.Index, device)
+	m := &mounted{relay: r, share: share.Index, device: os.NewFile(uintptr(fd), "/dev/fuse")}
+	m.workers.Store(1)
+	go m.serve()
 	return nil
+}
+
+// mounted is one share, until the kernel has let go of it.
+type mounted struct {
+	*relay
+	share         uint32
+	device        *os.File
+	workers, busy atomic.Int64
 }
 
 // FUSE's opcodes that get no reply.
 const opForget, opInterrupt, opBatchForget = 2, 36, 42
 
-func (r *relay) serve(share uint32, device *os.File) {
-	for {
-		request := buffer()
-		size, err := device.Read(request[wire.HeaderSize:])
+// opInit is the only request that many a mount ever gets.
+const opInit = 26
+
+func (m *mounted) serve() {
+	defer m.device.Close()
+	for request := make([]byte, frameSize); ; {
+		size, err := m.device.Read(request[wire.HeaderSize:])
 		if errors.Is(err, unix.ENOENT) {
 			continue // the request was withdrawn
 		} else if err != nil {
@@ -72,39 +97,38 @@ func (r *relay) serve(share uint32, device *os.File) {
 		if opcode == opInterrupt {
 			continue // the server never waits, so there is nothing to cut short
 		}
-		stream := <-r.free
-		go func() {
-			defer buffers.Put(request)
-			if err := r.carry(stream, share, request[:], size, device, opcode != opForget && opcode != opBatchForget); err != nil {
-				// Closing the device fails every request, where they would otherwise hang.
-				_ = device.Close()
-			}
-		}()
+		// Another worker stands by, while there is a stream for it.
+		if busy := m.busy.Add(1); opcode != opInit && busy < int64(len(m.streams)) && m.workers.CompareAndSwap(busy, busy+1) {
+			go m.serve()
+		}
+		if err := m.carry(request, size, opcode != opForget && opcode != opBatchForget); err != nil {
+			// The caller would otherwise hang.
+			_, _ = m.device.Write(wire.ErrorReply(nil, request[wire.HeaderSize:], unix.ENOTCONN))
+		}
+		m.busy.Add(-1)
 	}
 }
 
-// carry sends one request and delivers its reply. It frees the stream.
-func (r *relay) carry(stream net.Conn, share uint32, request []byte, size int, device *os.File, answered bool) error {
-	buf := buffer()
-	defer buffers.Put(buf)
-	for tries := 0; ; tries++ {
+// carry sends one request and delivers its reply.
+func (m *mounted) carry(request []byte, size int, answered bool) error {
+	const maxTries = 20
+	for tries := 1; ; tries++ {
+		stream := <-m.free
 		var reply []byte
-		err := wire.WriteFrame(stream, share, request, size)
+		err := wire.WriteFrame(stream, m.share, request, size)
 		if err == nil && answered {
-			_, reply, err = wire.ReadFrame(stream, buf[:])
+			_, reply, err = wire.ReadFrame(stream.replies, stream.buf)
 		}
-		if r.free <- stream; err != nil || !answered {
+		again := err == nil && answered && tries < maxTries && -binary.NativeEndian.Uint32(reply[4:]) == uint32(unix.ENFILE)
+		if err == nil && answered && !again {
+			_, _ = m.device.Write(reply) // it fails if the caller has gone
+		}
+		if m.free <- stream; !again {
 			return err
-		}
-		const maxTries = 20
-		if -binary.NativeEndian.Uint32(reply[4:]) != uint32(unix.ENFILE) || tries == maxTries {
-			_, _ = device.Write(reply) // it fails if the caller has gone
-			return nil
 		}
 		// The server holds a descriptor for each file that the kernel remembers, and has run out.
 		go forgetFiles()
 		time.Sleep(100 * time.Millisecond)
-		stream = <-r.free
 	}
 }
 
@@ -120,10 +144,9 @@ func forgetFiles() {
 }
 
 func (r *relay) close() {
-	for _, device := range r.devices {
-		_ = device.Close()
-	}
 	for _, stream := range r.streams {
+		// Close alone would wait for a thread that is blocked on it.
+		onSocket(stream, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RDWR) })
 		_ = stream.Close()
 	}
 }

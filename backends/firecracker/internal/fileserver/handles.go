@@ -26,16 +26,36 @@ func (t *tree) handle(id uint64) *handle {
 	return &handle{fd: -1}
 }
 
-// open opens a node, if it is of the given kind. A FIFO or a device is the guest's own affair.
-func (t *tree) open(n *node, kind uint32, flags int, out *fuse.OpenOut) fuse.Status {
+// reopen opens a node, if it is of the given kind. A FIFO or a device is the guest's own affair.
+func (t *tree) reopen(n *node, kind uint32, flags int) (int, error) {
 	if n.kind != kind {
-		return fuse.EPERM
+		return -1, unix.EPERM
+	}
+	// O_NONBLOCK keeps another process's lease from holding the stream up.
+	return unix.Open(t.path(n), flags|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+}
+
+// use calls do with the guest's handle. A static tree gives out none, and opens the node for the one call.
+func (t *tree) use(node, handleID uint64, kind uint32, do func(*handle) error) fuse.Status {
+	if !t.static {
+		return fuse.ToStatus(do(t.handle(handleID)))
+	}
+	fd, err := t.reopen(t.node(node), kind, unix.O_RDONLY)
+	if err != nil {
+		return fuse.ToStatus(err)
+	}
+	defer unix.Close(fd)
+	return fuse.ToStatus(do(&handle{fd: fd}))
+}
+
+func (t *tree) open(n *node, kind uint32, flags int, out *fuse.OpenOut) fuse.Status {
+	if t.static {
+		return fuse.ENOSYS // the guest then opens files without asking, and keeps what it has read of them
 	}
 	if status := t.budget.take(); !status.Ok() {
 		return status
 	}
-	// O_NONBLOCK keeps another process's lease from holding the stream up.
-	fd, err := unix.Open(t.path(n), flags|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	fd, err := t.reopen(n, kind, flags)
 	if err != nil {
 		t.budget.close(-1)
 		return fuse.ToStatus(err)
@@ -44,9 +64,6 @@ func (t *tree) open(n *node, kind uint32, flags int, out *fuse.OpenOut) fuse.Sta
 	defer t.mu.Unlock()
 	t.lastID++
 	t.handles[t.lastID], out.Fh = &handle{fd: fd}, t.lastID
-	if t.static {
-		out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_CACHE_DIR
-	}
 	return fuse.OK
 }
 
@@ -110,8 +127,12 @@ func (t *tree) ReleaseDir(in *fuse.ReleaseIn) {
 func offset(position uint64) int64 { return int64(position) } //nolint:gosec // As said.
 
 func (t *tree) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
-	size, err := unix.Pread(t.handle(in.Fh).fd, buf, offset(in.Offset))
-	return fuse.ReadResultData(buf[:max(size, 0)]), fuse.ToStatus(err)
+	var size int
+	status := t.use(in.NodeId, in.Fh, unix.S_IFREG, func(h *handle) (err error) {
+		size, err = unix.Pread(h.fd, buf, offset(in.Offset))
+		return err
+	})
+	return fuse.ReadResultData(buf[:max(size, 0)]), status
 }
 
 func (t *tree) Write(cancel <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
@@ -129,9 +150,11 @@ func (t *tree) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint3
 }
 
 func (t *tree) Lseek(_ <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
-	position, err := unix.Seek(t.handle(in.Fh).fd, offset(in.Offset), int(in.Whence))
-	out.Offset = uint64(max(position, 0))
-	return fuse.ToStatus(err)
+	return t.use(in.NodeId, in.Fh, unix.S_IFREG, func(h *handle) error {
+		position, err := unix.Seek(h.fd, offset(in.Offset), int(in.Whence))
+		out.Offset = uint64(max(position, 0))
+		return err
+	})
 }
 
 func (t *tree) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
@@ -139,6 +162,9 @@ func (t *tree) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
 }
 
 func (t *tree) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	if t.static {
+		return fuse.OK
+	}
 	return fuse.ToStatus(unix.Fsync(t.handle(in.Fh).fd))
 }
 
@@ -147,11 +173,14 @@ func (t *tree) FsyncDir(cancel <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 }
 
 func (t *tree) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	h := t.handle(in.Fh)
+	return t.use(in.NodeId, in.Fh, unix.S_IFDIR, func(h *handle) error { return h.list(offset(in.Offset), out) })
+}
+
+func (h *handle) list(from int64, out *fuse.DirEntryList) error {
 	h.listing.Lock()
 	defer h.listing.Unlock()
-	if _, err := unix.Seek(h.fd, offset(in.Offset), unix.SEEK_SET); err != nil {
-		return fuse.ToStatus(err)
+	if _, err := unix.Seek(h.fd, from, unix.SEEK_SET); err != nil {
+		return err
 	}
 	// Parse looks at a whole struct dirent, which a short last entry does not fill.
 	const room, slack = 8192, 512
@@ -163,5 +192,5 @@ func (t *tree) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryLis
 			break
 		}
 	}
-	return fuse.ToStatus(err)
+	return err
 }

@@ -7,6 +7,7 @@
 package fileserver
 
 import (
+	"bufio"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -67,8 +68,8 @@ func New(shares []Share, fdDir string, maxOpen int) (*Server, error) {
 // costs two buffers and no more.
 func (s *Server) Serve(stream io.ReadWriter) error {
 	in, out := make([]byte, wire.HeaderSize+wire.MaxFileMessage), make([]byte, wire.HeaderSize+wire.MaxFileMessage)
-	for {
-		share, request, err := wire.ReadFrame(stream, in)
+	for requests := bufio.NewReader(stream); ; {
+		share, request, err := wire.ReadFrame(requests, in)
 		if err != nil {
 			return err
 		}
@@ -107,9 +108,9 @@ func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
 	}
 	switch opcode := binary.NativeEndian.Uint32(request[4:]); {
 	case opcode == opIoctl:
-		return errorReply(request, reply, syscall.ENOTTY), nil
+		return len(wire.ErrorReply(reply[:0], request, syscall.ENOTTY)), nil
 	case served[opcode] == "":
-		return errorReply(request, reply, syscall.ENOSYS), nil
+		return len(wire.ErrorReply(reply[:0], request, syscall.ENOSYS)), nil
 	case opcode == opForget || opcode == opBatchForget || opcode == opRelease || opcode == opReleaseDir || opcode == opInit:
 		s.closing.Lock()
 		defer s.closing.Unlock()
@@ -119,18 +120,11 @@ func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
 	}
 	size, status := s.decoders[share].HandleRequest([][]byte{request}, [][]byte{reply})
 	if !status.Ok() {
-		return errorReply(request, reply, syscall.EIO), nil
+		return len(wire.ErrorReply(reply[:0], request, syscall.EIO)), nil
 	}
 	if size >= outHeaderSize {
 		// After an error go-fuse counts a payload that its header leaves out.
 		size = min(size, int(binary.NativeEndian.Uint32(reply)))
 	}
 	return size, nil
-}
-
-func errorReply(request, reply []byte, errno syscall.Errno) int {
-	binary.NativeEndian.PutUint32(reply, outHeaderSize)
-	binary.NativeEndian.PutUint32(reply[4:], -uint32(errno)) //nolint:gosec // FUSE negates it.
-	copy(reply[8:], request[8:16])                           // the request's number
-	return outHeaderSize
 }

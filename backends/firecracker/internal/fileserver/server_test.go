@@ -29,12 +29,16 @@ const (
 	root    = fuse.FUSE_ROOT_ID
 	secret  = "the canary's secret"
 	maxOpen = 40
+
+	live, static = 0, 1
 )
 
 // guest is a hostile client of a share that has ways out lying about in it.
 type guest struct {
 	testing.TB
-	server         *Server
+	server *Server
+	// tree is the share that requests go to. Both are of one folder.
+	tree           uint32
 	share, outside string
 	before         map[string]string
 }
@@ -49,17 +53,23 @@ func newGuest(t testing.TB) *guest {
 	require.NoError(t, os.Symlink("../canary", g.share+"/link"))
 	require.NoError(t, os.Symlink("../planted", g.share+"/dangling"))
 	require.NoError(t, unix.Mkfifo(g.share+"/fifo", 0o644))
-	fd, err := unix.Open(g.share, unix.O_PATH|unix.O_CLOEXEC, 0)
-	require.NoError(t, err)
-	g.server, err = New([]Share{{Root: fd}}, "/proc/self/fd/", maxOpen)
+	shares := []Share{live: {}, static: {Static: true}}
+	var err error
+	for i := range shares {
+		shares[i].Root, err = unix.Open(g.share, unix.O_PATH|unix.O_CLOEXEC, 0)
+		require.NoError(t, err)
+	}
+	g.server, err = New(shares, "/proc/self/fd/", maxOpen)
 	require.NoError(t, err)
 	g.before = g.surroundings()
 	t.Cleanup(func() {
 		assert.Equal(t, g.before, g.surroundings(), "the guest changed something outside its share")
-		for _, n := range g.server.trees[0].nodes {
-			_ = unix.Close(n.fd)
+		for _, tree := range g.server.trees {
+			for _, n := range tree.nodes {
+				_ = unix.Close(n.fd)
+			}
 		}
-		for _, h := range g.server.trees[0].handles {
+		for _, h := range g.server.trees[live].handles {
 			_ = unix.Close(h.fd)
 		}
 		_ = filepath.WalkDir(g.share, func(path string, entry fs.DirEntry, _ error) error {
@@ -103,7 +113,7 @@ var replyBuffer = make([]byte, wire.MaxFileMessage)
 
 // send returns the reply's error and body.
 func (g *guest) send(request []byte) (syscall.Errno, []byte) {
-	size, err := g.server.handle(0, request, replyBuffer)
+	size, err := g.server.handle(g.tree, request, replyBuffer)
 	if err != nil || size == 0 {
 		return 0, nil
 	}
@@ -143,6 +153,22 @@ func TestAnHonestGuestReadsAndWrites(t *testing.T) {
 	_, body = g.send(message(opReadDir, root, readOf(g.number(message(opOpenDir, root, []uint32{0, 0})), 4096)))
 	assert.Contains(t, string(body), "dangling")
 	assert.Equal(t, file, g.lookup("file"))
+}
+
+func TestAStaticShareIsReadWithoutOpening(t *testing.T) {
+	g := newGuest(t)
+	g.tree = static
+	file := g.lookup("file")
+	errno, _ := g.send(message(opOpen, file, []uint32{0, 0}))
+	require.Equal(t, unix.ENOSYS, errno)
+	_, body := g.send(message(opRead, file, readOf(0, 100)))
+	assert.Equal(t, "contents", string(body))
+	_, body = g.send(message(opReadDir, root, readOf(0, 4096)))
+	assert.Contains(t, string(body), "dangling")
+	for name, opcode := range map[string]uint32{"link": opRead, "fifo": opRead, "out": opReadDir} {
+		errno, _ = g.send(message(opcode, g.lookup(name), readOf(0, 4096)))
+		assert.Equal(t, unix.EPERM, errno, name)
+	}
 }
 
 func TestAHostileGuestReachesNothingElse(t *testing.T) {
@@ -216,7 +242,7 @@ func TestABadFrameEndsTheStream(t *testing.T) {
 	good := message(opLookup, root, nil, "file")
 	assert.ErrorIs(t, g.server.Serve(frame(0, uint32(len(good)), good)), io.EOF)
 	assert.ErrorContains(t, g.server.Serve(frame(0, 1<<32-1, good)), "too large")
-	assert.ErrorIs(t, g.server.Serve(frame(1, uint32(len(good)), good)), errMalformed)
+	assert.ErrorIs(t, g.server.Serve(frame(2, uint32(len(good)), good)), errMalformed)
 	assert.ErrorIs(t, g.server.Serve(frame(0, uint32(len(good)-1), good)), errMalformed)
 	assert.ErrorIs(t, g.server.Serve(frame(0, 3, good)), errMalformed)
 }
@@ -230,6 +256,7 @@ func TestRandomRequestsReachNothingElse(t *testing.T) {
 		for i := range words {
 			words[i] = []uint32{0, 0, 0, 1, 2, 8, 32, dice.Uint32N(30), unix.S_IFREG | 0o644, unix.O_TRUNC | unix.O_RDWR}[dice.IntN(10)]
 		}
+		g.tree = dice.Uint32N(2)
 		// That one could fill the disk.
 		if opcode := opcodes[dice.IntN(len(opcodes))]; served[opcode] != "FALLOCATE" {
 			_, _ = g.send(message(opcode, 1+dice.Uint64N(20), words, names[dice.IntN(len(names))], names[dice.IntN(len(names))]))
@@ -246,14 +273,18 @@ func FuzzRequests(f *testing.F) {
 	f.Add(message(opBatchForget, 0, []uint32{9, 0, file, 0, 1, 0}), message(opRename, root, []uint32{2, 0}, "file", "b"))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		g := newGuest(t)
-		g.lookup("out")
-		g.lookup("link")
+		for _, g.tree = range []uint32{static, live} {
+			g.lookup("out")
+			g.lookup("link")
+		}
 		g.number(message(opOpen, g.lookup("file"), []uint32{unix.O_RDWR, 0}))
 		for _, request := range [][]byte{first, second} {
 			if len(request) >= 8 && served[binary.NativeEndian.Uint32(request[4:])] != "FALLOCATE" {
 				request = bytes.Clone(request)
 				binary.NativeEndian.PutUint32(request, uint32(len(request)))
-				_, _ = g.send(request)
+				for _, g.tree = range []uint32{static, live} {
+					_, _ = g.send(bytes.Clone(request))
+				}
 			}
 		}
 	})
