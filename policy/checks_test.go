@@ -224,6 +224,8 @@ func pairs(t *testing.T) []pair {
 			refused: backendIs(policy.BackendStatus{}), admits: backendIs(policy.BackendStatus{Events: []string{"exec"}})},
 		{name: "a socket that cannot cross", check: "backend.none", profile: "backends = ['gvisor', 'runc']",
 			refused: all(bind("/srv/app.sock"), source(socket, nil)), admits: all(bind("/srv/app.sock"), source(socket, nil), annotate("io.bulkhead.backend", "runc"))},
+		{name: "a read-only path that gVisor would ignore", check: "backend.none", profile: "backends = ['gvisor']",
+			refused: linux(func(l *specs.Linux) { l.ReadonlyPaths = []string{"/proc/../etc"} }), admits: linux(func(l *specs.Linux) { l.ReadonlyPaths = []string{"/proc/sys", "/sys"} })},
 		{name: "a missing source", check: "path.unresolved", refused: all(bind("/srv/x"), source(policy.Source{}, fs.ErrNotExist)), admits: mount("bind", "/srv/x", "/not/yet/there")},
 		{name: "a long chain", check: "path.unresolved", refused: symlinkChain(policy.MaxSymlinks + 1), admits: symlinkChain(policy.MaxSymlinks)},
 		{name: "no program", check: "spec.invalid", refused: process(func(p *specs.Process) { p.Args = nil }), admits: program("x")},

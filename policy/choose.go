@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io/fs"
+	"path"
 	"slices"
 	"strings"
 
@@ -84,6 +85,12 @@ func (a *admission) unfit(b Backend) string {
 	if b.Name == Firecracker || b.Name == Wasm {
 		if reason := a.needsLinuxRuntime(); reason != "" {
 			return reason
+		}
+	}
+	for _, p := range a.Spec.Linux.ReadonlyPaths {
+		// Its /proc and /sys are its own, and lead to nothing on the node.
+		if b.Name == GVisor && !withinAny(path.Clean(p), []string{"/proc", "/sys"}) {
+			return "it does not apply the read-only path " + p + "; mount that path read-only, or use firecracker"
 		}
 	}
 	const hostSockets = "dev.gvisor.flag.host-uds"
