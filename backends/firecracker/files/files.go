@@ -10,11 +10,11 @@ import (
 	"os"
 	"runtime/debug"
 	"syscall"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/fileserver"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/privilege"
 )
 
 // Main serves until a stream ends, and returns the exit status. It must be
@@ -87,25 +87,14 @@ func jail() error {
 		func() error { return unix.PivotRoot(".", ".") },
 		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
 		func() error { return unix.Chdir("/") },
-		dropCapabilities,
+		func() error { return privilege.SetFlag(unix.PR_SET_NO_NEW_PRIVS) },
+		func() error {
+			return privilege.KeepOnly(1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID | 1<<unix.CAP_SETFCAP)
+		},
 	} {
 		if err := step(); err != nil {
 			return err
 		}
-	}
-	return nil
-}
-
-// dropCapabilities acts on every thread, which Go can do only in a program without cgo.
-func dropCapabilities() error {
-	const kept = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID | 1<<unix.CAP_SETFCAP
-	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	sets := [2]unix.CapUserData{{Effective: kept, Permitted: kept}}
-	if _, _, errno := syscall.AllThreadsSyscall6(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, 0); errno != 0 {
-		return errno
-	}
-	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&sets)), 0); errno != 0 { //nolint:gosec // capset takes pointers.
-		return errno
 	}
 	return nil
 }

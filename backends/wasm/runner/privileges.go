@@ -4,10 +4,11 @@ import (
 	"errors"
 	"slices"
 	"syscall"
-	"unsafe"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/privilege"
 )
 
 // nobody is the process's user and group for all but files, to which it is the spec's user.
@@ -40,15 +41,15 @@ func dropPrivileges(p *specs.Process) error {
 	}
 	kept := fileCapabilities(p) | 1<<unix.CAP_SYS_CHROOT
 	return inOrder(
-		func() error { return prctl(unix.PR_SET_NO_NEW_PRIVS) },
-		func() error { return prctl(unix.PR_SET_KEEPCAPS) },
+		func() error { return privilege.SetFlag(unix.PR_SET_NO_NEW_PRIVS) },
+		func() error { return privilege.SetFlag(unix.PR_SET_KEEPCAPS) },
 		func() error { return syscall.Setgroups(groups) },
 		func() error { return syscall.Setresgid(nobody, nobody, nobody) },
 		func() error { return syscall.Setresuid(nobody, nobody, nobody) },
-		func() error { return setCapabilities(kept | 1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID) },
-		func() error { return onAllThreads(unix.SYS_SETFSGID, uintptr(p.User.GID), 0) },
-		func() error { return onAllThreads(unix.SYS_SETFSUID, uintptr(p.User.UID), 0) },
-		func() error { return setCapabilities(kept) },
+		func() error { return privilege.KeepOnly(kept | 1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID) },
+		func() error { return privilege.Call(unix.SYS_SETFSGID, uintptr(p.User.GID), 0) },
+		func() error { return privilege.Call(unix.SYS_SETFSUID, uintptr(p.User.UID), 0) },
+		func() error { return privilege.KeepOnly(kept) },
 		func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) },
 		filterSyscalls,
 	)
@@ -61,24 +62,5 @@ func seal(p *specs.Process) error {
 		umask = *p.User.Umask
 	}
 	unix.Umask(int(umask))
-	return inOrder(func() error { return enter(containerDir) }, func() error { return setCapabilities(fileCapabilities(p)) })
-}
-
-// onAllThreads works only in a program without cgo.
-func onAllThreads(call, a, b uintptr) error {
-	if _, _, errno := syscall.AllThreadsSyscall6(call, a, b, 0, 0, 0, 0); errno != 0 {
-		return errno
-	}
-	return nil
-}
-
-func prctl(flag uintptr) error { return onAllThreads(unix.SYS_PRCTL, flag, 1) }
-
-func setCapabilities(set uint32) error {
-	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	sets := [2]unix.CapUserData{{Effective: set, Permitted: set}}
-	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&sets)), 0); errno != 0 { //nolint:gosec // capset takes pointers.
-		return errno
-	}
-	return nil
+	return inOrder(func() error { return enter(containerDir) }, func() error { return privilege.KeepOnly(fileCapabilities(p)) })
 }
