@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -27,7 +28,9 @@ func TestAShimThatContainerdAbandonedDuringCreateGoesAway(t *testing.T) {
 		eventually(t, "the hook", func() bool { return must(filepath.Glob(reached)) != nil })
 		n.stop(syscall.SIGKILL)
 		require.Error(t, <-created)
-		eventually(t, "the shim and the hook to go", func() bool { return len(processes()) <= len(before) })
+		eventually(t, "the shim and the hook to go", func() bool {
+			return !slices.ContainsFunc(processes(), func(p string) bool { return !slices.Contains(before, p) })
+		})
 		n.start(t)
 		assert.Equal(t, "create failed", n.exitRecord(b.container.ID()).Reason)
 	})
