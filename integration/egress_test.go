@@ -80,16 +80,7 @@ func TestEgressModes(t *testing.T) {
 	i := newInternet(t)
 	rawSockets := fmt.Sprintf("[backends.gvisor]\npath = %q", script(t, t.TempDir()+"/runsc", `exec runsc --net-raw --allow-packet-socket-write "$@"`))
 	var commands strings.Builder
-	cases := egressCases
-	if testing.Short() {
-		t.Run("pip, git and most of curl", func(t *testing.T) {
-			t.Skip("each takes from half a minute to many to start in a VM in an emulated host")
-		})
-		cases = slices.DeleteFunc(slices.Clone(cases), func(c egressCase) bool {
-			return !strings.HasPrefix(c.command, "/test/probe") && c.name != "curl to an allowed name" && c.name != "a false SNI"
-		})
-	}
-	for _, c := range cases {
+	for _, c := range egressCases {
 		fmt.Fprintf(&commands, "set -f; %s >&2; echo $?\n", c.command)
 	}
 	for rank, mode := range egressModes {
@@ -103,15 +94,15 @@ func TestEgressModes(t *testing.T) {
 					oci.WithEnv([]string{fmt.Sprint("SUBNET=", i.subnets)})).start(nil)
 				within(t, 10*patience, "every case", func() bool { return strings.Contains(b.stdout.String(), "done") })
 				got := b.finish()
-				for j, code := range strings.Fields(got.stdout)[:len(cases)] {
-					c := cases[j]
+				for j, code := range strings.Fields(got.stdout)[:len(egressCases)] {
+					c := egressCases[j]
 					assert.Equal(t, rank <= slices.Index(egressModes, c.strictest), code == "0", "%s ended with %s", c.name, code)
 					assert.NotEqual(t, "28", code, "%s must not hang", c.name)
 				}
 				if t.Failed() {
 					t.Log(got.stderr)
 				}
-				if mode == "allowlist" && !testing.Short() {
+				if mode == "allowlist" {
 					assert.Equal(t, []string{"alias.test.", "api.team.svc.cluster.test.", "echo.test.", "files.wild.test.", "rebind.test.", "site.test.", "six.test."}, i.namesAsked())
 				}
 				if n.backend == "runc" || mode != "open" && mode != "none" {
