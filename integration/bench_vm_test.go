@@ -37,7 +37,7 @@ func bareBoot(b *testing.B) func() {
 	dir := b.TempDir()
 	write(b, dir+"/root/init", "#!/busybox sh\necho init is running\n")
 	shell(b, "cd "+dir+"/root; chmod +x init; cp $(command -v busybox) .; find . | busybox cpio -o -H newc >../initrd")
-	const arguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check transparent_hugepage=madvise i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+	const arguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check transparent_hugepage=madvise i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd sysctl.vm.overcommit_memory=1"
 	config := write(b, dir+"/config.json", fmt.Sprintf(`{"boot-source":{"kernel_image_path":%q,"initrd_path":%q,"boot_args":%q},"drives":[],"machine-config":{"vcpu_count":%d,"mem_size_mib":1216}}`,
 		binDir+"/guest/vmlinux", dir+"/initrd", arguments, min(2, runtime.NumCPU())))
 	return func() {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -133,7 +134,10 @@ var clientStories = []struct {
 		got := c.try(strings.NewReader("in\n"), "exec", "-i", name, "sh", "-c", "cat; exit 3")
 		assert.Equal(t, "in\n", got.stdout)
 		assert.True(t, got.code == 3 || strings.Contains(got.stderr, "exit code 3"), got) // nerdctl only prints it
-		assert.Regexp(t, `^[0-9.]*[1-9][0-9.]*[KM]iB /`, c.do("stats", "--no-stream", "--format", "{{.MemUsage}}", name))
+		// nerdctl prints zeros if no answer has come within its short wait.
+		eventually(t, "stats to show memory in use", func() bool {
+			return regexp.MustCompile(`^[0-9.]*[1-9][0-9.]*[KM]iB /`).MatchString(c.do("stats", "--no-stream", "--format", "{{.MemUsage}}", name))
+		})
 	}},
 	{"binds and volumes", func(t *testing.T, c *client) {
 		dir, volume := t.TempDir(), newID()

@@ -26,8 +26,9 @@ import (
 
 // kernelArguments skip the hardware that Firecracker lacks. A panic ends the VM.
 // A clone pays for each small page that it touches, and a huge page touches 512.
+// A program may reserve more memory than a small VM has, as it could on the node.
 const kernelArguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check transparent_hugepage=madvise " +
-	"i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
+	"i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd sysctl.vm.overcommit_memory=1"
 
 const guestDisk = "/dev/vda"
 
