@@ -145,6 +145,7 @@ func withOwnUsers(spec specs.Spec) *specs.Spec {
 const podAnnotation = "io.kubernetes.cri.sandbox-id"
 
 func (b *backend) createSandbox(ctx context.Context, c *container, req *backends.CreateRequest) (backends.Container, error) {
+	cgroup.Prime()
 	watch := child.NewWatch()
 	defer watch.Close()
 	trace, err := startTrace(c, req)

@@ -110,6 +110,7 @@ func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backend
 
 // spawn has runc make a process, and adopts it.
 func spawn(ctx context.Context, stdio backends.Stdio, terminal bool, pidFile string, call func(io *oci.IO, pidFile string) error) (*child.Process, error) {
+	cgroup.Prime()
 	io, err := oci.NewIO(stdio, terminal)
 	if err != nil {
 		return nil, err

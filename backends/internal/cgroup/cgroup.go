@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -33,8 +34,10 @@ type Group struct {
 
 // Of returns the cgroup that a process is in. Asking the process works with
 // any driver, where the spec's path would need each one's rules.
-func Of(pid int) (*Group, error) {
-	paths, err := cgroups.ParseCgroupFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+func Of(pid int) (*Group, error) { return of(strconv.Itoa(pid)) }
+
+func of(process string) (*Group, error) {
+	paths, err := cgroups.ParseCgroupFile("/proc/" + process + "/cgroup")
 	if err != nil {
 		return nil, fmt.Errorf("find the container's cgroup: %w", err)
 	}
