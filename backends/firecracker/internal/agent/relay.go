@@ -84,6 +84,8 @@ const opForget, opInterrupt, opBatchForget = 2, 36, 42
 // opInit is the only request that many a mount ever gets.
 const opInit = 26
 
+const opGetXAttr, xattrNameAt = 22, 48
+
 func (m *mounted) serve() {
 	defer m.device.Close()
 	for request := make([]byte, frameSize); ; {
@@ -97,16 +99,23 @@ func (m *mounted) serve() {
 		if opcode == opInterrupt {
 			continue // the server never waits, so there is nothing to cut short
 		}
+		if opcode == opGetXAttr && size > xattrNameAt && !wire.Crosses(unix.ByteSliceToString(request[wire.HeaderSize+xattrNameAt:][:size-xattrNameAt])) {
+			m.fail(request, unix.ENODATA) // as the server would; the overlay asks this of every folder
+			continue
+		}
 		// Another worker stands by, while there is a stream for it.
 		if busy := m.busy.Add(1); opcode != opInit && busy < int64(len(m.streams)) && m.workers.CompareAndSwap(busy, busy+1) {
 			go m.serve()
 		}
 		if err := m.carry(request, size, opcode != opForget && opcode != opBatchForget); err != nil {
-			// The caller would otherwise hang.
-			_, _ = m.device.Write(wire.ErrorReply(nil, request[wire.HeaderSize:], unix.ENOTCONN))
+			m.fail(request, unix.ENOTCONN)
 		}
 		m.busy.Add(-1)
 	}
+}
+
+func (m *mounted) fail(request []byte, errno syscall.Errno) {
+	_, _ = m.device.Write(wire.ErrorReply(nil, request[wire.HeaderSize:], errno))
 }
 
 // carry sends one request and delivers its reply.

@@ -7,6 +7,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
 )
 
 func (t *tree) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
@@ -70,16 +72,9 @@ func (t *tree) StatFs(_ <-chan struct{}, in *fuse.InHeader, out *fuse.StatfsOut)
 	return fuse.ToStatus(err)
 }
 
-// crosses reports whether the guest may see and set an extended attribute.
-// The others steer the node's overlayfs and its security modules.
-func crosses(name string) bool {
-	return strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "user.overlay.") ||
-		name == "security.capability" || name == "system.posix_acl_access" || name == "system.posix_acl_default"
-}
-
 //nolint:gosec // An attribute has at most 64 KiB.
 func (t *tree) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, value []byte) (uint32, fuse.Status) {
-	if !crosses(name) {
+	if !wire.Crosses(name) {
 		return 0, fuse.ENODATA
 	}
 	size, err := unix.Getxattr(t.path(t.node(in.NodeId)), name, value)
@@ -98,7 +93,7 @@ func (t *tree) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, list []byte) (uin
 	}
 	var shown []byte
 	for name := range strings.SplitSeq(string(all[:size]), "\x00") {
-		if crosses(name) {
+		if wire.Crosses(name) {
 			shown = append(append(shown, name...), 0)
 		}
 	}
@@ -109,14 +104,14 @@ func (t *tree) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, list []byte) (uin
 }
 
 func (t *tree) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
-	if !crosses(name) {
+	if !wire.Crosses(name) {
 		return fuse.ENOTSUP
 	}
 	return fuse.ToStatus(unix.Setxattr(t.path(t.node(in.NodeId)), name, value, int(in.Flags)))
 }
 
 func (t *tree) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	if !crosses(name) {
+	if !wire.Crosses(name) {
 		return fuse.ENOTSUP
 	}
 	return fuse.ToStatus(unix.Removexattr(t.path(t.node(in.NodeId)), name))

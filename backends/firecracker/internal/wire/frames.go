@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"syscall"
 )
 
 // A stream starts with its Key, and then carries frames: a tag, a length and
@@ -29,13 +28,6 @@ const (
 	MaxFileIO      = 128 << 10
 	MaxFileMessage = MaxFileIO + 4096
 )
-
-// ErrorReply appends to buf the FUSE message that fails a request.
-func ErrorReply(buf, request []byte, errno syscall.Errno) []byte {
-	const size = 16
-	buf = binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(buf, size), -uint32(errno)) //nolint:gosec // FUSE negates it.
-	return append(buf, request[8:16]...)                                                                // the request's number
-}
 
 // WriteKey starts a stream.
 func WriteKey(w io.Writer, key Key) error { return binary.Write(w, binary.LittleEndian, key) }
