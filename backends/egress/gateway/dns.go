@@ -30,11 +30,12 @@ var askedTypes = []uint16{dns.TypeA, dns.TypeAAAA, dns.TypeCNAME, dns.TypeMX, dn
 type resolver struct {
 	*gateway
 	upstreams []upstream
+	recent    *recentAnswers
 	busy      chan struct{}
 }
 
 func newResolver(g *gateway, upstreams []upstream) *resolver {
-	return &resolver{gateway: g, upstreams: upstreams, busy: make(chan struct{}, maxQueries)}
+	return &resolver{gateway: g, upstreams: upstreams, recent: newRecentAnswers(), busy: make(chan struct{}, maxQueries)}
 }
 
 func (r *resolver) listen(address netip.Addr) error {
@@ -128,6 +129,10 @@ func (r *resolver) firstSearch(name string) bool {
 
 // ask returns the first answer that can be relied on, or nil.
 func (r *resolver) ask(query *dns.Msg, diverted bool) *dns.Msg {
+	key := asking{query.Question[0], diverted}
+	if answer := r.recent.get(key, time.Now()); answer != nil {
+		return answer
+	}
 	for _, server := range r.upstreams {
 		docker := server.address.Addr() == egress.DockerResolver
 		if docker && diverted && r.SharedStack {
@@ -141,6 +146,7 @@ func (r *resolver) ask(query *dns.Msg, diverted bool) *dns.Msg {
 		// answers, so they count only where they open nothing.
 		addresses, _ := addressesIn(answer, query.Question[0].Name)
 		if !docker || !r.SharedStack || r.Enforced != policy.EgressAllowlist || !slices.ContainsFunc(addresses, r.rules.public) {
+			r.recent.add(key, answer, time.Now())
 			return answer
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -27,6 +28,8 @@ func Main() int {
 		fmt.Fprintln(os.Stderr, egress.Program+": the shim runs this program")
 		return 2
 	}
+	// With more, each packet that is relayed would wake a second thread.
+	runtime.GOMAXPROCS(1)
 	// The rules hold for as long as the sandbox runs, whatever becomes of the shim.
 	signal.Ignore(syscall.SIGPIPE)
 	stop := make(chan os.Signal, 1)
