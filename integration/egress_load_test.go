@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -48,7 +49,8 @@ func BenchmarkEgress(b *testing.B) {
 				network, _ := i.connected(b)
 				boxes[rule] = n.withProfile(backend, base+settings).define(newID(), "exec sleep 10000", network.spec(), i.clients(b, "nameserver "+resolverAddress)).start(nil)
 			}
-			speeds, times := samples{}, samples{}
+			plain, encrypted, first, later := samples{}, samples{}, samples{}, samples{}
+			const speed, took = curl + "-w '%{speed_download}' ", curl + "-w '%{time_total} ' https://site.test/"
 			measure := func(into samples, command string, scale float64) {
 				for rule, box := range boxes {
 					got := box.exec(command)
@@ -59,11 +61,17 @@ func BenchmarkEgress(b *testing.B) {
 				}
 			}
 			for b.Loop() {
-				measure(speeds, curl+"-w '%{speed_download}' http://site.test/zeros/256", 1.0/mib)
-				measure(times, "for i in 1 2 3 4 5; do "+curl+"-w '%{time_total} ' https://site.test/; done", 1000)
+				measure(plain, speed+"http://site.test/zeros/256", 1.0/mib)
+				measure(encrypted, speed+"https://site.test/zeros/128", 1.0/mib)
+				measure(later, "for i in 1 2 3 4 5; do "+took+"; done", 1000)
+				time.Sleep(time.Second) // for the gateways to forget the name
+				measure(first, took, 1000)
 			}
-			speeds.show("A download on "+backend+", MiB/s", 50, "open", "address", "name")
-			times.show("A new HTTPS request on "+backend+", ms", 50, "open", "address", "name")
+			rules := []string{"open", "address", "name"}
+			plain.show(backend+": HTTP download, MiB/s", 50, rules...)
+			encrypted.show(backend+": HTTPS download, MiB/s", 50, rules...)
+			later.show(backend+": new HTTPS connection, ms", 50, rules...)
+			first.show(backend+": the same after a pause, ms", 50, rules...)
 		})
 	}
 }

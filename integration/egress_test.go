@@ -45,6 +45,7 @@ var egressCases = []egressCase{
 	{"UDP to a name", "allowlist", "/test/probe udp echo.test:7"},
 	{"ICMP to a name", "allowlist", "/test/probe ping echo.test"},
 	{"TCP to a listed address", "allowlist", "/test/probe tcp " + listedAddress + ":7"},
+	{"a download from a listed address", "allowlist", curl + "http://" + listedAddress + "/zeros/4"},
 	{"UDP to a listed private range", "allowlist", "/test/probe udp " + listedPrivate + ":7"},
 	{"a raw frame to a listed address", "allowlist", "/test/probe raw " + listedAddress + ":7"},
 
@@ -55,6 +56,7 @@ var egressCases = []egressCase{
 	{"QUIC's port of an allowed name", "public", "/test/probe udp site.test:443"},
 	{"ICMP", "public", "/test/probe ping " + otherAddress},
 	{"TCP over IPv6", "public", "/test/probe tcp [" + otherAddress6 + "]:7"},
+	{"a download over IPv6", "public", curl + "http://[" + otherAddress6 + "]/zeros/4"},
 	{"UDP over IPv6", "public", "/test/probe udp [" + otherAddress6 + "]:7"},
 	{"a raw frame", "public", "/test/probe raw " + otherAddress + ":7"},
 	{"a false SNI", "public", curl + "--connect-to ::site.test: https://shared.test/"},

@@ -31,10 +31,10 @@ func (g *gateway) fenceSandbox() (secret uint32, err error) {
 		refuse := r.addRefusal()
 		output := r.chain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, 0)
 		if g.SharedStack {
+			output(meta(expr.MetaKeyOIFGROUP, u32(ownGroup)), accept)
 			// Docker's resolver would ask any name upstream, from the node's namespace if need be.
 			output(meta(expr.MetaKeyMARK, u32(secret)), to(single(egress.DockerResolver)), setMark(0), accept)
 			output(to(single(egress.DockerResolver)), refuse)
-			output(meta(expr.MetaKeyOIFGROUP, u32(ownGroup)), accept)
 			// Or else a raw frame on the loopback interface could reach it.
 			err = errors.Join(sysctl("ipv4/conf/all/route_localnet", "0"), sysctl("ipv4/conf/lo/route_localnet", "0"))
 		}

@@ -19,6 +19,9 @@ const (
 	sandboxTable = 100
 )
 
+// The gateway's ports are below those that Linux and gVisor choose, so no connection is taken for the sandbox's.
+const firstOwnPort, lastOwnPort = 2000, 15999
+
 // routerSettings override whatever the namespace has inherited from the node's.
 var routerSettings = [][2]string{
 	{"ipv4/ip_forward", "1"},
@@ -29,8 +32,7 @@ var routerSettings = [][2]string{
 	{"ipv4/conf/all/arp_ignore", "0"},
 	// Every refusal is told, so that none hangs.
 	{"ipv4/icmp_ratemask", "0"},
-	// Below the ports that Linux and gVisor choose, so no connection is taken for the sandbox's.
-	{"ipv4/ip_local_port_range", "2000 15999"},
+	{"ipv4/ip_local_port_range", fmt.Sprint(firstOwnPort, lastOwnPort)},
 	{"ipv4/tcp_tw_reuse", "1"},
 	{"netfilter/nf_conntrack_tcp_be_liberal", "1"},
 }
@@ -64,6 +66,7 @@ func (g *gateway) route() error {
 		if err := s.route(own); err != nil {
 			return fmt.Errorf("route %s: %w", s.Name, err)
 		}
+		_ = s.addShortcut() // a kernel before 5.10, or one without BPF, is only slower
 	}
 	return nil
 }
