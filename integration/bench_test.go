@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -42,7 +43,16 @@ func (s samples) show(title string, p int, names ...string) {
 // on returns the node with another backend, or one of the stockRuntimes.
 func (n *node) on(backend string) *node { return new(*n).withProfile(backend, "") }
 
-func benchNode(b *testing.B) *node { return newNode(b, sharedDaemon(b), "default") }
+func benchNode(b *testing.B) *node {
+	n := newNode(b, sharedDaemon(b), "default")
+	// runsc keeps this for all its sandboxes, and the stock shim never removes it.
+	b.Cleanup(func() {
+		for _, root := range []string{"/run/peer", "/run/containerd/runsc"} {
+			_ = syscall.Unmount(root+"/default/null-netns", syscall.MNT_DETACH)
+		}
+	})
+	return n
+}
 
 func program(args ...string) oci.SpecOpts {
 	return oci.Compose(oci.WithProcessArgs(args...), seccomp.WithDefaultProfile())

@@ -32,22 +32,24 @@ func BenchmarkVMGVisor(b *testing.B) {
 	takeTurns(b, boxes).show("NewTask to Delete, p50, ms", 50, names...)
 }
 
-// bareBoot returns a function that has Firecracker alone boot the guest's kernel to an init that only prints.
-func bareBoot(b *testing.B) func() {
+// bareBoot returns a function that times Firecracker alone, booting the guest's kernel to an init that only prints.
+func bareBoot(b *testing.B) func(samples) {
 	dir := b.TempDir()
 	write(b, dir+"/root/init", "#!/busybox sh\necho init is running\n")
 	shell(b, "cd "+dir+"/root; chmod +x init; cp $(command -v busybox) .; find . | busybox cpio -o -H newc >../initrd")
 	const arguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check transparent_hugepage=madvise i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd sysctl.vm.overcommit_memory=1"
 	config := write(b, dir+"/config.json", fmt.Sprintf(`{"boot-source":{"kernel_image_path":%q,"initrd_path":%q,"boot_args":%q},"drives":[],"machine-config":{"vcpu_count":%d,"mem_size_mib":1216}}`,
 		binDir+"/guest/vmlinux", dir+"/initrd", arguments, min(2, runtime.NumCPU())))
-	return func() {
+	return func(times samples) {
 		cmd := exec.Command("firecracker", "--no-api", "--config-file", config)
 		console := bufio.NewScanner(must(cmd.StdoutPipe()))
-		require.NoError(b, cmd.Start())
-		defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
-		for !strings.Contains(console.Text(), "init is running") {
-			require.True(b, console.Scan(), "the bare guest ended early")
-		}
+		times.time("bare boot", func() {
+			require.NoError(b, cmd.Start())
+			for !strings.Contains(console.Text(), "init is running") {
+				require.True(b, console.Scan(), "the bare guest ended early")
+			}
+		})
+		_, _ = cmd.Process.Kill(), cmd.Wait()
 	}
 }
 
@@ -59,9 +61,10 @@ func BenchmarkVMStart(b *testing.B) {
 	logged := len(read(n.log()))
 	times, answers := samples{}, samples{}
 	for b.Loop() {
-		times.time("bare boot", bare)
-		times.time("cold", cold.live)
-		times.time("restored", restored.live)
+		for _, turn := range []func(){func() { bare(times) }, func() { times.time("cold", cold.live) }, func() { times.time("restored", restored.live) }} {
+			time.Sleep(time.Second) // for the kernel to finish with the last VM
+			turn()
+		}
 	}
 	for _, m := range regexp.MustCompile(`agent answered" after=(\S+).* restored=(\w+)`).FindAllStringSubmatch(read(n.log())[logged:], -1) {
 		answers.add(map[string]string{"true": "restored", "false": "cold"}[m[2]], must(time.ParseDuration(m[1])).Seconds()*1000)
