@@ -34,9 +34,21 @@ const guestDisk = "/dev/vda"
 
 // boot brings the guest up to where it can run containers. If it fails, the machine is dead.
 func (m *machine) boot(ctx context.Context) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		select {
+		case <-m.Done():
+			cancel(m.exitError())
+		case <-ctx.Done():
+		}
+	}()
 	err := m.tryBoot(ctx)
 	if err == nil {
 		return nil
+	}
+	if m.Ended() {
+		err = m.exitError() // whichever step noticed
 	}
 	if m.origin != "" {
 		m.origin.discard() // in case it is the cause
@@ -46,16 +58,11 @@ func (m *machine) boot(ctx context.Context) error {
 	return fmt.Errorf("%w, and the console ends with: %s", err, m.console.String())
 }
 
+func (m *machine) exitError() error {
+	return fmt.Errorf("firecracker exited with status %d", m.Wait().Status)
+}
+
 func (m *machine) tryBoot(ctx context.Context) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	go func() {
-		select {
-		case <-m.Done():
-			cancel(fmt.Errorf("firecracker exited with status %d", m.Wait().Status))
-		case <-ctx.Done():
-		}
-	}()
 	interfaces, taps, err := m.wire()
 	if err != nil {
 		return fmt.Errorf("wire the network: %w", err)
