@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -28,6 +29,8 @@ type container struct {
 	cgroup     *cgroup.Group
 	oom        *cgroup.OOMWatch
 	stopEvents func()
+	// limits is held to change them.
+	limits sync.Mutex
 }
 
 func (a *Agent) run(ctx context.Context, r wire.Container) (err error) {
@@ -66,6 +69,9 @@ func (a *Agent) run(ctx context.Context, r wire.Container) (err error) {
 		return err
 	}
 	undo.Release()
+	if cgroup.Unified() {
+		go c.endThrashing()
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.containers[r.Key], a.processes[r.Key] = c, c.first
@@ -133,6 +139,8 @@ func (a *Agent) update(_ context.Context, r wire.Resources) error {
 	if err != nil {
 		return err
 	}
+	c.limits.Lock()
+	defer c.limits.Unlock()
 	config := c.Config()
 	config.Cgroups = new(*config.Cgroups)
 	now, want := *config.Cgroups.Resources, asked.Resources
