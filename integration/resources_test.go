@@ -37,6 +37,7 @@ func (b *box) usage() usage {
 	if cgroupV2() {
 		var m v2.Metrics
 		require.NoError(b.n, typeurl.UnmarshalTo(metric.GetData(), &m))
+		require.NotNil(b.n, m.GetIo(), "nerdctl stats crashes without it")
 		return usage{m.GetMemory().GetUsage(), m.GetMemory().GetUsageLimit(), m.GetCPU().GetUsageUsec(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
 	}
 	var m v1.Metrics
