@@ -29,10 +29,8 @@ network.allow = ['site.test:443', 'site.test:80', 'six.test:443', 'alias.test:44
 `, mode, resolverAddress, listedAddress)
 }
 
-// egressCase is a command, and the strictest mode in which it must work.
-type egressCase struct{ name, strictest, command string }
-
-var egressCases = []egressCase{
+// egressCases has each command, and the strictest mode in which it must work.
+var egressCases = []struct{ name, strictest, command string }{
 	{"curl to an allowed name", "allowlist", curl + "https://site.test/"},
 	{"two requests on one HTTP connection", "allowlist", curl + "http://site.test/ -o /dev/null http://site.test/"},
 	{"git", "allowlist", "git clone -q https://site.test/repo/.git /tmp/clone"},

@@ -63,12 +63,8 @@ func addTap(name string, link netlink.Link, uid int) error {
 	return errors.Join(netlink.LinkSetMTU(tap, link.Attrs().MTU), netlink.LinkSetUp(tap), redirect(link, tap), redirect(tap, link))
 }
 
-func ingress(link netlink.Link) *netlink.Ingress {
-	return &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link.Attrs().Index, Parent: netlink.HANDLE_INGRESS, Handle: netlink.MakeHandle(0xffff, 0)}}
-}
-
 func redirect(from, to netlink.Link) error {
-	queue := ingress(from)
+	queue := netns.Ingress(from)
 	if err := netlink.QdiscAdd(queue); err != nil {
 		return fmt.Errorf("add an ingress queue: %w", err)
 	}
@@ -102,7 +98,7 @@ func unwire(namespace string, tapped []string) error {
 				continue // it was never made, or the path leads to another namespace by now
 			}
 			if link, missing := netlink.LinkByName(name); missing == nil {
-				_ = netlink.QdiscDel(ingress(link))
+				_ = netlink.QdiscDel(netns.Ingress(link))
 			}
 			err = errors.Join(err, netlink.LinkDel(tap))
 		}

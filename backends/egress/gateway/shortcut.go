@@ -9,6 +9,8 @@ import (
 	"github.com/cilium/ebpf/asm"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 )
 
 // bulkSize is less than a full packet, and more than one that only opens or closes a connection.
@@ -23,7 +25,7 @@ func (s *splice) addShortcut() error {
 	if err != nil || outer.Attrs().EncapType != "ether" {
 		return err
 	}
-	queue := &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: outer.Attrs().Index, Parent: netlink.HANDLE_INGRESS, Handle: netlink.MakeHandle(0xffff, 0)}}
+	queue := netns.Ingress(outer)
 	if err := netlink.QdiscAdd(queue); err != nil {
 		return err
 	}

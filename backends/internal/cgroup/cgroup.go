@@ -9,7 +9,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -34,10 +33,8 @@ type Group struct {
 
 // Of returns the cgroup that a process is in. Asking the process works with
 // any driver, where the spec's path would need each one's rules.
-func Of(pid int) (*Group, error) { return of(strconv.Itoa(pid)) }
-
-func of(process string) (*Group, error) {
-	paths, err := cgroups.ParseCgroupFile("/proc/" + process + "/cgroup")
+func Of(pid int) (*Group, error) {
+	paths, err := cgroups.ParseCgroupFile(fmt.Sprintf("/proc/%d/cgroup", pid))
 	if err != nil {
 		return nil, fmt.Errorf("find the container's cgroup: %w", err)
 	}

@@ -1,6 +1,10 @@
 package cgroup
 
-import "github.com/opencontainers/cgroups"
+import (
+	"os"
+
+	"github.com/opencontainers/cgroups"
+)
 
 // Prime shortens the move into a cgroup that a runtime is about to make.
 //
@@ -8,7 +12,7 @@ import "github.com/opencontainers/cgroups"
 // more. Moving the shim to where it already is has that wait pass while the runtime is loading.
 func Prime() {
 	go func() {
-		if own, err := of("self"); err == nil {
+		if own, err := Of(os.Getpid()); err == nil {
 			_ = cgroups.WriteFile(own.dir("pids"), cgroups.CgroupProcesses, "0")
 		}
 	}()
