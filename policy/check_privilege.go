@@ -2,7 +2,6 @@ package policy
 
 import (
 	"maps"
-	"path"
 	"slices"
 	"strings"
 
@@ -91,14 +90,6 @@ func (a *admission) checkSysctls() {
 	}
 	if len(found) > 0 {
 		a.refuse("sysctl.host", "the sysctl %s would change the whole node; set it on the node instead", listed(found))
-	}
-}
-
-// checkCgroupPath matters because deleting a container kills all in its cgroup.
-func (a *admission) checkCgroupPath() {
-	p := a.Spec.Linux.CgroupsPath
-	if p != "" && (path.Clean("/"+p) == "/" || slices.Contains(strings.Split(p, "/"), "..")) {
-		a.refuse("cgroup.path", "the cgroup %s is not the container's own; name a cgroup below the root, with no ..", p)
 	}
 }
 

@@ -4,7 +4,6 @@
 package gate
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +11,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/moby/profiles/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
@@ -121,17 +119,10 @@ func (t *Ticket) Locate(path string) string { return t.node.Locate(path).Path }
 // Prepare finishes the admitted spec: it pins the sources in the container's
 // run folder, and adds what depends on this node.
 func (t *Ticket) Prepare(containerDir string) error {
-	spec := t.Spec
-	if t.DefaultSeccomp {
-		// The profile allows what the capabilities are for.
-		var process specs.Process
-		process.Capabilities = cmp.Or(spec.Process.Capabilities, &specs.LinuxCapabilities{})
-		var err error
-		if spec.Linux.Seccomp, err = seccomp.GetDefaultProfile(&specs.Spec{Process: &process}); err != nil {
-			return fmt.Errorf("make the default seccomp profile: %w", err)
-		}
+	if err := t.applyDefaultSeccomp(); err != nil {
+		return err
 	}
-	fitOOMScore(spec.Process)
+	fitOOMScore(t.Spec.Process)
 	return t.pin(containerDir)
 }
 
