@@ -233,21 +233,32 @@ func tellClientStories(t *testing.T, d *daemon, namespace string, commandLine ..
 	})
 }
 
-func TestClientNerdctl(t *testing.T) {
+// startNerdctl starts a containerd, and configures nerdctl to use it.
+func startNerdctl(t *testing.T) *daemon {
 	needClients(t)
-	d := ownDaemon(t, &daemon{program: "containerd"})
+	d := ownDaemon(t, &daemon{program: "containerd", metrics: metricsAddress})
 	write(t, "/etc/nerdctl/nerdctl.toml", fmt.Sprintf("address = %q\ncni_path = '/usr/lib/cni'\ncgroup_manager = 'cgroupfs'\n", d.socket()))
-	tellClientStories(t, d, "default", "nerdctl")
+	return d
 }
 
-func TestClientDocker(t *testing.T) {
+func TestClientNerdctl(t *testing.T) {
+	tellClientStories(t, startNerdctl(t), "default", "nerdctl")
+}
+
+// startDocker starts a containerd and a dockerd, and returns the client's command line.
+func startDocker(t *testing.T) (*daemon, []string) {
 	needClients(t)
-	d := ownDaemon(t, &daemon{program: "containerd"})
+	d := ownDaemon(t, &daemon{program: "containerd", metrics: metricsAddress})
 	write(t, "/etc/docker/daemon.json", read("../contrib/docker/daemon.json"))
 	background(t, "dockerd", "--containerd", d.socket(), "--userland-proxy=false", "--cgroup-parent", cgroupRoot, "--exec-opt", "native.cgroupdriver=cgroupfs")
 	docker := []string{"docker", "--config", t.TempDir()}
 	eventually(t, "dockerd", func() bool {
 		return command(nil, docker[0], append(docker[1:], "load", "-i", imageArchive)...).code == 0
 	})
+	return d, docker
+}
+
+func TestClientDocker(t *testing.T) {
+	d, docker := startDocker(t)
 	tellClientStories(t, d, "moby", docker...)
 }

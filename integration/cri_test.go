@@ -68,19 +68,28 @@ var allBackends = []string{"runc", "gvisor", "firecracker"}
 
 // criDaemon starts a containerd with CRI, on which bulkhead install has made a handler for each backend.
 func criDaemon(t *testing.T, profile string) *daemon {
+	return ownDaemon(t, configureCRI(t, profile, bridgeNetwork))
+}
+
+// bridgeNetwork is a CNI configuration for the distribution's plugins.
+const bridgeNetwork = `{"cniVersion":"1.0.0","name":"test","plugins":[
+	{"type":"bridge","bridge":"pods0","isGateway":true,"ipMasq":true,"ipam":{"type":"host-local","subnet":"10.211.0.0/16","routes":[{"dst":"0.0.0.0/0"}]}},
+	{"type":"portmap","capabilities":{"portMappings":true}}]}`
+
+// configureCRI returns the daemon that criDaemon starts, with the given CNI configuration.
+// CNI plugins in pluginDirs take precedence over the distribution's.
+func configureCRI(t *testing.T, profile, network string, pluginDirs ...string) *daemon {
 	dir := must(os.MkdirTemp("", "cri"))
 	require.NoError(t, os.Chmod(dir, 0o711))
 	write(t, dir+"/hosts/_default/hosts.toml", fmt.Sprintf("server = %q\n", serveRegistry(t)))
-	write(t, dir+"/cni/10-test.conflist", `{"cniVersion":"1.0.0","name":"test","plugins":[
-		{"type":"bridge","bridge":"pods0","isGateway":true,"ipMasq":true,"ipam":{"type":"host-local","subnet":"10.211.0.0/16","routes":[{"dst":"0.0.0.0/0"}]}},
-		{"type":"portmap","capabilities":{"portMappings":true}}]}`)
+	write(t, dir+"/cni/10-test.conflist", network)
 	policy := "version = 1\n"
 	for _, backend := range allBackends {
 		policy += fmt.Sprintf("[profiles.%s]\nbackends = [%[1]q]\n%s\n[[rules]]\nmatch.runtime = 'io.containerd.bulkhead-%[1]s.v1'\nprofile = %[1]q\n", backend, profile)
 	}
 	write(t, "/etc/bulkhead/policy.toml", policy)
 	t.Cleanup(func() { _ = os.Remove("/etc/bulkhead/policy.toml") })
-	return ownDaemon(t, &daemon{
+	return &daemon{
 		program: "containerd", env: []string{"PATH=" + dir + "/bin:" + os.Getenv("PATH")},
 		cri: fmt.Sprintf(`[plugins.'io.containerd.cri.v1.images']
 registry.config_path = %q
@@ -88,12 +97,12 @@ use_local_image_pull = true
 pinned_images.sandbox = 'example.test/pause:1'
 [plugins.'io.containerd.cri.v1.runtime']
 restrict_oom_score_adj = true
-cni = { bin_dirs = ['/usr/lib/cni'], conf_dir = %q }
-`, dir+"/hosts", dir+"/cni"),
+cni = { bin_dirs = %s, conf_dir = %q }
+`, dir+"/hosts", must(json.Marshal(append(pluginDirs, "/usr/lib/cni"))), dir+"/cni"),
 		prepare: func(config string) {
 			shell(t, fmt.Sprintf("bulkhead install --prefix %s --containerd-config %s --class %s; ln -s %s/guest %[1]s/bin/", dir, config, strings.Join(allBackends, ","), binDir))
 		},
-	})
+	}
 }
 
 // critestSkips are the groups that need the node itself, its security modules, or real images.

@@ -33,6 +33,8 @@ type daemon struct {
 	// cri is the settings of CRI, which is off without them. prepare may then change the configuration.
 	cri     string
 	prepare func(config string)
+	// metrics is the address at which it serves Prometheus metrics, if any.
+	metrics string
 
 	dir     string
 	cmd     *exec.Cmd
@@ -86,9 +88,10 @@ func (d *daemon) start(t testing.TB) {
 root = %q
 state = %q
 grpc.address = %q
+metrics.address = %q
 disabled_plugins = [%s"io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 timeouts = { "io.containerd.timeout.shim.cleanup" = "%ds" } # the default, but in an emulated host
-%s`, version, filepath.Join(d.dir, "root"), d.state(), d.socket(), off, count(5, 60), d.cri))
+%s`, version, filepath.Join(d.dir, "root"), d.state(), d.socket(), d.metrics, off, count(5, 60), d.cri))
 	if d.prepare != nil {
 		d.prepare(config)
 	}

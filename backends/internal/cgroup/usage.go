@@ -15,21 +15,23 @@ type Usage struct {
 }
 
 // Metrics returns u in the form that clients expect of this node's cgroups.
-// It lists no block devices, since nerdctl crashes if the list is missing.
+// The task service adds the messages that it leaves out.
 func (u Usage) Metrics() proto.Message {
 	if Unified() {
 		const nanosPerMicro = 1000
 		return &v2.Metrics{
-			Io:     &v2.IOStat{},
 			Pids:   &v2.PidsStat{Current: u.Pids, Limit: u.PidsLimit},
 			CPU:    &v2.CPUStat{UsageUsec: u.CPU / nanosPerMicro, UserUsec: u.UserCPU / nanosPerMicro, SystemUsec: u.KernelCPU / nanosPerMicro},
 			Memory: &v2.MemoryStat{Usage: u.Memory, UsageLimit: u.MemoryLimit, File: u.Cache, InactiveFile: u.InactiveCache},
 		}
 	}
 	return &v1.Metrics{
-		Blkio:  &v1.BlkIOStat{},
 		Pids:   &v1.PidsStat{Current: u.Pids, Limit: u.PidsLimit},
 		CPU:    &v1.CPUStat{Usage: &v1.CPUUsage{Total: u.CPU, User: u.UserCPU, Kernel: u.KernelCPU}},
-		Memory: &v1.MemoryStat{Cache: u.Cache, TotalInactiveFile: u.InactiveCache, Usage: &v1.MemoryEntry{Usage: u.Memory, Limit: u.MemoryLimit}},
+		Memory: &v1.MemoryStat{
+			// Docker reads a cgroup's own counters, and CRI and ctr the hierarchy's totals.
+			Cache: u.Cache, TotalCache: u.Cache, InactiveFile: u.InactiveCache, TotalInactiveFile: u.InactiveCache,
+			Usage: &v1.MemoryEntry{Usage: u.Memory, Limit: u.MemoryLimit},
+		},
 	}
 }

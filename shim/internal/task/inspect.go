@@ -83,6 +83,13 @@ func (s *Service) Stats(ctx context.Context, r *taskapi.StatsRequest) (*taskapi.
 	defer cancel()
 	metrics, err := c.running.Stats(ctx)
 	if err != nil {
+		if c.init.snapshot().status != stopped {
+			return nil, err
+		}
+		// A sandbox forgets a container that has exited, but containerd asks until the task is deleted.
+		metrics = emptyMetrics()
+	}
+	if err := completeMetrics(metrics); err != nil {
 		return nil, err
 	}
 	stats, err := typeurl.MarshalAnyToProto(metrics)
