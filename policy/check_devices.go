@@ -2,7 +2,9 @@ package policy
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"path"
 	"slices"
@@ -28,36 +30,83 @@ func standardDevice(kind string, major, minor int64) bool {
 	return major == 136 // pseudo-terminals
 }
 
-// isGPU goes by number as well as name, since a spec chooses its devices' names.
-// NVIDIA has major 195, and takes the others from the dynamic range.
-func isGPU(d specs.LinuxDevice) bool {
-	return strings.HasPrefix(d.Path, "/dev/nvidia") && d.Type == "c" && (d.Major == 195 || d.Major >= 234)
+// nvidiaMajor is reserved for NVIDIA's GPUs. Its other devices get theirs when their driver loads.
+const nvidiaMajor = 195
+
+// isGPU goes by the driver that has the device's number, since a spec chooses its devices' names.
+func (a *admission) isGPU(d specs.LinuxDevice) bool {
+	if !strings.HasPrefix(d.Path, "/dev/nvidia") || d.Type != "c" {
+		return false
+	}
+	if a.Host == nil || a.Host.Drivers == nil {
+		// Without a host to ask, devices such as nvidia-uvm may have any number of the dynamic range.
+		return d.Major == nvidiaMajor || d.Major >= 234 && strings.HasPrefix(d.Path, "/dev/nvidia-")
+	}
+	drivers := a.Host.Drivers(d.Major)
+	if len(drivers) == 0 {
+		return d.Major == nvidiaMajor
+	}
+	return !slices.ContainsFunc(drivers, func(name string) bool { return !strings.HasPrefix(name, "nvidia") })
 }
 
 var gpuHooks = []string{"nvidia-ctk", "nvidia-cdi-hook", "nvidia-container-runtime-hook"}
 
 func (a *admission) wantsGPU() bool {
-	return slices.ContainsFunc(a.Spec.Linux.Devices, isGPU) ||
+	return slices.ContainsFunc(a.Spec.Linux.Devices, a.isGPU) ||
 		slices.ContainsFunc(a.hooks(), func(h stagedHook) bool { return slices.Contains(gpuHooks, path.Base(h.Path)) })
 }
 
 // isGPUFile reports whether b is one of the driver's files that CDI mounts.
 func (a *admission) isGPUFile(b bind) bool {
-	return a.profile.gpu && b.readOnly && !b.Type.IsDir() && a.wantsGPU() &&
+	return a.profile.gpu && b.readOnly && (b.Type.IsRegular() || b.Type == fs.ModeSocket) &&
 		withinAny(b.Path, []string{"/usr", "/lib", "/lib64", "/run/nvidia", "/run/nvidia-persistenced", "/etc/vulkan", "/etc/OpenCL"}) &&
-		matchAny([]string{"*nvidia*", "*/libcuda*", "*/libnv*"}, b.Path)
+		!withinAny(b.Path, sourceFolders) && breachByPattern(b.Origin) == "" &&
+		matchAny([]string{"*nvidia*", "*/libcuda*", "*/libnv*"}, b.Path) && a.wantsGPU()
+}
+
+// mayBindDevice reports whether runc could fail to make a node at the given path. It then binds
+// whatever the host has there instead. mknod fails in a user namespace, and on filesystems such as mqueue.
+func (a *admission) mayBindDevice(p string) bool {
+	isUser := func(ns specs.LinuxNamespace) bool { return ns.Type == specs.UserNamespace }
+	if a.host.InUserNamespace || slices.ContainsFunc(a.Spec.Linux.Namespaces, isUser) {
+		return true
+	}
+	node := a.files.resolve(p)
+	return node.err != nil || node.parent != RootFS && !is(a.Spec.Mounts[node.parent], "tmpfs")
+}
+
+// bindsAnotherFile reports whether the container could get a file of the host in place of the device d.
+func (a *admission) bindsAnotherFile(d specs.LinuxDevice) bool {
+	if d.Path == "" || d.Path == "/dev/ptmx" || !a.mayBindDevice(d.Path) {
+		return false // runc makes no node for the first two
+	}
+	// The runtime opens the path again, so it must be one that no workload can change.
+	if !within(d.Path, "/dev") || withinAny(d.Path, []string{"/dev/shm", "/dev/mqueue", "/dev/fd"}) ||
+		a.host.Locate(d.Path).Path != d.Path {
+		return true
+	}
+	file, err := a.host.File(d.Path)
+	if err != nil {
+		return !errors.Is(err, fs.ErrNotExist)
+	}
+	return d.Type == "p" || file.Type&fs.ModeCharDevice == 0 || file.Major != d.Major || file.Minor != d.Minor
 }
 
 func (a *admission) checkDevices() {
-	var devices, gpus []string
+	var devices, gpus, bound []string
 	for _, d := range a.Spec.Linux.Devices {
 		switch {
-		case d.Type == "p" || standardDevice(d.Type, d.Major, d.Minor):
-		case !isGPU(d):
+		case d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor) && !a.isGPU(d):
 			devices = append(devices, d.Path)
-		case !a.profile.gpu:
+		case a.isGPU(d) && !a.profile.gpu:
 			gpus = append(gpus, d.Path)
+		case a.bindsAnotherFile(d):
+			bound = append(bound, d.Path)
 		}
+	}
+	if len(bound) > 0 {
+		a.refuse("device.host", "the runtime cannot make a device at %s, and would bind the host's file of that name instead; "+
+			"give the device the path that it has in the host's /dev", listed(bound))
 	}
 	if len(devices) > 0 {
 		a.refuse("device.host", "the container asks for the node's %s; drop --device and --privileged", listed(devices))
@@ -76,7 +125,9 @@ func (a *admission) checkDevices() {
 func (a *admission) checkDeviceRules(rules []specs.LinuxDeviceCgroup) {
 	gpus := map[[2]int64]bool{}
 	for _, d := range a.Spec.Linux.Devices {
-		gpus[[2]int64{d.Major, d.Minor}] = a.profile.gpu && isGPU(d)
+		if a.profile.gpu && a.isGPU(d) {
+			gpus[[2]int64{d.Major, d.Minor}] = true
+		}
 	}
 	var found []string
 	for _, r := range rules {

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"net/url"
 	"path"
 	"slices"
 	"strings"
@@ -45,9 +44,15 @@ func (a *admission) hooks() (all []stagedHook) {
 }
 
 func (a *admission) checkHooks() {
+	if slices.ContainsFunc(a.hooks(), isNerdctlHook) {
+		a.checkNerdctlAnnotations()
+	}
 	for _, h := range a.hooks() {
 		if why := a.distrust(h.Path, a.profile.hooks, a.isClientHook(h)); why != "" {
 			a.refuse("hook.program", "the %s hook %s %s; remove it, or list it in hooks.allow of profile %s", h.stage, h.Path, why, a.profile.name)
+		}
+		if isNerdctlHook(h) && !slices.Contains(a.profile.hooks, h.Path) {
+			a.checkNerdctlHook(h)
 		}
 		env := h.Env
 		if h.stage == "createContainer" {
@@ -68,17 +73,33 @@ func (a *admission) isClientHook(h stagedHook) bool {
 	if h.stage == "startContainer" {
 		return false
 	}
-	name := path.Base(h.Path)
-	switch n := len(h.Args); {
-	case name == "nerdctl":
-		// nerdctl passes on its own global flags, always as --name=value.
-		return n >= 4 && h.Args[n-3] == "internal" && h.Args[n-2] == "oci-hook" &&
-			!slices.ContainsFunc(h.Args[1:n-3], func(arg string) bool { return !strings.HasPrefix(arg, "--") || !strings.Contains(arg, "=") })
-	case a.fromDocker() && n > 0 && h.Args[0] == "libnetwork-setkey":
+	switch {
+	case isNerdctlHook(h):
+		return true
+	case a.fromDocker() && len(h.Args) > 0 && h.Args[0] == "libnetwork-setkey":
 		program, err := a.host.Program(h.Path)
 		return err == nil && (strings.HasPrefix(path.Base(program.Path), "dockerd") || isProcExe(program.Path))
 	}
-	return a.profile.gpu && slices.Contains(gpuHooks, name)
+	return a.profile.gpu && a.isGPUHook(h)
+}
+
+// isGPUHook admits NVIDIA's programs only as hooks: their other commands write any file, and
+// some flags name a program to run or another container to act on.
+func (a *admission) isGPUHook(h stagedHook) bool {
+	name, args := path.Base(h.Path), h.Args[min(1, len(h.Args)):]
+	if !slices.Contains(gpuHooks, name) || name == "nvidia-ctk" && len(args) > 0 && args[0] != "hook" {
+		return false
+	}
+	for i, arg := range args {
+		flag, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "=")
+		if !joined && i+1 < len(args) {
+			value = args[i+1]
+		}
+		if flag == "config" || flag == "container-spec" || flag == "ldconfig-path" && !a.isInstalled(value) {
+			return false
+		}
+	}
+	return true
 }
 
 func isProcExe(p string) bool {
@@ -88,6 +109,15 @@ func isProcExe(p string) bool {
 
 // programFolders are protected from mounts, so no workload has put a file there.
 var programFolders = []string{"/usr", "/bin", "/sbin", "/snap", "/nix/store"}
+
+// isInstalled reports whether p is, as written, in a directory of programs that no workload can change.
+func (a *admission) isInstalled(p string) bool {
+	if p != path.Clean(p) {
+		return false
+	}
+	return withinAny(p, programFolders) && !withinAny(p, sourceFolders) ||
+		slices.ContainsFunc(a.host.SearchPath, func(dir string) bool { return dir == path.Dir(p) || a.host.Locate(dir).Path == path.Dir(p) })
+}
 
 // distrust says why a program of the node may not run. The name of a client is
 // not enough: a workload can leave a file with any name in one of its volumes.
@@ -105,33 +135,11 @@ func (a *admission) distrust(name string, allowed []string, clientsOwn bool) str
 		return "cannot be opened (" + err.Error() + ")"
 	case !program.RootOnly:
 		return "can be changed by others than root"
-	case listed || isProcExe(name) || withinAny(program.Path, programFolders) && !withinAny(program.Path, sourceFolders):
+	case listed || isProcExe(name):
 		return ""
-	case slices.ContainsFunc(a.host.SearchPath, func(dir string) bool { return a.host.Locate(dir).Path == path.Dir(program.Path) }):
+	case a.isInstalled(name) && a.isInstalled(program.Path):
+		// The runtime resolves the name again, so a symlink on the way must be out of reach too.
 		return ""
 	}
 	return "is neither in a system folder nor on containerd's PATH"
-}
-
-func (a *admission) checkLogs() {
-	for _, log := range slices.Compact(slices.Clone(a.Logs)) {
-		if log == "" || path.IsAbs(log) {
-			continue // the caller opens a plain path only if it is a FIFO
-		}
-		switch uri, err := url.Parse(log); {
-		case err == nil && (uri.Scheme == "binary" || uri.Scheme == "binary-v2"):
-			query := uri.Query()
-			nerdctl := path.Base(uri.Path) == "nerdctl" && len(query) == 1 && query.Has("_NERDCTL_INTERNAL_LOGGING")
-			if why := a.distrust(uri.Path, a.profile.loggers, nerdctl); why != "" {
-				a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s", uri.Path, why, a.profile.name)
-			}
-		case err == nil && uri.Scheme == "file" && path.IsAbs(uri.Path):
-			file := a.host.Locate(uri.Path)
-			if breach := a.protectedPaths().breach(file, nil); breach != "" {
-				a.refuse("log.uri", "the log file %s%s; write it elsewhere", describePath(uri.Path, file.Path), breach)
-			}
-		case err != nil || uri.Scheme != "fifo":
-			a.refuse("log.uri", "the log URI %s is not one that bulkhead knows; use a FIFO, file:///PATH or binary:///PATH", log)
-		}
-	}
 }

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"errors"
 	"path"
 	"slices"
 
@@ -95,6 +96,9 @@ func (a *admission) checkDev() {
 func (a *admission) checkDestinations() {
 	for i, m := range a.Spec.Mounts {
 		switch dest := a.files.destinations[i]; {
+		case errors.Is(dest.err, errLookups):
+			a.refuse("path.unresolved", "the destination %s cannot be resolved (%v); use fewer or shorter paths", m.Destination, dest.err)
+			return // every later one has the same error
 		case dest.err != nil && !dest.magic():
 			a.refuse("path.unresolved", "the destination %s cannot be resolved (%v); mend the symlinks on the way to it", m.Destination, dest.err)
 		case dest.path == "/":

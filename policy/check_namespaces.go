@@ -1,8 +1,8 @@
 package policy
 
 import (
+	"path"
 	"slices"
-	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
@@ -38,6 +38,11 @@ func (ns sharedNamespace) owner() string {
 	return ns.Path
 }
 
+// ofProcess reports whether the namespace belongs to a process, and is not merely kept alive in a file.
+func (ns sharedNamespace) ofProcess() bool {
+	return ns.Foreign || within(path.Clean(ns.Path), "/proc")
+}
+
 func (a *admission) resolveNamespaces() {
 	for _, kind := range namespaceTypes {
 		ns := sharedNamespace{LinuxNamespace: specs.LinuxNamespace{Type: kind}, Namespace: Namespace{Host: true}}
@@ -66,7 +71,7 @@ func (a *admission) isOwn(ns sharedNamespace) bool {
 			return a.PodID() == "" || u.Namespace != a.Namespace || u.PodID != a.PodID()
 		})
 	}
-	if strings.HasPrefix(ns.Path, "/proc/") {
+	if ns.ofProcess() {
 		// Without a node to ask, a pod's container is taken at its word.
 		return a.joinsPod() && (a.Host == nil || a.Host.Namespace == nil)
 	}
@@ -87,7 +92,7 @@ func (a *admission) checkHostNamespaces() {
 // waits for checkNamespaceUsers, since it depends on the backend.
 func (a *admission) checkJoinedNamespaces() {
 	for _, ns := range a.shared {
-		if !ns.Host && len(ns.Users) == 0 && (!strings.HasPrefix(ns.Path, "/proc/") || a.Host != nil && a.Host.Namespace != nil) {
+		if !ns.Host && len(ns.Users) == 0 && (!ns.ofProcess() || a.Host != nil && a.Host.Namespace != nil) {
 			a.refuse("namespace.join", "the %s namespace %s is not that of a bulkhead container; run both under bulkhead with one profile", string(ns.Type), ns.Path)
 		}
 	}

@@ -16,7 +16,11 @@ type bind struct {
 	written  string
 	readOnly bool
 	// own is the container's folder in its client's state that the source lies in.
-	own     *Location
+	own *Location
+	// ownRoot is whether it is the root that containerd or Docker prepared, and init whether it is what --init adds.
+	ownRoot, init bool
+	// stack has what its overlays are made of.
+	stack
 	refused bool
 }
 
@@ -37,6 +41,10 @@ func (a *admission) resolveSources() {
 			a.resolveSource(i, m)
 		}
 	}
+	// Each of the client's roots is known by now, so the protected paths are complete.
+	for i := range a.binds {
+		a.identifySource(&a.binds[i])
+	}
 }
 
 func (a *admission) resolveSource(index int, m specs.Mount) {
@@ -45,11 +53,20 @@ func (a *admission) resolveSource(index int, m specs.Mount) {
 		a.refuse("path.unresolved", "the source %s cannot be opened (%v); create it, or correct the path", m.Source, err)
 		return
 	}
-	b := bind{Source: source, index: index, written: m.Source, readOnly: ReadOnly(m)}
-	if folder := a.client.ownFolder(source.Path); folder != "" && index != RootFS {
-		b.own = new(a.host.Locate(folder))
+	a.client.ownFolder(source.Path) // for the root that it notes
+	a.binds = append(a.binds, bind{Source: source, index: index, written: m.Source, readOnly: ReadOnly(m)})
+}
+
+// identifySource finds out whose files b has, and what they are made of.
+func (a *admission) identifySource(b *bind) {
+	if b.index == RootFS {
+		b.ownRoot = a.isOwnRoot(*b)
+	} else {
+		b.own = a.verifiedFolder(b.Path)
 	}
-	a.binds = append(a.binds, b)
+	b.init = b.readOnly && b.Type.IsRegular() && b.Origin == b.Path &&
+		slices.Contains(initPrograms, path.Base(b.Path)) && a.isInstalled(b.Path)
+	b.stack = a.unstack(*b)
 }
 
 // inOwnFolder reports whether l really is one of the container's files, and
@@ -61,7 +78,14 @@ func (b bind) inOwnFolder(l Location) bool {
 // clientOwns reports whether the client made b for this container. A disk that
 // it mounted counts; a volume that is a bind of some folder of the node does not.
 func (a *admission) clientOwns(b bind) bool {
-	return b.inOwnFolder(b.Location) || b.own != nil && b.Device != b.own.Device && withinAny(b.Origin, a.client.roots)
+	if b.own == nil || b.unlisted != "" || !a.isClientFile(b, b.Location) {
+		return false
+	}
+	return !slices.ContainsFunc(b.Submounts, func(sub Location) bool { return !a.isClientFile(b, sub) && !a.inAllowedDir(sub) })
+}
+
+func (a *admission) isClientFile(b bind, l Location) bool {
+	return b.inOwnFolder(l) || l.Device != b.own.Device && withinAny(l.Origin, a.client.roots)
 }
 
 // readOnlyHabits are harmless to read, and commonly mounted.
@@ -73,11 +97,10 @@ var readOnlyHabits = []string{
 	"/usr/share/fonts",
 }
 
+var initPrograms = []string{"docker-init", "tini", "tini-static", "catatonit", "dumb-init"}
+
 // isInit reports whether b is the program that --init adds.
-func (b bind) isInit() bool {
-	return b.readOnly && b.Type.IsRegular() && b.Origin == b.Path &&
-		slices.Contains([]string{"docker-init", "tini", "tini-static", "catatonit", "dumb-init"}, path.Base(b.Path))
-}
+func (b bind) isInit() bool { return b.init }
 
 func (a *admission) isHabit(b bind) bool {
 	switch {
@@ -97,32 +120,44 @@ func (a *admission) isOwnRoot(b bind) bool {
 	if b.written == "rootfs" {
 		return a.Bundle == "" || b.Path == path.Join(a.Bundle, "rootfs") || b.Path == path.Join(a.host.Locate(a.Bundle).Path, "rootfs")
 	}
-	return a.dockerRoot() == path.Dir(path.Dir(path.Dir(b.Path)))
+	return a.dockerRoot() == path.Dir(path.Dir(path.Dir(b.Path))) && a.clientStateBreach(a.host.Locate(path.Dir(b.Path))) == ""
 }
 
 func (a *admission) checkProtectedSources() {
 	for i, b := range a.binds {
-		if b.index == RootFS && a.isOwnRoot(b) || a.isHabit(b) {
+		if a.isHabit(b) {
 			continue
 		}
-		breach := a.sourceBreach(b)
+		breach := b.breach
+		if !b.ownRoot {
+			breach = cmp.Or(a.sourceBreach(b), breach)
+		}
 		if breach == "" {
 			continue
 		}
 		a.binds[i].refused = true
 		switch {
+		case b.opaque && breach == b.breach:
+			check := "mount.protected"
+			if b.index == RootFS {
+				check = "rootfs.protected"
+			}
+			a.refuse(check, "%s%s; mount it again as an overlay whose layers are named by their absolute paths", b.named(), breach)
 		case b.index == RootFS:
 			a.refuse("rootfs.protected", "the root %s%s; use an image, or a folder made for it", b.describe(), breach)
 		case !b.readOnly && withinAny(path.Clean(b.written), readOnlyHabits):
-			a.refuse("mount.protected", "%s%s; mount it read-only", b.subject(), breach)
+			a.refuse("mount.protected", "%s%s; mount it read-only", b.named(), breach)
 		default:
-			a.refuse("mount.protected", "%s%s; mount a narrower path", b.subject(), breach)
+			a.refuse("mount.protected", "%s%s; mount a narrower path", b.named(), breach)
 		}
 	}
 }
 
-// subject starts a sentence about the source.
-func (b bind) subject() string {
+// subject starts a sentence about a source that is outside mounts.allow.
+func (b bind) subject() string { return b.named() + b.unlisted }
+
+// named starts a sentence about the source.
+func (b bind) named() string {
 	if path.Clean(b.written) == b.Path {
 		return "the source is " + b.Path
 	}
@@ -149,10 +184,15 @@ func (a *admission) sourceBreach(b bind) string {
 	return ""
 }
 
-func (a *admission) allowListed(b bind) bool {
-	return slices.ContainsFunc(a.profile.mounts, func(dir string) bool {
-		allowed := a.host.Locate(dir)
-		return within(b.Path, allowed.Path) || b.in(allowed)
+func (a *admission) allowListed(b bind) bool { return b.unlisted == "" && a.inAllowedDir(b.Location) }
+
+func (a *admission) inAllowedDir(l Location) bool { return a.inAny(l, a.profile.mounts) }
+
+// inAny reports whether l is in one of the host's directories, by its path or by its place on its filesystem.
+func (a *admission) inAny(l Location, dirs []string) bool {
+	return slices.ContainsFunc(dirs, func(name string) bool {
+		dir := a.host.Locate(name)
+		return within(l.Path, dir.Path) || l.in(dir)
 	})
 }
 
@@ -161,7 +201,7 @@ func (a *admission) checkAllowedSources() {
 		return
 	}
 	for _, b := range a.binds {
-		if b.refused || b.index == RootFS && a.isOwnRoot(b) || a.clientOwns(b) || a.isHabit(b) || a.allowListed(b) {
+		if b.refused || b.ownRoot && b.unlisted == "" || a.clientOwns(b) || a.isHabit(b) || a.allowListed(b) {
 			continue
 		}
 		a.refuse("mount.allow", "%s, outside mounts.allow of profile %s (%s); move the files there, or add the folder to that list",

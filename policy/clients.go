@@ -19,6 +19,10 @@ type client struct {
 	roots []string
 	// layouts match the paths of this container's own files.
 	layouts []layout
+	// nerdctlStore is nerdctl's state for this containerd, if more than an annotation says so.
+	nerdctlStore string
+	// ordinary are directories in the roots whose contents are judged as any other path of the host is.
+	ordinary []string
 }
 
 // A layout is one kind of file in a client's state: the root, then the folder
@@ -75,17 +79,25 @@ func (a *admission) identifyClient() *client {
 		}
 		c.roots = append(c.roots, root)
 	default:
-		root, ok := strings.CutSuffix(a.Spec.Annotations["nerdctl/state-dir"], "/containers/"+a.Namespace+"/"+a.ID)
+		root, ok := strings.CutSuffix(a.Spec.Annotations[nerdctlStateDir], "/containers/"+a.Namespace+"/"+a.ID)
 		if !ok || !path.IsAbs(root) || a.ID == "" {
 			break
 		}
 		root = a.host.Locate(root).Path
+		c.roots = append(c.roots, root)
+		if !a.isNerdctlStore(root) {
+			// The annotation alone earns no exemption.
+			for _, dir := range []string{"volumes", "containers", "etchosts"} {
+				c.ordinary = append(c.ordinary, path.Join(root, dir, a.Namespace))
+			}
+			break
+		}
+		c.nerdctlStore = root
 		add(root, layout{root: root, folder: []string{"volumes", a.Namespace, ""}, entries: []string{"_data"}})
 		for _, id := range append(a.neighbours(), a.ID) {
 			add(root, layout{root: root, folder: []string{"containers", a.Namespace, id}, entries: append([]string{"shm"}, networkFiles...)})
 			add(root, layout{root: root, folder: []string{"etchosts", a.Namespace, id}, entries: networkFiles})
 		}
-		c.roots = append(c.roots, root)
 	}
 	return c
 }
@@ -135,4 +147,37 @@ func (c *client) ownFolder(p string) string {
 		}
 	}
 	return ""
+}
+
+// usualClientDirs are where clients keep their state unless they are told otherwise.
+var usualClientDirs = []string{
+	"/var/lib/kubelet", "/var/lib/docker", nerdctlDataRoot, "/var/lib/containerd", "/run/docker", "/run/containerd",
+}
+
+// clientStateBreach finishes a sentence about l if no client would keep its state there. A path's shape
+// lifts the protection of runtimes' state, and of the system directories that runtimes are installed
+// into. It lifts no other, so nothing under ~/.ssh or /etc passes for a client's.
+func (a *admission) clientStateBreach(l Location) string {
+	if withinAny(l.Path, usualClientDirs) || a.inContainerd(l) {
+		return ""
+	}
+	return a.protectedPaths().without(func(g locatedGuard) bool {
+		return g.what == runtimeState || g.path == "/var/snap" || g.path == "/run/user" ||
+			g.path == "/usr" && within(l.Path, "/usr/local")
+	}).breach(l, nil)
+}
+
+func (a *admission) inContainerd(l Location) bool { return a.inAny(l, a.host.ContainerdDirs) }
+
+// verifiedFolder returns where the container's folder that p lies in is, if a client could have made it.
+func (a *admission) verifiedFolder(p string) *Location {
+	name := a.client.ownFolder(p)
+	if name == "" {
+		return nil
+	}
+	folder := a.host.Locate(name)
+	if a.clientStateBreach(folder) != "" {
+		return nil
+	}
+	return &folder
 }

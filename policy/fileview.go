@@ -13,13 +13,17 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// maxLookups bounds the work that an image full of symlinks can cause.
-const maxLookups = 100_000
+// These bound the work that deep paths and an image full of symlinks can cause. A lookup costs, here and
+// in the kernel, as much as its path is long, so the lengths of the paths that are looked up count too.
+const (
+	maxLookups     = 100_000
+	maxLookupBytes = 16 << 20
+)
 
 var (
 	errMagicLink = errors.New("reaches a process's links in /proc")
 	errSymlinks  = fmt.Errorf("more than %d symlinks", MaxSymlinks)
-	errLookups   = fmt.Errorf("the spec's paths have more than %d parts", maxLookups)
+	errLookups   = fmt.Errorf("the spec's paths need more than %d lookups, or %d MiB of them", maxLookups, maxLookupBytes>>20)
 )
 
 // fileView is the files that a container would see: its root with its mounts
@@ -28,12 +32,43 @@ type fileView struct {
 	host   *Host
 	mounts []specs.Mount
 	// layers has the index of the last mount on each resolved destination.
-	layers map[string]int
+	layers mountTree
 	// opened has the mounts whose files the Host can show.
 	opened map[int]bool
 	// destinations has where each of the spec's mounts would land.
 	destinations []resolution
-	lookups      int
+	// lookups and lookupBytes are the work done so far.
+	lookups, lookupBytes int
+}
+
+// mountTree is a trie of destinations, with a node for each part of a path.
+type mountTree struct {
+	mounted  bool
+	mount    int
+	children map[string]*mountTree
+}
+
+func (t *mountTree) add(destination string, mount int) {
+	for name := range strings.FieldsFuncSeq(destination, func(r rune) bool { return r == '/' }) {
+		if t.children == nil {
+			t.children = map[string]*mountTree{}
+		}
+		if t.children[name] == nil {
+			t.children[name] = &mountTree{}
+		}
+		t = t.children[name]
+	}
+	t.mounted, t.mount = true, mount
+}
+
+// charge counts work against the bounds.
+func (v *fileView) charge(lookups, bytes int) error {
+	v.lookups += lookups
+	v.lookupBytes += bytes
+	if v.lookups > maxLookups || v.lookupBytes > maxLookupBytes {
+		return errLookups
+	}
+	return nil
 }
 
 // resolution is where a path leads in a fileView.
@@ -51,7 +86,7 @@ func (r resolution) magic() bool { return errors.Is(r.err, errMagicLink) }
 
 // newFileView lays the mounts in order, since each changes where the next one lands.
 func newFileView(mounts []specs.Mount, binds []bind, host *Host) *fileView {
-	v := &fileView{host: host, mounts: mounts, layers: make(map[string]int, len(mounts)), opened: make(map[int]bool, len(binds))}
+	v := &fileView{host: host, mounts: mounts, opened: make(map[int]bool, len(binds))}
 	for _, b := range binds {
 		v.opened[b.index] = true
 	}
@@ -59,7 +94,7 @@ func newFileView(mounts []specs.Mount, binds []bind, host *Host) *fileView {
 		dest := v.resolve(m.Destination)
 		v.destinations = append(v.destinations, dest)
 		if dest.err == nil {
-			v.layers[dest.path] = i
+			v.layers.add(dest.path, i)
 		}
 	}
 	return v
@@ -68,10 +103,10 @@ func newFileView(mounts []specs.Mount, binds []bind, host *Host) *fileView {
 // newRunningFileView is for a container whose mounts are in place, so that the
 // Host's RootFS shows all there is. Only /proc and /dev's links are laid over it.
 func newRunningFileView(mounts []specs.Mount, host *Host) *fileView {
-	v := &fileView{host: host, mounts: mounts, layers: map[string]int{}, opened: map[int]bool{RootFS: true}}
+	v := &fileView{host: host, mounts: mounts, opened: map[int]bool{RootFS: true}}
 	for i, m := range mounts {
 		if is(m, "proc") {
-			v.layers[written(m)] = i
+			v.layers.add(written(m), i)
 		}
 	}
 	return v
@@ -80,15 +115,19 @@ func newRunningFileView(mounts []specs.Mount, host *Host) *fileView {
 // layerOf returns the mount that shows at p, and p's path inside it.
 func (v *fileView) layerOf(p string) (mount int, inner string) {
 	mount, inner = RootFS, p
-	for dir := p; ; dir = dir[:max(1, strings.LastIndexByte(dir, '/'))] {
+	rest := p
+	for node := &v.layers; node != nil; {
 		// A later mount hides an earlier one, even one that is deeper.
-		if i, ok := v.layers[dir]; ok && i > mount {
-			mount, inner = i, path.Join("/", p[len(dir):])
+		if node.mounted && node.mount > mount {
+			mount, inner = node.mount, cmp.Or(rest, "/")
 		}
-		if dir == "/" {
-			return mount, inner
+		if len(rest) <= 1 {
+			break
 		}
+		name, _, _ := strings.Cut(rest[1:], "/")
+		node, rest = node.children[name], rest[1+len(name):]
 	}
+	return mount, inner
 }
 
 // runtimeLinks are the symlinks that a runtime adds to /dev.
@@ -129,6 +168,9 @@ func procEntry(inner string, mount int) (Entry, int, error) {
 // resolve follows p as the kernel would for a process in the container.
 // Parts that do not exist are taken for folders, which the runtime makes.
 func (v *fileView) resolve(p string) resolution {
+	if err := v.charge(0, len(p)); err != nil {
+		return resolution{path: "/", err: err, parent: RootFS}
+	}
 	w := &walk{view: v}
 	resolved, err := securejoin.SecureJoinVFS("/", p, w)
 	if err != nil {
@@ -164,8 +206,8 @@ type walk struct {
 
 func (w *walk) Lstat(name string) (_ fs.FileInfo, err error) {
 	w.at = path.Clean(name)
-	if w.view.lookups++; w.view.lookups > maxLookups {
-		return nil, errLookups
+	if err := w.view.charge(1, len(name)); err != nil {
+		return nil, err
 	}
 	w.entry, w.mount, err = w.view.entry(w.at)
 	return modeInfo{mode: w.entry.Mode}, err
@@ -179,7 +221,8 @@ func (w *walk) Readlink(string) (string, error) {
 	if w.mount != RootFS && w.view.opened[w.mount] {
 		w.volumes = append(w.volumes, w.mount)
 	}
-	return w.entry.Target, nil
+	// Parts such as . and .. cost time even where they lead to no lookup.
+	return w.entry.Target, w.view.charge(0, len(w.entry.Target))
 }
 
 // modeInfo answers the one question that securejoin asks of a file.

@@ -33,6 +33,20 @@ type Host struct {
 	Namespace func(ns specs.LinuxNamespace) (Namespace, error)
 	// Backend says whether a backend works on the node, and what it can do.
 	Backend func(Backend) BackendStatus
+	// Layers returns the directories that a stacked filesystem, such as an
+	// overlay, is made of. It returns none for a file on any other filesystem.
+	Layers func(Location) ([]Layer, error)
+	// VerifyLayers fails if the names of a stacked filesystem's layers no
+	// longer lead to the files that it shows.
+	VerifyLayers func(Location) error
+	// File describes the file at a path that Locate has resolved.
+	File func(path string) (File, error)
+	// Drivers returns the names that /proc/devices has for a major number of character devices.
+	Drivers func(major int64) []string
+	// Cgroup describes what the spec's cgroupsPath names, which need not exist.
+	Cgroup func(cgroupsPath string) (Cgroup, error)
+	// NerdctlDataRoot returns the data_root of nerdctl's configuration file, or nothing.
+	NerdctlDataRoot func() string
 
 	// Protected are closed to mounts, besides the paths that are on every node.
 	Protected []ProtectedPath
@@ -42,6 +56,10 @@ type Host struct {
 	SearchPath []string
 	// GPU is whether the node has one.
 	GPU bool
+	// ContainerdDirs are containerd's root and state directories.
+	ContainerdDirs []string
+	// InUserNamespace is whether the host is itself inside a user namespace.
+	InUserNamespace bool
 }
 
 // ProtectedPath is a path that no workload may mount.
@@ -74,6 +92,28 @@ type Source struct {
 	Submounts []Location
 }
 
+// Layer is a directory whose files a stacked filesystem shows or writes.
+type Layer struct {
+	Location
+	// Err is set if the layer's name could not be opened. Path is then that name, and may be relative.
+	Err error
+}
+
+// File is a file of the host.
+type File struct {
+	// Type is the file's type bits.
+	Type fs.FileMode
+	// Links counts its hard links.
+	Links uint32
+	// Major and Minor are a device's numbers.
+	Major, Minor int64
+}
+
+// Cgroup is a cgroup of the host. On cgroup v1 it stands for every hierarchy.
+type Cgroup struct {
+	HasProcesses, HasChildren bool
+}
+
 // Entry is one name in a container's files.
 type Entry struct {
 	Mode fs.FileMode
@@ -95,6 +135,8 @@ type Namespace struct {
 	Host bool
 	// Users are the running bulkhead containers that are in it.
 	Users []NamespaceUser
+	// Foreign is whether it has no Users, and yet belongs to some process.
+	Foreign bool
 }
 
 // NamespaceUser is a running container.
@@ -142,6 +184,21 @@ func (h *Host) complete(r *Request) *Host {
 	}
 	if c.Namespace == nil {
 		c.Namespace = namespaceAsWritten
+	}
+	if c.Layers == nil {
+		c.Layers = func(Location) ([]Layer, error) { return nil, nil }
+	}
+	if c.VerifyLayers == nil {
+		c.VerifyLayers = func(Location) error { return nil }
+	}
+	if c.File == nil {
+		c.File = func(string) (File, error) { return File{}, fs.ErrNotExist }
+	}
+	if c.Cgroup == nil {
+		c.Cgroup = func(string) (Cgroup, error) { return Cgroup{}, nil }
+	}
+	if c.NerdctlDataRoot == nil {
+		c.NerdctlDataRoot = func() string { return "" }
 	}
 	if c.Backend == nil {
 		c.Backend = func(Backend) BackendStatus {

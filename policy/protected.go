@@ -11,6 +11,8 @@ type guard struct {
 	path, what string
 	// except are folders under it whose contents, though not they themselves, are open.
 	except []string
+	// claimed is whether only the spec says that something is there.
+	claimed bool
 }
 
 func (g guard) opens(p string) bool {
@@ -22,6 +24,7 @@ const (
 	runtimeState  = "a container runtime's state"
 	systemFolder  = "a system folder"
 	credentials   = "a store of credentials" //nolint:gosec // It is a description.
+	startupCode   = "code that runs when its user logs in"
 )
 
 // sourceFolders are where people keep projects under /usr.
@@ -45,12 +48,12 @@ var builtinGuards = slices.Concat(
 		"/var/log/pods", "/var/log/containers", "/opt/cni", "/opt/containerd", "/opt/nri"),
 	guards(systemFolder,
 		"/etc", "/boot", "/proc", "/sys", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/snap", "/nix/store",
-		"/run/systemd", "/run/dbus", "/run/udev", "/run/user", "/run/credentials",
+		"/run/systemd", "/run/dbus", "/run/udev", "/run/user", "/run/credentials", "/run/initctl",
 		"/var/spool/cron", "/var/lib/dpkg", "/var/lib/rpm", "/var/lib/systemd", "/var/lib/cloud", "/var/snap"),
 	[]guard{
-		{"/usr", systemFolder, sourceFolders},
-		{"/dev", systemFolder, []string{"/dev/shm"}},
-		{"/var/lib/rancher", runtimeState, []string{"/var/lib/rancher/k3s/storage"}},
+		{path: "/usr", what: systemFolder, except: sourceFolders},
+		{path: "/dev", what: systemFolder, except: []string{"/dev/shm"}},
+		{path: "/var/lib/rancher", what: runtimeState, except: []string{"/var/lib/rancher/k3s/storage"}},
 	},
 )
 
@@ -59,6 +62,16 @@ var homeSecrets = []string{
 	".ssh", ".gnupg", ".aws", ".kube", ".azure", ".docker", ".config/gcloud", ".config/gh",
 	".netrc", ".git-credentials", ".npmrc", ".pypirc",
 }
+
+// homeGuards have paths from a home directory.
+var homeGuards = slices.Concat(
+	guards(credentials, homeSecrets...),
+	guards(startupCode,
+		".profile", ".bashrc", ".bashrc.d", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases",
+		".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".kshrc", ".cshrc", ".tcshrc", ".login", ".config/fish",
+		".pam_environment", ".xprofile", ".xsessionrc", ".config/autostart",
+		".config/systemd", ".config/environment.d", ".local/share/systemd"),
+)
 
 // secretFolders hold credentials wherever they are.
 var secretFolders = homeSecrets[:4]
@@ -83,6 +96,16 @@ type guardSet struct {
 	guards []locatedGuard
 }
 
+// without returns the guards for which lifted is false.
+func (s *guardSet) without(lifted func(locatedGuard) bool) *guardSet {
+	return &guardSet{guards: slices.DeleteFunc(slices.Clone(s.guards), lifted)}
+}
+
+// liesOn reports whether one of the host's protected paths is on the filesystem that l is on.
+func (s *guardSet) liesOn(l Location) bool {
+	return slices.ContainsFunc(s.guards, func(g locatedGuard) bool { return !g.claimed && g.at.Device == l.Device })
+}
+
 // protectedPaths locates the guards on first use: most containers mount
 // nothing but their own files, and never need them.
 func (a *admission) protectedPaths() *guardSet {
@@ -105,11 +128,13 @@ func (a *admission) protectedPaths() *guardSet {
 	all = append(all, builtinGuards...)
 	all = append(all, guards("a folder on containerd's PATH", a.host.SearchPath...)...)
 	if a.client != nil {
-		all = append(all, guards(runtimeState, a.client.roots...)...)
+		for _, root := range a.client.roots {
+			all = append(all, guard{path: root, what: runtimeState, except: a.client.ordinary, claimed: true})
+		}
 	}
 	for _, home := range append([]string{"/root"}, a.host.Homes...) {
-		for _, secret := range homeSecrets {
-			all = append(all, guard{path: path.Join(home, secret), what: credentials})
+		for _, g := range homeGuards {
+			all = append(all, guard{path: path.Join(home, g.path), what: g.what})
 		}
 	}
 	a.guards = &guardSet{guards: make([]locatedGuard, 0, len(all))}
@@ -118,7 +143,28 @@ func (a *admission) protectedPaths() *guardSet {
 			a.guards.guards = append(a.guards.guards, locatedGuard{g, a.host.Locate(g.path)})
 		}
 	}
+	a.guards.guards = append(a.guards.guards, a.guardsInLayers(a.guards.guards)...)
 	return a.guards
+}
+
+// guardsInLayers returns the other names of those guards that lie on an overlay: whoever can write
+// to the upper directory of /etc can change /etc.
+func (a *admission) guardsInLayers(located []locatedGuard) (found []locatedGuard) {
+	byDevice := map[string][]Layer{}
+	for _, g := range located {
+		layers, known := byDevice[g.at.Device]
+		if !known {
+			layers, _ = a.host.Layers(g.at) // layers that cannot be named cannot be mounted by name
+			byDevice[g.at.Device] = layers
+		}
+		for _, layer := range layers {
+			if layer.Err == nil && !g.claimed {
+				at := Location{Path: path.Join(layer.Path, g.at.Inner), Device: layer.Device, Inner: path.Join(layer.Inner, g.at.Inner)}
+				found = append(found, locatedGuard{g.guard, at})
+			}
+		}
+	}
+	return found
 }
 
 // breach finishes a sentence about l if it is, lies under or contains
@@ -194,9 +240,9 @@ func breachByPattern(p string) string {
 	if len(parts) > 2 {
 		home = "/home/" + parts[2]
 	}
-	for _, secret := range homeSecrets {
-		if dir := home + "/" + secret; within(p, dir) || within(dir, p) {
-			return guard{path: dir, what: credentials}.relation(p, dir)
+	for _, g := range homeGuards {
+		if dir := home + "/" + g.path; within(p, dir) || within(dir, p) {
+			return guard{path: dir, what: g.what}.relation(p, dir)
 		}
 	}
 	return ""

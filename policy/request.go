@@ -25,7 +25,10 @@ type Request struct {
 	// Bundle is the folder that relative paths in the spec start from.
 	Bundle string
 	Spec   *specs.Spec
-	// Logs are the paths or URIs that the container's output goes to.
+	// RootOptions are the mount options that the caller has mounted an overlay
+	// on the bundle's rootfs with, if it has.
+	RootOptions []string
+	// Logs are the paths or URIs of the container's standard streams.
 	Logs []string
 	// Pod is the decision for the pod's pause container, when this is a later
 	// container of that pod.

@@ -44,8 +44,11 @@ type Ticket struct {
 	// Program and Version are those of the chosen backend.
 	Program, Version string
 
-	node    mounts.Node
-	sources map[int]*mounts.Source
+	node       mounts.Node
+	sources    map[int]*mounts.Source
+	namespaces namespaces
+	// pins is made on first use.
+	pins *mounts.Pins
 	// ownRoot is whether the root is the bundle's, which only containerd can change.
 	ownRoot bool
 }
@@ -55,7 +58,9 @@ func (g *Gate) Admit(ctx context.Context, req policy.Request, pod *state.Record)
 	t := &Ticket{sources: map[int]*mounts.Source{}}
 	host := g.host(t, req.Bundle)
 	host.Source = func(mount int) (policy.Source, error) { return t.open(&req, mount) }
-	host.Namespace = (&namespaces{pod: pod}).describe
+	t.namespaces.pod = pod
+	host.Namespace = t.namespaces.describe
+	host.Cgroup = func(path string) (policy.Cgroup, error) { return describeCgroup(path, req.ID, req.Bundle) }
 	host.Backend = func(settings policy.Backend) (status policy.BackendStatus) {
 		t.Program, status = Probe(ctx, g.Backends, settings)
 		t.Version = status.Version
@@ -95,48 +100,55 @@ func (t *Ticket) open(req *policy.Request, mount int) (policy.Source, error) {
 		return policy.Source{}, err
 	}
 	t.sources[mount] = source
-	if inBundle {
-		// A container with no binds need not pay for reading the node's mounts.
-		if actual, err := source.Path(); err == nil && actual == path {
-			t.ownRoot = true
-			return policy.Source{Location: policy.Location{Path: path, Origin: path}, Type: fs.ModeDir}, nil
-		}
+	described, err := t.node.Describe(source)
+	if err == nil && inBundle && described.Path == path {
+		t.ownRoot = true
+		t.node.NameLayers(described.Location, req.RootOptions)
 	}
-	return t.node.Describe(source)
+	return described, err
 }
 
-// Close closes the sources. Their pins stay.
+// Close closes the sources and namespaces. Their pins stay.
 func (t *Ticket) Close() {
 	for _, source := range t.sources {
 		_ = source.Close()
 	}
+	t.namespaces.close()
 	t.sources, t.node = nil, mounts.Node{}
 }
 
 // Locate returns where a path of the node led when it was checked.
 func (t *Ticket) Locate(path string) string { return t.node.Locate(path).Path }
 
-// Prepare finishes the admitted spec: it pins the sources in the container's
+// Prepare finishes the admitted spec: it pins the sources and namespaces in the container's
 // run folder, and adds what depends on this node.
 func (t *Ticket) Prepare(containerDir string) error {
 	if err := t.applyDefaultSeccomp(); err != nil {
 		return err
 	}
 	fitOOMScore(t.Spec.Process)
-	return t.pin(containerDir)
+	if err := t.pin(containerDir); err != nil {
+		return err
+	}
+	return t.pinNamespaces(containerDir)
 }
 
-func (t *Ticket) pin(containerDir string) (err error) {
+func (t *Ticket) pinsIn(containerDir string) (_ *mounts.Pins, err error) {
+	if t.pins == nil {
+		t.pins, err = mounts.NewPins(containerDir, rootGroup(t.Spec))
+	}
+	return t.pins, err
+}
+
+func (t *Ticket) pin(containerDir string) error {
 	spec := t.Spec
-	var pins *mounts.Pins
 	for _, mount := range slices.Sorted(maps.Keys(t.sources)) {
 		if mount == policy.RootFS && t.ownRoot {
 			continue
 		}
-		if pins == nil {
-			if pins, err = mounts.NewPins(containerDir, rootGroup(spec)); err != nil {
-				return err
-			}
+		pins, err := t.pinsIn(containerDir)
+		if err != nil {
+			return err
 		}
 		var source *string
 		var options []string

@@ -6,14 +6,19 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/containerd/containerd/v2/pkg/sys"
 	"github.com/moby/sys/user"
+	"github.com/moby/sys/userns"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/pelletier/go-toml/v2"
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
 // host returns the facts of this node that Create and Exec both need.
@@ -24,6 +29,15 @@ func (g *Gate) host(t *Ticket, bundle string) *policy.Host {
 		Protected: g.ownPaths(bundle),
 		Homes:     homes(),
 		GPU:       unix.Access("/dev/nvidiactl", unix.F_OK) == nil,
+
+		Layers:          t.node.Layers,
+		VerifyLayers:    t.node.VerifyLayers,
+		File:            mounts.File,
+		Drivers:         charDrivers(),
+		NerdctlDataRoot: nerdctlDataRoot,
+		ContainerdDirs:  containerdDirs(bundle),
+		InUserNamespace: userns.RunningInUserNS(),
+
 		Entry: func(mount int, path string) (policy.Entry, error) {
 			if source := t.sources[mount]; source != nil {
 				return source.Entry(path)
@@ -64,14 +78,52 @@ func (g *Gate) ownPaths(bundle string) (paths []policy.ProtectedPath) {
 	for _, socket := range g.Sockets {
 		add("a runtime socket", strings.TrimPrefix(socket, "unix://"))
 	}
-	// A bundle is in containerd's state, and its work link leads into containerd's root.
-	work, _ := os.Readlink(filepath.Join(bundle, "work"))
-	for _, dir := range []string{bundle, work} {
-		if root, _, ok := strings.Cut(dir, "/io.containerd.runtime.v2.task/"); ok {
-			add("containerd's state", root)
-		}
+	for _, dir := range containerdDirs(bundle) {
+		add("containerd's state", dir)
 	}
 	return paths
+}
+
+// containerdDirs goes by a bundle, which is in containerd's state, and whose work link leads into containerd's root.
+func containerdDirs(bundle string) (dirs []string) {
+	work, _ := os.Readlink(filepath.Join(bundle, "work"))
+	for _, dir := range []string{bundle, work} {
+		if root, _, ok := strings.Cut(dir, "/io.containerd.runtime.v2.task/"); ok && filepath.IsAbs(root) {
+			dirs = append(dirs, root)
+		}
+	}
+	return dirs
+}
+
+// nerdctlDataRoot returns nothing for a file that cannot be read, and nerdctl would not have run with it.
+func nerdctlDataRoot() string {
+	var config struct {
+		DataRoot string `toml:"data_root"`
+	}
+	text, _ := os.ReadFile("/etc/nerdctl/nerdctl.toml")
+	_ = toml.Unmarshal(text, &config)
+	return config.DataRoot
+}
+
+// charDrivers reads /proc/devices on first use. If that fails, no driver is known.
+func charDrivers() func(major int64) []string {
+	read := sync.OnceValue(func() map[int64][]string {
+		text, _ := os.ReadFile("/proc/devices")
+		return parseCharDrivers(string(text))
+	})
+	return func(major int64) []string { return read()[major] }
+}
+
+func parseCharDrivers(text string) map[int64][]string {
+	drivers := map[int64][]string{}
+	chars, _, _ := strings.Cut(text, "Block devices:")
+	for line := range strings.Lines(chars) {
+		number, name, _ := strings.Cut(strings.TrimSpace(line), " ")
+		if major, err := strconv.ParseInt(number, 10, 64); err == nil {
+			drivers[major] = append(drivers[major], name)
+		}
+	}
+	return drivers
 }
 
 // homes returns people's home folders. Those under /home are protected by their
@@ -90,18 +142,35 @@ func homes() (dirs []string) {
 }
 
 func describeProgram(path string) (policy.Program, error) {
-	// This follows /proc/PID/exe too, to a program that has been upgraded since it started.
-	f, err := os.OpenFile(path, unix.O_PATH, 0)
-	if err != nil {
-		return policy.Program{}, errors.Unwrap(err)
-	}
-	defer f.Close()
-	info, err := f.Stat()
+	program, err := openProgram(path)
 	if err != nil {
 		return policy.Program{}, err
 	}
-	actual, err := os.Readlink(fmt.Sprintf("/proc/self/fd/%d", f.Fd()))
-	return policy.Program{Path: strings.TrimSuffix(actual, " (deleted)"), RootOnly: CheckOwner(path, info) == nil}, err
+	defer program.Close()
+	info, err := program.Stat()
+	if err != nil {
+		return policy.Program{}, err
+	}
+	actual, err := program.Path()
+	return policy.Program{Path: actual, RootOnly: CheckOwner(path, info) == nil}, err
+}
+
+// openProgram follows no magic link, which could lead to a container's /usr/bin and call it the host's. The
+// exception is the /proc/PID/exe of a process of the host, by which Docker names itself even after an upgrade.
+func openProgram(path string) (*mounts.Source, error) {
+	var pid int
+	if _, err := fmt.Sscanf(path, "/proc/%d/exe", &pid); err != nil || path != fmt.Sprintf("/proc/%d/exe", pid) {
+		return mounts.Open(path, false)
+	}
+	own, err := mounts.OpenNamespace("/proc/self/ns/pid")
+	if err != nil {
+		return nil, err
+	}
+	defer own.Close()
+	if !own.Holds(pid, "pid") {
+		return nil, errors.New("it is not a process of the host")
+	}
+	return mounts.OpenProcessProgram(pid)
 }
 
 // fitOOMScore keeps a process from asking for a score that the shim may not

@@ -5,8 +5,17 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+const (
+	// maxResolvConf is as much of the client's file as is read.
+	maxResolvConf = 64 << 10
+	// standInSize leaves a workload room to edit its copy.
+	standInSize = 2 * maxResolvConf
 )
 
 // ResolvConf is a container's resolv.conf, which some clients finish only just before Start.
@@ -22,7 +31,7 @@ func (r ResolvConf) Text() string {
 	if r.clients == nil {
 		return ""
 	}
-	data := make([]byte, 64<<10)
+	data := make([]byte, maxResolvConf)
 	n, _ := r.clients.ReadAt(data, 0)
 	return string(data[:n])
 }
@@ -43,10 +52,10 @@ func (r ResolvConf) Settle(behindGateway bool) error {
 // Close closes the files.
 func (r ResolvConf) Close() { _, _ = r.clients.Close(), r.standIn.Close() }
 
-// OpenResolvConf must be called before Prepare. It gives the container a file of
-// its own in the bundle if its resolver may turn out to be on a loopback address
+// OpenResolvConf must be called before Prepare. It gives the container a small file of
+// its own if its resolver may turn out to be on a loopback address
 // that it cannot reach.
-func (t *Ticket) OpenResolvConf(bundle, namespace string) (conf ResolvConf, err error) {
+func (t *Ticket) OpenResolvConf(containerDir, namespace string) (conf ResolvConf, err error) {
 	d, spec := t.Decision, t.Spec
 	limited, ownStack := d.Network.Watched != policy.EgressOpen, d.Backend.Isolation != policy.IsolationContainer
 	if d.Network.ResolvConf == "" || d.Egress == policy.EgressNone || d.HostNetwork || !limited && !ownStack {
@@ -67,11 +76,36 @@ func (t *Ticket) OpenResolvConf(bundle, namespace string) (conf ResolvConf, err 
 	if !limited && !fromDocker && !slices.Contains(egress.ParseResolvConf(conf.Text()).Servers, egress.DockerResolver) {
 		return conf, nil
 	}
-	if conf.clients == nil {
+	switch {
+	case conf.clients != nil: // the client's options hold
+	case spec.Root.Readonly:
+		index = t.addBind(d.Network.ResolvConf, "ro")
+	default:
 		index = t.addBind(d.Network.ResolvConf)
 	}
-	if conf.standIn, err = makeStandIn(bundle, "resolv.conf"); err != nil {
+	pins, err := t.pinsIn(containerDir)
+	if err != nil {
+		return conf, err
+	}
+	if conf.standIn, err = pins.AddBoundedFile("resolv.conf", standInSize); err != nil {
+		return conf, err
+	}
+	if err := conf.copyPermissions(); err != nil {
 		return conf, err
 	}
 	return conf, t.setSource(index, conf.standIn.Name())
+}
+
+// copyPermissions lets whoever could edit the client's file edit the stand-in, and lets everyone read it.
+func (r ResolvConf) copyPermissions() error {
+	client := unix.Stat_t{Mode: 0o644}
+	if r.clients != nil {
+		if err := unix.Fstat(int(r.clients.Fd()), &client); err != nil {
+			return err
+		}
+	}
+	if err := r.standIn.Chown(int(client.Uid), int(client.Gid)); err != nil {
+		return err
+	}
+	return r.standIn.Chmod(os.FileMode(client.Mode&0o666 | 0o644))
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // makeStandIn makes an empty file for a container. It is on containerd's disk,
-// where a workload that writes to it takes none of the node's memory.
+// where nothing bounds its size, so it must be mounted read-only.
 func makeStandIn(bundle, name string) (*os.File, error) {
 	path := filepath.Join(bundle, "work", name)
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {

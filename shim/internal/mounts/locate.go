@@ -23,7 +23,31 @@ import (
 type Node struct {
 	table *table
 	links map[string]link
-	err   error
+	// located and layers keep answers, so that the same question never gets another.
+	located map[string]policy.Location
+	layers  map[string]layerList
+	// pathBytes and described are the work done so far.
+	pathBytes, described int
+	err                  error
+}
+
+// These bound the work that one request can cause. A lookup costs as much as its path is long.
+const (
+	maxPathBytes = 16 << 20
+	maxDescribed = 100_000
+)
+
+// charge counts work, and fails for good once there has been too much.
+func (n *Node) charge(pathBytes, described int) error {
+	n.pathBytes += pathBytes
+	n.described += described
+	if n.err == nil && n.pathBytes > maxPathBytes {
+		n.err = fmt.Errorf("the host's paths need more than %d MiB of lookups; use fewer or shorter paths", maxPathBytes>>20)
+	}
+	if n.err == nil && n.described > maxDescribed {
+		n.err = fmt.Errorf("the sources hold more than %d mounts and layers in all; mount fewer or narrower paths", maxDescribed)
+	}
+	return n.err
 }
 
 // Err returns what kept Locate from giving true answers, if anything did.
@@ -36,6 +60,8 @@ type table struct {
 	on       map[mountPoint]*mountinfo.Info
 	children map[int][]*mountinfo.Info
 	root     *mountinfo.Info
+	// lengths has the length of each mount point, which spares looking up most parts of a deep path.
+	lengths map[int]bool
 }
 
 type mountPoint struct {
@@ -61,11 +87,13 @@ func readTable() (*table, error) {
 		byDevice: make(map[[2]int][]*mountinfo.Info, len(list)),
 		on:       make(map[mountPoint]*mountinfo.Info, len(list)),
 		children: map[int][]*mountinfo.Info{},
+		lengths:  map[int]bool{},
 	}
 	for _, m := range list {
 		// A file that was bound and then replaced is still the file that it was.
 		m.Root = strings.TrimSuffix(m.Root, "//deleted")
 		t.byID[m.ID] = m
+		t.lengths[len(m.Mountpoint)] = true
 		device := [2]int{m.Major, m.Minor}
 		t.byDevice[device] = append(t.byDevice[device], m)
 		if m.Parent != m.ID {
@@ -88,7 +116,7 @@ func readTable() (*table, error) {
 func (t *table) mountOf(p string) *mountinfo.Info {
 	m := t.root
 	for end := 2; end <= len(p); end++ {
-		if end < len(p) && p[end] != '/' {
+		if end < len(p) && p[end] != '/' || !t.lengths[end] {
 			continue
 		}
 		for next := t.on[mountPoint{m.ID, p[:end]}]; next != nil; next = t.on[mountPoint{m.ID, p[:end]}] {
@@ -132,15 +160,31 @@ func cutDir(p, dir string) (rest string, ok bool) {
 
 // Locate resolves a path of the node, which need not exist.
 func (n *Node) Locate(p string) policy.Location {
+	if l, ok := n.located[p]; ok {
+		return l
+	}
 	t, err := n.mounts()
-	if err != nil {
+	if err != nil || n.charge(len(p), 0) != nil {
 		return policy.Location{Path: p, Inner: p, Origin: p}
 	}
 	resolved, err := securejoin.SecureJoinVFS("/", p, hostFS{n})
 	if err != nil {
 		resolved = path.Clean(p) // a loop of symlinks leads to no file
 	}
-	return t.locate(t.mountOf(resolved), resolved)
+	if n.located == nil {
+		n.located = map[string]policy.Location{}
+	}
+	n.located[p] = t.locate(t.mountOf(resolved), resolved)
+	return n.located[p]
+}
+
+// File describes the file at a resolved path, and follows no symlink at its end.
+func File(resolved string) (policy.File, error) {
+	var st unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, resolved, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_TYPE|unix.STATX_NLINK, &st); err != nil {
+		return policy.File{}, err
+	}
+	return policy.File{Type: fileType(uint32(st.Mode)), Links: st.Nlink, Major: int64(st.Rdev_major), Minor: int64(st.Rdev_minor)}, nil
 }
 
 // link is what readlink said of a path. One call tells a symlink, another file and none apart.
@@ -187,6 +231,9 @@ type symlinkInfo struct{ fs.FileInfo }
 func (symlinkInfo) Mode() fs.FileMode { return fs.ModeSymlink }
 
 func (h hostFS) Lstat(name string) (fs.FileInfo, error) {
+	if err := h.node.charge(len(name), 0); err != nil {
+		return nil, err
+	}
 	if h.node.readlink(path.Clean(name)).err != nil {
 		return nil, fs.ErrNotExist // securejoin passes over any other kind of file alike
 	}
@@ -195,5 +242,5 @@ func (h hostFS) Lstat(name string) (fs.FileInfo, error) {
 
 func (h hostFS) Readlink(name string) (string, error) {
 	l := h.node.readlink(path.Clean(name))
-	return l.target, l.err
+	return l.target, errors.Join(l.err, h.node.charge(len(l.target), 0))
 }

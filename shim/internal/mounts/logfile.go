@@ -2,6 +2,7 @@ package mounts
 
 import (
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -32,10 +33,25 @@ func AppendTo(resolved string) (*os.File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", resolved, err)
 	}
-	f := os.NewFile(uintptr(fd), resolved)
-	if info, err := f.Stat(); err != nil || !info.Mode().IsRegular() {
-		_ = f.Close()
-		return nil, fmt.Errorf("%s is not a regular file", resolved)
+	// A hard link could have been made since the check, and its other name can be anywhere.
+	var st unix.Stat_t
+	if err := unix.Fstat(fd, &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG || st.Nlink > 1 {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("%s is not a regular file with one name", resolved)
 	}
-	return f, nil
+	return os.NewFile(uintptr(fd), resolved), nil
+}
+
+// OpenFIFO opens a FIFO without blocking, and nothing else: a plain path could otherwise
+// append to any file of the host. As for AppendTo, resolved must have no symlink in it.
+func OpenFIFO(resolved string, flag int) (*os.File, error) {
+	fifo, err := open(resolved, false, unix.RESOLVE_NO_SYMLINKS)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: resolved, Err: err}
+	}
+	defer fifo.Close()
+	if fifo.mode != fs.ModeNamedPipe {
+		return nil, fmt.Errorf("%s is not a FIFO; name a file as file://%[1]s", resolved)
+	}
+	return os.OpenFile(procPath(fifo.fd), flag|unix.O_NONBLOCK, 0)
 }

@@ -50,14 +50,42 @@ func NewPins(containerDir string, group uint32) (*Pins, error) {
 func (p *Pins) Add(s *Source, shared bool) (string, error) {
 	pin := filepath.Join(p.dir, strconv.Itoa(p.count))
 	p.count++
-	var err error
+	return pin, s.attach(pin, shared)
+}
+
+// AddBoundedFile makes an empty file that can hold at most size bytes, on a tmpfs of its own.
+// The tmpfs lasts as long as a container has the file mounted.
+func (p *Pins) AddBoundedFile(name string, size int) (*os.File, error) {
+	dir := filepath.Join(p.dir, name+".d")
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return nil, err
+	}
+	// nr_inodes also bounds the memory that extended attributes can take.
+	options := fmt.Sprintf("mode=0700,size=%d,nr_inodes=16", size)
+	if err := unix.Mount("bulkhead", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		return nil, fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
+	}
+	return os.Create(filepath.Join(dir, name))
+}
+
+func networkPin(containerDir string) string { return filepath.Join(containerDir, "netns") }
+
+// PinNetwork pins a sandbox's network namespace, and returns the path to join in its place. Unlike
+// other pins it stays until Unpin, since a backend may have to clean up in there after its sandbox has ended.
+func PinNetwork(containerDir string, ns *Namespace) (string, error) {
+	pin := networkPin(containerDir)
+	return pin, ns.attach(pin, false)
+}
+
+// attach binds s on a new file or directory.
+func (s *Source) attach(pin string, shared bool) (err error) {
 	if s.mode.IsDir() {
 		err = unix.Mkdir(pin, 0o700)
 	} else {
 		err = unix.Mknod(pin, unix.S_IFREG|0o600, 0)
 	}
 	if err != nil {
-		return "", fmt.Errorf("make %s: %w", pin, err)
+		return fmt.Errorf("make %s: %w", pin, err)
 	}
 	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH)
 	if s.recursive {
@@ -65,26 +93,26 @@ func (p *Pins) Add(s *Source, shared bool) (string, error) {
 	}
 	tree, err := unix.OpenTree(s.fd, "", flags)
 	if err != nil {
-		return "", fmt.Errorf("open_tree: %w", err)
+		return fmt.Errorf("open_tree: %w", err)
 	}
 	defer unix.Close(tree)
 	if err := unix.MoveMount(tree, "", unix.AT_FDCWD, pin, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return "", fmt.Errorf("move_mount: %w", err)
+		return fmt.Errorf("move_mount: %w", err)
 	}
 	// The copy of a shared mount is its peer. As a slave it still passes the
 	// node's new mounts on to the container, but sends no unmount back.
 	if !shared && s.mode.IsDir() {
 		if err := unix.Mount("", pin, "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
-			return "", fmt.Errorf("make %s a slave: %w", pin, err)
+			return fmt.Errorf("make %s a slave: %w", pin, err)
 		}
 	}
-	return pin, nil
+	return nil
 }
 
 // Release unpins a container that has started. If its root was pinned, an empty
 // folder stays in that place, because runc starts each exec from there.
 func Release(containerDir, root string) error {
-	if err := Unpin(containerDir); err != nil || root != rootPin(containerDir) {
+	if err := unpinSources(containerDir); err != nil || root != rootPin(containerDir) {
 		return err
 	}
 	return os.MkdirAll(root, 0o700)
@@ -94,8 +122,19 @@ func Release(containerDir, root string) error {
 func rootPin(containerDir string) string { return filepath.Join(pinDir(containerDir), "0") }
 
 // Unpin removes the pins in a container's run folder, if there are any. It
-// only unmounts and removes empty folders, so it cannot delete a file.
+// only unmounts and removes their mount points, so it cannot delete a file of the host.
 func Unpin(containerDir string) error {
+	pin := networkPin(containerDir)
+	if err := Detach(pin); err != nil {
+		return err
+	}
+	if err := unix.Unlink(pin); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("remove %s: %w", pin, err)
+	}
+	return unpinSources(containerDir)
+}
+
+func unpinSources(containerDir string) error {
 	dir := pinDir(containerDir)
 	// Unmounting a peer's submount would unmount the node's own too.
 	switch err := unix.Mount("", dir, "", unix.MS_PRIVATE|unix.MS_REC, ""); {

@@ -35,6 +35,11 @@ func OpenProcessRoot(pid int) (*Source, error) {
 	return open(fmt.Sprintf("/proc/%d/root", pid), false, 0)
 }
 
+// OpenProcessProgram opens the program that a process of the host runs.
+func OpenProcessProgram(pid int) (*Source, error) {
+	return open(fmt.Sprintf("/proc/%d/exe", pid), false, 0)
+}
+
 func open(path string, recursive bool, resolve uint64) (*Source, error) {
 	fd, err := openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC | unix.O_DIRECTORY, Resolve: resolve})
 	// O_DIRECTORY is tried first because it sets off an automount.
@@ -84,6 +89,9 @@ func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 // Close closes the source. A pin of it stays.
 func (s *Source) Close() error { return unix.Close(s.fd) }
 
+// Stat describes the source's file.
+func (s *Source) Stat() (fs.FileInfo, error) { return os.Stat(procPath(s.fd)) }
+
 // OpenFile opens the source for reading, if it is a regular file.
 func (s *Source) OpenFile() (*os.File, error) {
 	if !s.mode.IsRegular() {
@@ -127,7 +135,7 @@ func (n *Node) Describe(s *Source) (policy.Source, error) {
 	if s.recursive && s.mode.IsDir() {
 		described.Submounts = t.below(m, p)
 	}
-	return described, nil
+	return described, n.charge(0, 1+len(described.Submounts))
 }
 
 // inside opens a path in the source and follows no symlink, so it cannot leave.

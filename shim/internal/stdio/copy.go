@@ -3,15 +3,15 @@ package stdio
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"strings"
 	"time"
 
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
 const (
@@ -23,30 +23,17 @@ const (
 	maxPending = 1 << 20
 )
 
-// openFIFO opens a FIFO and nothing else, or a plain path could append to any file of the node.
-func openFIFO(path string, flag int) (*os.File, error) {
-	handle, err := os.OpenFile(path, unix.O_PATH, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer handle.Close()
-	if info, err := handle.Stat(); err != nil || info.Mode().Type() != fs.ModeNamedPipe {
-		return nil, fmt.Errorf("%s is not a FIFO; name a file as file://%[1]s", path)
-	}
-	return os.OpenFile(fmt.Sprintf("/proc/self/fd/%d", handle.Fd()), flag|unix.O_NONBLOCK, 0)
-}
-
 // openOutputFIFO also returns a reader for the shim to hold. While that is
 // open, output waits for a client that has gone instead of failing.
 func openOutputFIFO(ctx context.Context, path string) (writer, keeper *os.File, err error) {
 	// A client that opened its side only after a short process had ended would wait forever.
 	for deadline := time.Now().Add(readerTimeout); ; time.Sleep(time.Millisecond) {
-		if writer, err = openFIFO(path, os.O_WRONLY); !errors.Is(err, unix.ENXIO) || time.Now().After(deadline) || ctx.Err() != nil {
+		if writer, err = mounts.OpenFIFO(path, os.O_WRONLY); !errors.Is(err, unix.ENXIO) || time.Now().After(deadline) || ctx.Err() != nil {
 			break
 		}
 	}
-	if keeper, err = openFIFO(path, os.O_RDONLY); err == nil && writer == nil {
-		writer, err = openFIFO(path, os.O_WRONLY)
+	if keeper, err = mounts.OpenFIFO(path, os.O_RDONLY); err == nil && writer == nil {
+		writer, err = mounts.OpenFIFO(path, os.O_WRONLY)
 	}
 	if err != nil {
 		_, _ = writer.Close(), keeper.Close()
@@ -142,8 +129,8 @@ func (in *input) open(path string) (err error) {
 		return nil
 	}
 	path = strings.TrimPrefix(path, "fifo://")
-	if in.from, err = openFIFO(path, os.O_RDONLY); err == nil {
-		in.keeper, err = openFIFO(path, os.O_WRONLY)
+	if in.from, err = mounts.OpenFIFO(path, os.O_RDONLY); err == nil {
+		in.keeper, err = mounts.OpenFIFO(path, os.O_WRONLY)
 	}
 	return err
 }

@@ -28,13 +28,15 @@ type Config struct {
 	UID, GID int
 }
 
-// Logs returns where the output goes.
-func (c Config) Logs() []string { return []string{c.Stdout, c.Stderr} }
+// Logs returns where the input comes from and the output goes.
+func (c Config) Logs() []string { return []string{c.Stdin, c.Stdout, c.Stderr} }
 
-// ResolveFiles returns c with the path of each file:// URI as locate resolves it.
+// ResolveFiles returns c with the path of each FIFO and each file:// URI as locate resolves it.
 func (c Config) ResolveFiles(locate func(string) string) Config {
-	for _, target := range []*string{&c.Stdout, &c.Stderr} {
-		if uri, err := url.Parse(*target); err == nil && uri.Scheme == "file" {
+	for _, target := range []*string{&c.Stdin, &c.Stdout, &c.Stderr} {
+		if fifo := strings.TrimPrefix(*target, "fifo://"); strings.HasPrefix(fifo, "/") {
+			*target = locate(fifo)
+		} else if uri, err := url.Parse(*target); err == nil && uri.Scheme == "file" {
 			*target = (&url.URL{Scheme: "file", Path: locate(uri.Path)}).String()
 		}
 	}

@@ -101,6 +101,7 @@ func (s *Service) admit(ctx context.Context, c *container, r *taskapi.CreateTask
 		violations = append(violations, gate.RefuseRestore(from))
 	}
 	request := policy.Request{Namespace: s.Namespace, ID: c.id, Runtime: s.Runtime, Bundle: c.record.Bundle, Logs: c.init.paths.Logs()}
+	request.RootOptions = rootOverlayOptions(r)
 	var specErr error
 	request.Spec, specErr = gate.ReadSpec(filepath.Join(request.Bundle, "config.json"))
 	pod, obstacles := s.findGate(c, &request, options.ConfigPath)
@@ -165,6 +166,18 @@ func (s *Service) findGate(c *container, request *policy.Request, configPath str
 	return nil, violations
 }
 
+// rootOverlayOptions returns the options of the mount that ends up on top of the root, if that is an overlay.
+func rootOverlayOptions(r *taskapi.CreateTaskRequest) (options []string) {
+	for _, m := range r.GetRootfs() {
+		// A target can lead back to the root, so with one the mount table is asked instead.
+		options = nil
+		if m.GetType() == "overlay" && m.GetTarget() == "" {
+			options = m.GetOptions()
+		}
+	}
+	return options
+}
+
 func mountRoot(bundle string, r *taskapi.CreateTaskRequest) error {
 	if len(r.GetRootfs()) == 0 {
 		return nil
@@ -226,7 +239,7 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 		return err
 	}
 	var err error
-	if c.network.conf, err = ticket.OpenResolvConf(c.record.Bundle, c.record.Namespace); err != nil {
+	if c.network.conf, err = ticket.OpenResolvConf(c.record.Dir(), c.record.Namespace); err != nil {
 		return fmt.Errorf("prepare resolv.conf: %w", err)
 	}
 	if err := ticket.HideDenied(c.record.Bundle); err != nil {

@@ -1,0 +1,159 @@
+package integration
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"syscall"
+	"testing"
+
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// bystander starts a process with a network namespace of its own, and returns its PID and a function that ends it.
+func bystander(t *testing.T) (pid int, stop func()) {
+	cmd := exec.Command("sleep", "1000")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	require.NoError(t, cmd.Start())
+	stop = func() { _, _ = cmd.Process.Kill(), cmd.Wait() }
+	t.Cleanup(stop)
+	return cmd.Process.Pid, stop
+}
+
+// boundNetwork keeps a process's network namespace in a file, as CNI does.
+func boundNetwork(t *testing.T, pid int) string {
+	file := write(t, filepath.Join(t.TempDir(), "netns"), "")
+	require.NoError(t, syscall.Mount(fmt.Sprintf("/proc/%d/ns/net", pid), file, "", syscall.MS_BIND, ""))
+	t.Cleanup(func() { _ = syscall.Unmount(file, syscall.MNT_DETACH) })
+	return file
+}
+
+func emptyNetwork(t *testing.T) string {
+	pid, stop := bystander(t)
+	defer stop()
+	return boundNetwork(t, pid)
+}
+
+func networkAt(path string) oci.SpecOpts {
+	return oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: path})
+}
+
+func TestAStrangersNamespaceIsRefusedByAnyOfItsNames(t *testing.T) {
+	pid, _ := bystander(t)
+	link := filepath.Join(t.TempDir(), "link")
+	require.NoError(t, os.Symlink(fmt.Sprintf("/proc/%d/ns/net", pid), link))
+	names := []string{fmt.Sprintf("//proc/%d/ns/net", pid), fmt.Sprintf("/run/../proc/%d/task/%[1]d/ns/net", pid), link, boundNetwork(t, pid)}
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		for _, name := range names {
+			assert.ErrorContains(t, n.define(newID(), "true", networkAt(name)).create(nil), "[namespace.join]", name)
+		}
+		n.refusal("path.unresolved", networkAt(write(t, t.TempDir()+"/file", "")))
+	})
+}
+
+func TestANamespaceSwappedAfterItsCheckIsNotJoined(t *testing.T) {
+	pid, _ := bystander(t)
+	empty, link := emptyNetwork(t), filepath.Join(t.TempDir(), "link")
+	// A logger starts after admission, and before the backend joins anything.
+	swap := script(t, t.TempDir()+"/logger", fmt.Sprintf("ln -sfn /proc/%d/ns/net %s; exec 5>&-; cat <&3 >/dev/null", pid, link))
+	onEachBackend(t, fmt.Sprintf("loggers.allow = [%q]", swap), func(t *testing.T, n *node) {
+		_ = os.Remove(link)
+		require.NoError(t, os.Symlink(empty, link))
+		b := n.define(newID(), "true", networkAt(link))
+		require.NoError(t, b.create(cio.BinaryIO(swap, nil)))
+		require.NotEqual(t, empty, must(os.Readlink(link)))
+		assert.True(t, os.SameFile(must(os.Stat(empty)), must(os.Stat(fmt.Sprintf("/proc/%d/ns/net", b.Pid())))))
+	})
+}
+
+func TestADamagedRecordAffectsOnlyItsOwnNamespaces(t *testing.T) {
+	taken, free := emptyNetwork(t), emptyNetwork(t)
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		damaged := n.define(newID(), "true", networkAt(taken))
+		require.NoError(t, damaged.create(nil))
+		file := damaged.bundle() + "/bulkhead.json"
+		defer write(t, file, read(file))
+		write(t, file, "{")
+		assert.Equal(t, result{stdout: "ran\n"}, n.run("echo ran", networkAt(free)))
+		n.refusal("namespace.join", networkAt(taken))
+	})
+}
+
+func withDevice(path string, major, minor int64) oci.SpecOpts {
+	return edit(func(s *specs.Spec) {
+		s.Linux.Devices = append(s.Linux.Devices, specs.LinuxDevice{Path: path, Type: "c", Major: major, Minor: minor})
+		rule := specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: &major, Minor: &minor, Access: "rwm"}
+		s.Linux.Resources.Devices = append(s.Linux.Resources.Devices, rule)
+	})
+}
+
+func TestADevicesPathBringsInNoFileOfTheHost(t *testing.T) {
+	ids := []specs.LinuxIDMapping{{ContainerID: 0, HostID: 100000, Size: 65536}}
+	users, canary := oci.WithUserNamespace(ids, ids), canaryFolder(t)+"/file"
+	// mknod fails on mqueue as it does in a user namespace.
+	queues := oci.WithMounts([]specs.Mount{{Type: "mqueue", Source: "mqueue", Destination: filepath.Dir(canary)}})
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		for name, spec := range map[string]oci.SpecOpts{
+			"a user namespace": oci.Compose(users, withDevice(canary, 1, 3)),
+			"another device":   oci.Compose(users, withDevice("/dev/zero", 1, 3)),
+			"mqueue":           oci.Compose(queues, withDevice(canary, 1, 3)),
+		} {
+			assert.ErrorContains(t, n.define(newID(), "true", spec).create(nil), "[device.host]", name)
+		}
+		if n.onRunc() {
+			assert.Equal(t, result{}, n.run("cat "+canary, withDevice(canary, 1, 3)))
+			assert.NoError(t, n.define(newID(), "true", users, withDevice("/dev/null", 1, 3), rootForUsers(t, 100000)).create(nil))
+		}
+	})
+}
+
+// rootForUsers returns a root in which a user namespace's root can make mount points.
+func rootForUsers(t *testing.T, id int) oci.SpecOpts {
+	root := unpackedImage(t)
+	require.NoError(t, os.Chown(root, id, id))
+	return oci.WithRootFSPath(root)
+}
+
+func TestAGPUsNameOpensNoOtherDriver(t *testing.T) {
+	dynamic := regexp.MustCompile(`(?m)^(2[45][0-9]) [^n]`).FindStringSubmatch(read("/proc/devices"))
+	require.NotNil(t, dynamic, "every kernel has a driver with a dynamic major")
+	major := int64(must(strconv.Atoi(dynamic[1])))
+	onEachBackend(t, "gpu = true", func(_ *testing.T, n *node) {
+		n.refusal("device.host", withDevice("/dev/nvidia9", major, 0))
+		n.refusal("device.host", withDevice("/dev/nvidia-uvm", major, 0))
+	})
+}
+
+// cgroupMadeByHand makes a cgroup in one hierarchy alone, and returns its directory.
+func cgroupMadeByHand(t *testing.T, name string) string {
+	dir := "/sys/fs/cgroup" + name
+	if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err != nil {
+		dir = "/sys/fs/cgroup/pids" + name
+	}
+	require.NoError(t, os.MkdirAll(dir, 0o755))
+	t.Cleanup(func() { _ = os.Remove(dir) })
+	return dir
+}
+
+func TestACgroupThatOthersUseIsRefused(t *testing.T) {
+	busy, parent := cgroupRoot+"/"+newID(), cgroupRoot+"/"+newID()
+	procs := cgroupMadeByHand(t, busy) + "/cgroup.procs"
+	cgroupMadeByHand(t, parent)
+	cgroupMadeByHand(t, parent+"/child")
+	pid, _ := bystander(t)
+	write(t, procs, strconv.Itoa(pid))
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		assert.Contains(t, n.refusal("cgroup.path", oci.WithCgroup(parent+"//")), "holds other cgroups")
+		assert.Contains(t, n.refusal("cgroup.path", oci.WithCgroup(busy)), "holds processes")
+		id := newID()
+		cgroupMadeByHand(t, cgroupRoot+"/"+id)
+		assert.Equal(t, result{stdout: "ran\n"}, n.define(id, "echo ran").start(nil).finish())
+	})
+}

@@ -1,0 +1,79 @@
+package policy
+
+import (
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+)
+
+// The shim opens a process's streams on the host, as root.
+
+func (a *admission) checkLogs() {
+	for _, log := range slices.Compact(slices.Clone(a.Logs)) {
+		uri, err := url.Parse(log)
+		fifo, isFIFO := strings.CutPrefix(log, "fifo://")
+		switch {
+		case log == "":
+		case path.IsAbs(fifo):
+			a.checkFIFO(fifo, isFIFO)
+		case err == nil && (uri.Scheme == "binary" || uri.Scheme == "binary-v2"):
+			a.checkLogger(uri)
+		case err == nil && uri.Scheme == "file" && path.IsAbs(uri.Path):
+			a.checkWrite("log.uri", "the log file", uri.Path)
+		default:
+			a.refuse("log.uri", "the log URI %s is not one that bulkhead knows; use a FIFO, file:///PATH or binary:///PATH", log)
+		}
+	}
+}
+
+func (a *admission) checkLogger(uri *url.URL) {
+	query := uri.Query()
+	nerdctl := path.Base(uri.Path) == "nerdctl" && len(query) == 1 && query.Has(nerdctlLoggerKey)
+	if why := a.distrust(uri.Path, a.profile.loggers, nerdctl); why != "" {
+		a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s", uri.Path, why, a.profile.name)
+	} else if nerdctl {
+		a.checkNerdctlLogger(uri.Path, query.Get(nerdctlLoggerKey))
+	}
+}
+
+// checkFIFO leaves a client free to make its FIFOs in its state, or in any directory that is not protected.
+// One that is named by a URI is a log that someone chose, and is judged as a log file is.
+func (a *admission) checkFIFO(name string, byURI bool) {
+	fifo := a.host.Locate(name)
+	if breach := a.clientStateBreach(fifo); breach != "" {
+		a.refuse("log.uri", "the FIFO %s%s; make it elsewhere", describePath(name, fifo.Path), breach)
+	} else if byURI {
+		a.checkWrite("log.uri", "the FIFO", name)
+	}
+}
+
+// checkWrite judges a path that is written to on the container's behalf as it would judge a writable mount.
+func (a *admission) checkWrite(check, what, name string) {
+	if !path.IsAbs(name) {
+		a.refuse(check, "%s %s is not an absolute path; start it with /", what, name)
+		return
+	}
+	b := bind{Source: Source{Location: a.host.Locate(name)}, written: name}
+	b.stack = a.unstack(b)
+	subject := what + " " + b.describe()
+	file, err := a.host.File(b.Path)
+	switch breach := a.sourceBreach(b); {
+	case breach != "":
+		a.refuse(check, "%s%s; write it elsewhere", subject, breach)
+	case b.breach != "":
+		a.refuse(check, "%s%s; write it elsewhere", subject, b.breach)
+	case err == nil && !file.Type.IsDir() && file.Links > 1:
+		a.refuse(check, "%s has another hard link, which could be a protected file; name a new file", subject)
+	}
+	if a.allowListed(b) {
+		return
+	}
+	if a.floors.listedMounts {
+		a.refuse("floor.mounts", "trait tool-authority rules out %s%s; write it to a directory in mounts.allow of profile %s",
+			subject, b.unlisted, a.profile.name)
+	} else if a.profile.mounts != nil {
+		a.refuse(check, "%s%s is outside mounts.allow of profile %s; write it to a directory of that list, or add its directory",
+			subject, b.unlisted, a.profile.name)
+	}
+}
