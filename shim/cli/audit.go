@@ -1,15 +1,15 @@
 package cli
 
 import (
+	"bufio"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -29,13 +29,14 @@ type auditOptions struct {
 var auditEvents = []string{audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit, audit.Egress,
 	policy.EventExec, policy.EventConnect, policy.EventWrite, audit.Threshold, audit.Dropped}
 
-func auditCommand() *cobra.Command {
+func auditCommand(signals signalHandling) *cobra.Command {
 	var o auditOptions
 	cmd := &cobra.Command{
 		Use:   "audit [flags] [ID]",
 		Short: "Show the audit log",
 		Long: `Show the audit log: all of it, or the story of one container or pod. The start
-of an ID is enough. With --follow, --event or --json, each record is shown.`,
+of an ID is enough. With --follow, --event or --json, each record is shown.
+Rotated files beside the log are read too, compressed or not, oldest first.`,
 		Example: `  bulkhead audit web
   bulkhead audit --event refuse --since 1h
   bulkhead audit --allow-list trial
@@ -44,6 +45,9 @@ of an ID is enough. With --follow, --event or --json, each record is shown.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			o.id = strings.Join(args, "")
+			if o.follow {
+				signals.endNormally()
+			}
 			return o.show(cmd)
 		},
 	}
@@ -80,93 +84,133 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 			o.file = loaded.AuditPath()
 		}
 	}
-	var oldest time.Time
-	if o.since > 0 {
-		oldest = time.Now().Add(-o.since)
+	return o.read(cmd)
+}
+
+// auditOutput is where the records that match go.
+type auditOutput struct {
+	*auditOptions
+	cmd    *cobra.Command
+	stdout *bufio.Writer
+	oldest time.Time
+
+	needed  allowList
+	stories stories
+	text    []byte
+
+	matched, unreadable bool
+	damaged             int
+}
+
+// maxDamageReports is how many damaged lines are named one by one, unless the log is being followed.
+const maxDamageReports = 20
+
+func (o *auditOptions) read(cmd *cobra.Command) error {
+	// Each record is garbage at once. This has the collector run seldom, and yet early when a line is huge.
+	defer debug.SetGCPercent(debug.SetGCPercent(400))
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(60 << 20))
+
+	stdout := bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10)
+	out := &auditOutput{
+		auditOptions: o, cmd: cmd, stdout: stdout,
+		needed: allowList{entries: map[string]bool{}}, stories: stories{out: stdout, current: map[runKey]*story{}},
 	}
-	line := 0
-	var needed allowList
-	var told stories
-	err := audit.Read(cmd.Context(), o.file, o.follow, func(e audit.Entry) (err error) {
-		switch line++; {
-		case e.Damaged:
-			cmd.PrintErrf("bulkhead: skipped line %d of %s, which is not a record\n", line, o.file)
-		case e.Time.Before(oldest) || !o.matches(e.Record):
-		case o.allowList:
-			needed.add(e.Attempt)
-		case o.json:
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s\n", e.Line)
-		case o.id != "" && !o.follow && len(o.events) == 0:
-			told.add(e.Record)
-		default:
-			err = printRecord(cmd.OutOrStdout(), e.Record)
-		}
-		return err
-	})
+	if o.since > 0 {
+		out.oldest = time.Now().Add(-o.since)
+	}
+	query := audit.Query{
+		Path: o.file, ID: o.id, Since: out.oldest, Follow: o.follow,
+		Decompress: decompress, CaughtUp: stdout.Flush,
+		Unreadable: func(err error) {
+			out.unreadable = true
+			out.warn("%v", err)
+		},
+	}
+	err := query.Read(cmd.Context(), out.add)
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("there is no audit log at %s yet; run a container, or name the log with --file", o.file)
 	}
-	if err == nil && o.allowList {
-		return needed.print(cmd, o.json)
+	if err != nil {
+		_ = out.stories.printAll() // what could be read is still shown
+		_ = stdout.Flush()
+		return err
 	}
-	return errors.Join(err, told.print(cmd.OutOrStdout()))
+	return out.finish()
 }
 
-func (o *auditOptions) matches(r audit.Record) bool {
-	equal := func(want, got string) bool { return want == "" || want == got }
-	return (strings.HasPrefix(r.ID, o.id) || strings.HasPrefix(r.Pod, o.id)) &&
-		equal(o.namespace, r.Namespace) && equal(o.profile, r.Profile) && equal(o.backend, r.Backend) &&
-		(len(o.events) == 0 || slices.Contains(o.events, r.Event)) &&
-		(o.check == "" || slices.ContainsFunc(slices.Concat(r.Violations, r.Waived), func(v policy.Violation) bool { return v.Check == o.check }))
+func (out *auditOutput) warn(format string, args ...any) {
+	_ = out.stdout.Flush() // the next write reports the error
+	out.cmd.PrintErrln("bulkhead:", printable(fmt.Sprintf(format, args...)))
 }
 
-func printRecord(w io.Writer, r audit.Record) error {
-	summary := strings.TrimSpace(r.Request + " " + r.Program)
-	if r.Request == "create" && r.Profile != "" {
-		summary += ": profile " + r.Profile
-		if r.Rule != "" {
-			summary += " by the rule '" + r.Rule + "'"
+func (out *auditOutput) add(e *audit.Entry) error {
+	if e.Damaged {
+		out.damaged++
+		if out.damaged <= maxDamageReports || out.follow {
+			out.warn("skipped line %d of %s, which is not a record", e.Number, e.File)
 		}
-		if r.Event == audit.Admit {
-			summary += ", on " + r.Backend + " with egress " + r.Egress
+		return nil
+	}
+	r := &e.Record
+	if e.Time.Before(out.oldest) || !out.matches(r) {
+		return nil
+	}
+	if out.allowList {
+		out.matched = out.needed.add(r) || out.matched
+		return nil
+	}
+	out.matched = true
+	if out.json {
+		_, _ = out.stdout.Write(audit.EscapeJSON(e.Line)) // the next write reports the error
+		return out.stdout.WriteByte('\n')
+	}
+	if len(e.Line) >= audit.MaxRecord {
+		r = r.Abridged()
+	}
+	if out.id != "" && !out.follow && len(out.events) == 0 {
+		return out.stories.add(r)
+	}
+	out.text = appendRecord(out.text[:0], r)
+	_, err := out.stdout.Write(out.text)
+	return err
+}
+
+func (out *auditOutput) finish() error {
+	if err := out.stories.printAll(); err != nil {
+		return err
+	}
+	if err := out.stdout.Flush(); err != nil || out.follow {
+		return err
+	}
+	if more := out.damaged - maxDamageReports; more > 0 {
+		out.warn("skipped %d more lines that are not records", more)
+	}
+	if !out.matched {
+		what := "record"
+		if out.allowList {
+			what = "egress record"
 		}
-	}
-	if r.ExitCode != nil {
-		summary = strings.TrimSuffix(fmt.Sprintf("code %d, %s", *r.ExitCode, r.Reason), ", ")
-	}
-	if r.Request == "" && r.ExitCode == nil {
-		summary = describeEvent(r)
-	}
-	if r.PeakMemory > 0 {
-		summary += fmt.Sprintf("; it used at most %s of memory, and %.2f s of CPU", units.BytesSize(float64(r.PeakMemory)), r.CPUSeconds)
-	}
-	name := r.Namespace + "/" + shortID(r.ID)
-	if r.ExecID != "" {
-		name += "/" + shortID(r.ExecID)
-	}
-	lines := []string{fmt.Sprintf("%s  %-9s  %s  %s", r.Time.Local().Format(time.DateTime), r.Event, name, summary)}
-	detail := func(format string, args ...any) { lines = append(lines, "    "+fmt.Sprintf(format, args...)) }
-	for _, v := range r.Violations {
-		detail("[%s]: %s", v.Check, v.Message)
-	}
-	if len(r.Traits) > 0 {
-		detail("traits %s", strings.Join(r.Traits, ", "))
-	}
-	for _, p := range r.PassedOver {
-		if r.Event == audit.Admit {
-			detail("passed over %s: %s", p.Backend, p.Reason)
+		if out.id != "" {
+			what += " of " + out.id
 		}
+		out.warn("no %s matches in %s or its rotated files", what, out.file)
 	}
-	for _, v := range r.Waived {
-		detail("waived [%s]: %s", v.Check, v.Message)
-	}
-	for _, change := range r.Changes {
-		detail("%s", change)
-	}
-	for _, line := range lines {
-		if _, err := fmt.Fprintln(w, printable(line)); err != nil {
+	if out.allowList {
+		if err := out.needed.print(out.cmd, out.json); err != nil {
 			return err
 		}
 	}
+	if out.unreadable {
+		return exitStatus(statusBadCall)
+	}
 	return nil
+}
+
+func (o *auditOptions) matches(r *audit.Record) bool {
+	equal := func(want, got string) bool { return want == "" || want == got }
+	isCheck := func(v policy.Violation) bool { return v.Check == o.check }
+	return (strings.HasPrefix(r.ID, o.id) || strings.HasPrefix(r.Pod, o.id)) &&
+		equal(o.namespace, r.Namespace) && equal(o.profile, r.Profile) && equal(o.backend, r.Backend) &&
+		(len(o.events) == 0 || slices.Contains(o.events, r.Event)) &&
+		(o.check == "" || slices.ContainsFunc(r.Violations, isCheck) || slices.ContainsFunc(r.Waived, isCheck))
 }

@@ -22,6 +22,7 @@ import (
 type checkOptions struct {
 	policy, namespace, id, runtime string
 	offline, json                  bool
+	signals                        signalHandling
 }
 
 // checkReport is the output of check --json.
@@ -39,8 +40,8 @@ type checkReport struct {
 	Changes    []string            `json:"changes"`
 }
 
-func checkCommand(all []backends.Backend) *cobra.Command {
-	var o checkOptions
+func checkCommand(all []backends.Backend, signals signalHandling) *cobra.Command {
+	o := checkOptions{signals: signals}
 	cmd := &cobra.Command{
 		Use:   "check [flags] BUNDLE|CONFIG_JSON",
 		Short: "Say whether a spec would be admitted, on which backend, and why",
@@ -96,13 +97,18 @@ func (o *checkOptions) check(cmd *cobra.Command, target string, all []backends.B
 		if err := reap.Start(); err != nil {
 			return nil, err
 		}
+		// Admission can boot a trial VM, which must be removed.
+		o.signals.waitForCommand(cleanupTimeout)
 		ticket := (&gate.Gate{Policy: loaded, Backends: all}).Admit(cmd.Context(), request, nil)
 		defer ticket.Close()
+		if err := cmd.Context().Err(); err != nil {
+			return nil, err
+		}
 		d = ticket.Decision
 	}
 	if !d.Admitted() && o.namespace == "" && request.Spec != nil {
 		if guess := likelyNamespace(request.Spec); guess != "" && guess != request.Namespace {
-			cmd.PrintErrf("bulkhead: this looks like a spec from the namespace %s; if so, pass --namespace %[1]s\n", guess)
+			cmd.PrintErrf("bulkhead: this looks like a spec from the namespace %s; if so, pass --namespace %[1]s\n", printable(guess))
 		}
 	}
 	return &checkReport{
@@ -173,7 +179,7 @@ func (r *checkReport) print(w io.Writer) {
 		fmt.Fprintf(w, "  %-12s %s\n", label, printable(fmt.Sprintf(format, args...)))
 	}
 	if r.Admitted {
-		fmt.Fprintln(w, "admitted on", r.Backend)
+		fmt.Fprintln(w, "admitted on", printable(r.Backend))
 	} else {
 		fmt.Fprintln(w, "refused")
 	}

@@ -2,20 +2,20 @@
 package cli
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
@@ -33,13 +33,14 @@ type exitStatus int
 func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
 
 // Main runs the bulkhead command with the given backends, and returns its exit status.
+// SIGINT, SIGTERM and SIGHUP end the process.
 func Main(all ...backends.Backend) int {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	return run(ctx, os.Args[1:], os.Stdout, os.Stderr, all)
+	return untilSignal(func(ctx context.Context, signals signalHandling) int {
+		return run(ctx, os.Args[1:], os.Stdout, os.Stderr, all, signals)
+	})
 }
 
-func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []backends.Backend) int {
+func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []backends.Backend, signals signalHandling) int {
 	root := &cobra.Command{
 		Use:   "bulkhead",
 		Short: "Install the bulkhead runtime, check specs and policies, and see what it did on this node",
@@ -50,7 +51,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []bac
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(checkCommand(all), doctorCommand(all), policyCommand(), psCommand(), auditCommand(), installCommand())
+	root.AddCommand(checkCommand(all, signals), doctorCommand(all, signals), policyCommand(), psCommand(),
+		auditCommand(signals), installCommand(signals))
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -59,8 +61,11 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []bac
 	if status, ok := errors.AsType[exitStatus](err); ok {
 		return int(status)
 	}
+	if errors.Is(err, context.Canceled) {
+		return statusBadCall // a signal is about to end the process
+	}
 	if err != nil {
-		fmt.Fprintln(stderr, "bulkhead:", strings.TrimSpace(err.Error()))
+		fmt.Fprintln(stderr, "bulkhead:", printableLines(strings.TrimSpace(err.Error())))
 		return statusBadCall
 	}
 	return 0
@@ -86,10 +91,15 @@ func policyFlag(cmd *cobra.Command, path *string) {
 }
 
 func printJSON[T any](w io.Writer, v T) error {
-	encoder := json.NewEncoder(w)
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(v)
+	if err := encoder.Encode(v); err != nil {
+		return err
+	}
+	_, err := w.Write(audit.EscapeJSON(text.Bytes()))
+	return err
 }
 
 // orEmpty makes a list print as [] and not null.
@@ -102,10 +112,27 @@ func orEmpty[T any](list []T) []T {
 
 // printable keeps a workload's text from moving the cursor or starting a line.
 func printable(s string) string {
-	return strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return '?'
+	for i := range len(s) {
+		if s[i] < ' ' || s[i] > '~' {
+			return strings.Map(printableRune, s)
 		}
-		return r
+	}
+	return s
+}
+
+// printableLines is printable for text that has lines and indents of its own.
+func printableLines(s string) string {
+	return strings.Map(func(r rune) rune {
+		if r == '\n' || r == '\t' {
+			return r
+		}
+		return printableRune(r)
 	}, s)
+}
+
+func printableRune(r rune) rune {
+	if !unicode.IsPrint(r) {
+		return '?'
+	}
+	return r
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -21,7 +22,7 @@ const (
 func bulkhead(t *testing.T, args ...string) (stdout, stderr string, status int) {
 	t.Setenv("BULKHEAD_POLICY", "")
 	var out, errs bytes.Buffer
-	status = run(t.Context(), args, &out, &errs, nil)
+	status = run(t.Context(), args, &out, &errs, nil, newSignalHandling())
 	return out.String(), errs.String(), status
 }
 
@@ -103,4 +104,43 @@ func TestAuditFilters(t *testing.T) {
 	stdout, _, _ := bulkhead(t, "audit", "--file", auditLog)
 	assert.Contains(t, stdout, "code 137, out of memory")
 	assert.Contains(t, stdout, "create sh?[2J", "a workload's text sends no control sequence")
+}
+
+func TestAStoryOfManyRecordsCountsWhatItDoesNotShow(t *testing.T) {
+	var log strings.Builder
+	add := func(id, fields string) {
+		fmt.Fprintf(&log, `{"version":1,"namespace":"n","id":%q,%s}`+"\n", id, fields)
+	}
+	add("busy", `"event":"exec","pid":1,"program":"/bin/sh"`)
+	const execs = 3 * maxPids
+	for i := range execs {
+		add("busy", fmt.Sprintf(`"event":"exec","pid":%d,"parent":1,"program":"/bin/true"`, i+2))
+	}
+	for i := range 100 {
+		add("busy", fmt.Sprintf(`"event":"exec","pid":%d,"parent":1,"program":"/bin/%[1]d"`, execs+2+i))
+		add("busy", `"event":"exec-exit","exit_code":0`)
+	}
+	add("busy", `"event":"exit","exit_code":3,"missed":2`)
+	const runs = maxHeld/storyOverhead + 10
+	for range runs {
+		add("restarted", `"event":"admit","request":"create"`)
+		add("restarted", `"event":"exit","exit_code":1`)
+	}
+	path := file(t, "audit.jsonl", log.String())
+
+	stdout, _, _ := bulkhead(t, "audit", "--file", path, "busy")
+	for _, want := range []string{
+		fmt.Sprintf("\n      /bin/true  (%d times)\n", execs), "\n    and 62 more\n", "60 more exec-exit records",
+		"2 earlier records could not be written", "code 3",
+	} {
+		assert.Contains(t, stdout, want)
+	}
+	stdout, _, _ = bulkhead(t, "audit", "--file", path, "restarted")
+	assert.Equal(t, []int{runs, runs - 1}, []int{strings.Count(stdout, "code 1"), strings.Count(stdout, "\n\n")})
+}
+
+func TestTheAllowListCountsOnlyEgressRecordsAsDropped(t *testing.T) {
+	path := file(t, "audit.jsonl", `{"event":"dropped","dropped":9}`+"\n"+`{"event":"egress","allow":["b:1","a:1"],"dropped":2}`+"\n")
+	stdout, stderr, _ := bulkhead(t, "audit", "--file", path, "--allow-list", "--json")
+	assert.Equal(t, `{"allow":["a:1","b:1"],"dropped":2}`+"\n", stdout+stderr)
 }

@@ -17,7 +17,7 @@ type doctorReport struct {
 	Findings []doctor.Finding `json:"findings"`
 }
 
-func doctorCommand(all []backends.Backend) *cobra.Command {
+func doctorCommand(all []backends.Backend, signals signalHandling) *cobra.Command {
 	options := doctor.Options{Backends: all}
 	var asJSON bool
 	cmd := &cobra.Command{
@@ -34,15 +34,21 @@ Exit status: 0 no problems, with or without warnings; 1 problems; 2 bad call.`,
 		Args:              withUsage(cobra.NoArgs),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			// The trial containers must be removed.
+			signals.waitForCommand(cleanupTimeout)
 			report := doctorReport{OK: true, Findings: doctor.Examine(cmd.Context(), options)}
+			if err := cmd.Context().Err(); err != nil {
+				return err // the trials that it cut short are no findings
+			}
 			for _, f := range report.Findings {
 				report.OK = report.OK && f.Status != doctor.Problem
 				if asJSON {
 					continue
 				}
-				cmd.Printf("%-8s %s: %s\n", f.Status, f.Subject, printable(f.Message))
+				cmd.Printf("%-8s %s: %s\n", f.Status, printable(f.Subject), printable(f.Message))
 				if f.Fix != "" {
-					fmt.Fprintf(cmd.OutOrStdout(), "%8s fix: %s\n", "", strings.ReplaceAll(f.Fix, "\n", "\n"+strings.Repeat(" ", 14)))
+					fix := strings.ReplaceAll(printableLines(f.Fix), "\n", "\n"+strings.Repeat(" ", 14))
+					fmt.Fprintf(cmd.OutOrStdout(), "%8s fix: %s\n", "", fix)
 				}
 			}
 			if asJSON {

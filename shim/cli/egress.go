@@ -3,6 +3,7 @@ package cli
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 )
 
 func describeAttempt(a egress.Attempt) string {
@@ -40,28 +42,49 @@ func quoted(texts []string) (list []string) {
 
 // allowList gathers the entries that egress records call for.
 type allowList struct {
+	entries         map[string]bool
+	dropped, missed int
+}
+
+// allowListReport is the output of audit --allow-list --json.
+type allowListReport struct {
 	Allow   []string `json:"allow"`
 	Dropped int      `json:"dropped"`
 }
 
-func (l *allowList) add(a egress.Attempt) {
-	l.Dropped += a.Dropped
-	for _, entry := range a.Allow {
-		if i, found := slices.BinarySearch(l.Allow, entry); !found {
-			l.Allow = slices.Insert(l.Allow, i, entry)
+// add reports whether it is an egress record.
+func (l *allowList) add(r *audit.Record) bool {
+	l.missed += r.Missed
+	if r.Event != audit.Egress {
+		return false
+	}
+	l.dropped += r.Dropped
+	for _, entry := range r.Allow {
+		if !l.entries[entry] {
+			l.entries[strings.Clone(entry)] = true // or it would keep its whole line in memory
 		}
 	}
+	return true
 }
 
 func (l *allowList) print(cmd *cobra.Command, asJSON bool) error {
-	if l.Allow = orEmpty(l.Allow); asJSON {
-		return json.NewEncoder(cmd.OutOrStdout()).Encode(l)
+	report := allowListReport{Allow: orEmpty(slices.Sorted(maps.Keys(l.entries))), Dropped: l.dropped}
+	if l.missed > 0 {
+		cmd.PrintErrf("bulkhead: %d records could not be written to the log, so the list may be incomplete\n", l.missed)
 	}
-	if l.Dropped > 0 {
-		cmd.PrintErrf("bulkhead: %d attempts came too fast to be recorded, so the list may be incomplete\n", l.Dropped)
+	if asJSON {
+		line, err := json.Marshal(report)
+		if err != nil {
+			return err
+		}
+		_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s\n", audit.EscapeJSON(line))
+		return err
+	}
+	if l.dropped > 0 {
+		cmd.PrintErrf("bulkhead: %d attempts came too fast to be recorded, so the list may be incomplete\n", l.dropped)
 	}
 	var text strings.Builder
-	for _, entry := range quoted(l.Allow) {
+	for _, entry := range quoted(report.Allow) {
 		text.WriteString("  " + entry + ",\n")
 	}
 	_, err := fmt.Fprintf(cmd.OutOrStdout(), "network.allow = [\n%s]\n", text.String())

@@ -20,7 +20,7 @@ type installOptions struct {
 	dryRun, uninstall, restart, json bool
 }
 
-func installCommand() *cobra.Command {
+func installCommand(signals signalHandling) *cobra.Command {
 	o := installOptions{Options: install.Options{Policy: gate.DefaultPolicyPath}}
 	cmd := &cobra.Command{
 		Use:   "install [flags]",
@@ -32,7 +32,7 @@ lines there stay as they are. Run it again to upgrade.`,
   bulkhead install --class agent --restart
   bulkhead install --uninstall`,
 		Args: withUsage(cobra.NoArgs),
-		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
+		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd, signals) },
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&o.Prefix, "prefix", "", "install under `FOLDER`, whose bin is on containerd's PATH (default: /usr/local, or /usr for a package)")
@@ -70,11 +70,13 @@ func (o *installOptions) plan() (*install.Plan, error) {
 	return install.Uninstall(o.Options)
 }
 
-func (o *installOptions) run(cmd *cobra.Command) error {
+func (o *installOptions) run(cmd *cobra.Command, signals signalHandling) error {
 	plan, err := o.plan()
 	if err != nil {
 		return err
 	}
+	// Once it has begun, the plan is carried out whole.
+	signals.waitForCommand(installTimeout)
 	var report strings.Builder
 	for _, step := range plan.Steps {
 		if o.dryRun {
@@ -90,7 +92,7 @@ func (o *installOptions) run(cmd *cobra.Command) error {
 	switch {
 	case len(plan.Steps) == 0:
 		plan.Notes = append(plan.Notes, "There is nothing to change.")
-	case plan.Restart && o.restart && !o.dryRun:
+	case plan.Restart && o.restart && !o.dryRun && cmd.Context().Err() == nil:
 		if output, err := exec.CommandContext(cmd.Context(), "systemctl", "restart", "containerd").CombinedOutput(); err != nil {
 			return fmt.Errorf("%ssystemctl restart containerd: %w: %s", report.String(), err, output)
 		}
@@ -104,6 +106,6 @@ func (o *installOptions) run(cmd *cobra.Command) error {
 	for _, note := range plan.Notes {
 		fmt.Fprintln(&report, note)
 	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), report.String())
+	_, err = fmt.Fprint(cmd.OutOrStdout(), printableLines(report.String()))
 	return err
 }

@@ -71,7 +71,7 @@ Exit status: 0 valid, with or without warnings; 2 invalid or unreadable.`,
 					return err
 				}
 			} else {
-				report.print(cmd, path)
+				report.print(cmd, printable(path))
 			}
 			if !report.Valid {
 				return exitStatus(statusBadCall)
@@ -85,10 +85,10 @@ Exit status: 0 valid, with or without warnings; 2 invalid or unreadable.`,
 
 func (r validateReport) print(cmd *cobra.Command, path string) {
 	for _, p := range r.Errors {
-		cmd.PrintErrf("%s, line %d: error: %s\n", path, p.Line, p.Message)
+		cmd.PrintErrf("%s, line %d: error: %s\n", path, p.Line, printable(p.Message))
 	}
 	for _, p := range r.Warnings {
-		cmd.PrintErrf("%s, line %d: warning: %s\n", path, p.Line, p.Message)
+		cmd.PrintErrf("%s, line %d: warning: %s\n", path, p.Line, printable(p.Message))
 	}
 	if r.Valid {
 		fmt.Fprintln(cmd.OutOrStdout(), path, "is valid")

@@ -53,8 +53,8 @@ func psCommand() *cobra.Command {
 			table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 			fmt.Fprintln(table, "NAMESPACE\tID\tPOD\tPROFILE\tBACKEND\tSTATUS\tPID\tAGE")
 			for _, e := range entries {
-				fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n", e.Namespace, shortID(e.ID), cmp.Or(shortID(e.Pod), "-"),
-					printable(e.Profile), e.Backend, e.Status, e.Pid, units.HumanDuration(time.Since(e.Created)))
+				fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n", printable(e.Namespace), shortID(e.ID), cmp.Or(shortID(e.Pod), "-"),
+					printable(e.Profile), printable(e.Backend), printable(e.Status), e.Pid, units.HumanDuration(time.Since(e.Created)))
 			}
 			return errors.Join(table.Flush(), listErr)
 		},

@@ -3,16 +3,8 @@
 package audit
 
 import (
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -34,6 +26,7 @@ const (
 )
 
 // Record is one line of the log. It never holds the environment.
+// A new field needs a line in decodeField, and a new text or list one in cutTo.
 type Record struct {
 	Version   int       `json:"version"`
 	Time      time.Time `json:"time"`
@@ -73,6 +66,12 @@ type Record struct {
 	ExitCode *int `json:"exit_code,omitempty"`
 	// Reason is set when something other than the workload or its client ended it.
 	Reason string `json:"reason,omitempty"`
+
+	// Missed counts the earlier records of this sandbox that could not be written, and went to containerd's log.
+	Missed int `json:"missed,omitempty"`
+	// Truncated is set if texts or lists were cut to fit the record. Omitted counts the list entries that were left out.
+	Truncated bool `json:"truncated,omitempty"`
+	Omitted   int  `json:"omitted,omitempty"`
 }
 
 // Process is who did something, as the sandbox numbers them.
@@ -88,75 +87,4 @@ func (r *Record) Subject() string {
 		return netip.AddrPortFrom(r.Address, r.Port).String()
 	}
 	return r.Program + r.Path
-}
-
-// Append adds a record to the log at path, whole or not at all.
-//
-// The file is opened for each record, so it can be renamed or truncated at any
-// time, and no shim has to be told.
-func Append(path string, r Record) error {
-	_, err := AppendSized(path, r)
-	return err
-}
-
-// AppendSized is Append, and returns the size of the line.
-func AppendSized(path string, r Record) (int, error) {
-	r.Version, r.Time = Version, time.Now().UTC()
-	line, err := json.Marshal(r)
-	if err != nil {
-		return 0, err
-	}
-	return len(line) + 1, appendLine(path, append(line, '\n'))
-}
-
-func appendLine(path string, line []byte) error {
-	f, err := open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	locked := lock(f)
-	info, err := f.Stat()
-	if err != nil {
-		return err
-	}
-	if !info.Mode().IsRegular() {
-		return fmt.Errorf("%s is not a regular file", path)
-	}
-	// A power cut can leave half a line, which must not swallow this one.
-	if last := make([]byte, 1); locked && info.Size() > 0 {
-		if _, err := f.ReadAt(last, info.Size()-1); err == nil && last[0] != '\n' {
-			line = append([]byte{'\n'}, line...)
-		}
-	}
-	n, err := f.Write(line)
-	if err != nil && n > 0 && locked {
-		// The disk filled up in the middle of the record.
-		return errors.Join(err, f.Truncate(info.Size()))
-	}
-	return err
-}
-
-func open(path string) (*os.File, error) {
-	const flags = os.O_RDWR | os.O_APPEND | os.O_CREATE | unix.O_NOFOLLOW | unix.O_NOCTTY
-	f, err := os.OpenFile(path, flags, 0o600)
-	if !errors.Is(err, fs.ErrNotExist) {
-		return f, err
-	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return nil, err
-	}
-	return os.OpenFile(path, flags, 0o600)
-}
-
-// lock keeps other shims from appending while a torn record is taken back. One
-// write is atomic without it, so a holder that has stopped is not waited for.
-func lock(f *os.File) bool {
-	for delay := 50 * time.Microsecond; delay < time.Second; delay *= 2 {
-		if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
-			return err == nil
-		}
-		time.Sleep(delay)
-	}
-	return false
 }

@@ -2,7 +2,7 @@ package task
 
 import (
 	"context"
-	"encoding/json"
+	"sync/atomic"
 
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
@@ -16,12 +16,18 @@ import (
 // failedToRun is the exit code recorded for a process that never ran.
 const failedToRun = 128
 
-// appendAudit writes an entry about r's container. One that cannot be written
-// goes to containerd's log instead.
+// missedRecords counts those that this shim, which serves one sandbox, has failed to append since its last success.
+var missedRecords atomic.Int64
+
+// appendAudit writes an entry about r's container. One that cannot be written goes to containerd's log instead.
+// That log drops what containerd does not read in time, so the next entry also counts it.
 func appendAudit(ctx context.Context, r *state.Record, entry audit.Record) error {
+	missed := missedRecords.Swap(0)
+	entry.Missed = int(missed)
 	_, err := logEvent(r, entry)
 	if err != nil {
-		text, _ := json.Marshal(about(r, entry))
+		missedRecords.Add(missed + 1)
+		text, _ := audit.Encode(about(r, entry))
 		log.G(ctx).WithError(err).WithField("record", string(text)).Error("could not write to the audit log")
 	}
 	return err

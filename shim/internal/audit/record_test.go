@@ -1,0 +1,138 @@
+package audit
+
+import (
+	"bytes"
+	"encoding/json"
+	"encoding/json/jsontext"
+	"net/netip"
+	"os"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+	"unicode"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+// fullRecord sets every field, so that the tests fail on a new one that decodeField or cutTo lacks.
+func fullRecord(text string, entries int) (r Record) {
+	var fill func(reflect.Value)
+	fill = func(v reflect.Value) {
+		switch {
+		case v.Type() == reflect.TypeFor[time.Time]():
+			v.Set(reflect.ValueOf(time.Unix(1, 2).UTC()))
+		case v.Type() == reflect.TypeFor[netip.Addr]():
+			v.Set(reflect.ValueOf(netip.MustParseAddr("2001:db8::1")))
+		case v.Kind() == reflect.Struct:
+			for i := range v.NumField() {
+				fill(v.Field(i))
+			}
+		case v.Kind() == reflect.Pointer:
+			v.Set(reflect.New(v.Type().Elem()))
+			fill(v.Elem())
+		case v.Kind() == reflect.Slice:
+			v.Set(reflect.MakeSlice(v.Type(), entries, entries))
+			for i := range entries {
+				fill(v.Index(i))
+			}
+		case v.Kind() == reflect.String:
+			v.SetString(text)
+		case v.Kind() == reflect.Bool:
+			v.SetBool(true)
+		default:
+			v.Set(reflect.ValueOf(7).Convert(v.Type()))
+		}
+	}
+	fill(reflect.ValueOf(&r).Elem())
+	return r
+}
+
+func TestEveryFieldIsDecoded(t *testing.T) {
+	want := fullRecord("a \"quoted\" <é\u202e\U000e0041>\n", 2)
+	line, err := want.marshalWithinLimit()
+	require.NoError(t, err)
+	var got Record
+	require.NoError(t, decode(line, &got))
+	assert.Equal(t, want, got)
+}
+
+func TestNoRecordIsOverTheLimit(t *testing.T) {
+	for _, r := range []Record{fullRecord(strings.Repeat("\x01", 12_000), 1), fullRecord(strings.Repeat("\x7f", 90), 100)} {
+		r.Truncated = false
+		line, err := Encode(r)
+		require.NoError(t, err)
+		assert.Less(t, len(line), MaxRecord)
+		assert.Contains(t, string(line), `"truncated":true`)
+	}
+}
+
+func TestATruncatedRecordKeepsEachCheckAndCountsTheRest(t *testing.T) {
+	violations := slices.Repeat([]policy.Violation{{Check: "hook.program", Message: strings.Repeat("x", 100)}}, 10_000)
+	violations = append(violations, policy.Violation{Check: "mount.protected", Message: "the last"})
+	line, err := Encode(Record{Event: Refuse, ID: strings.Repeat("f", 76), Violations: violations})
+	require.NoError(t, err)
+	var got Record
+	require.NoError(t, json.Unmarshal(line, &got))
+	assert.Len(t, got.ID, 76)
+	assert.Contains(t, got.Violations, violations[10_000])
+	assert.Equal(t, len(violations), len(got.Violations)+got.Omitted)
+}
+
+func FuzzDecode(f *testing.F) {
+	stored, err := os.ReadFile("testdata/v1.jsonl")
+	require.NoError(f, err)
+	for line := range bytes.Lines(stored) {
+		f.Add(line)
+	}
+	full, err := json.MarshalIndent(fullRecord("é\n", 2), "", "\t")
+	require.NoError(f, err)
+	f.Add(full)
+	for _, line := range []string{
+		`{"later":{"a":[1,-2.5e3,null,true,"\""]},"pid":-1,"args":[],"cwd":null}`, "{\"id\":\"\x9b\\ud800\"}",
+		`{"port":65536}`, `{"pid":01}`, `{"id":"a",}`, `{"id":"\`, `{}x`, `{"pid":1.5}`,
+	} {
+		f.Add([]byte(line))
+	}
+	// encoding/json also takes these, which no shim writes: null as an entry or a record, huge numbers, deep nesting,
+	// and a key in another case.
+	unusual := regexp.MustCompile(`null|\d{19}|([\[{][^\[{]*){30}`)
+	foldedKey := regexp.MustCompile(`([A-Z\\]|[^\x00-\x7f])[^"]*"\s*:`)
+	f.Fuzz(func(t *testing.T, line []byte) {
+		var got, want Record
+		err := decode(line, &got)
+		wantErr := json.Unmarshal(line, &want)
+		if err == nil {
+			require.True(t, json.Valid(line))
+		}
+		hasDuplicates := json.Valid(line) && !jsontext.Value(line).IsValid(jsontext.AllowInvalidUTF8(true))
+		if hasDuplicates || foldedKey.Match(line) || unusual.Match(line) {
+			return
+		}
+		require.Equal(t, wantErr == nil, err == nil, "%v", wantErr)
+		if err == nil {
+			require.Equal(t, want, got)
+		}
+	})
+}
+
+func FuzzEscapeJSON(f *testing.F) {
+	f.Add("plain text that is long, and then \u009b2J \u202e \x7f \x9b \u200b \U000e0041 é 日本語")
+	f.Fuzz(func(t *testing.T, text string) {
+		raw := []byte("[\t\"" + text + "\"\r]")
+		var want, got []json.Token
+		if json.Unmarshal(raw, &want) != nil {
+			return
+		}
+		escaped := EscapeJSON(raw)
+		require.NoError(t, json.Unmarshal(escaped, &got))
+		require.Equal(t, want, got)
+		require.Equal(t, escaped, bytes.ToValidUTF8(escaped, nil))
+		require.False(t, bytes.ContainsFunc(escaped, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }))
+	})
+}
