@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"reflect"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -31,10 +32,11 @@ type admission struct {
 	unmonitorable string
 }
 
-// Admit decides a request. It reports every violation, not just the first.
+// Admit decides a request. It reports every check that refuses, not just the first.
 func (p *Policy) Admit(r *Request) *Decision {
 	d := &Decision{policy: p, request: r}
 	a := &admission{Request: r, policy: p, profile: p.fallback, out: d, verdict: &d.Verdict}
+	defer d.abridge()
 	d.Profile = a.profile.name
 	if a.checkShape(); !d.Admitted() {
 		return d
@@ -57,11 +59,16 @@ func (p *Policy) Admit(r *Request) *Decision {
 	}
 	a.program = a.findProgram()
 	a.chooseBackend()
-	if d.Admitted() {
-		d.Spec = a.tighten()
-		if a.finishNetwork(); d.Backend.Name == Wasm {
-			a.finishModule()
-		}
+	if !d.Admitted() {
+		return d
+	}
+	spec := a.tighten()
+	if !d.Admitted() {
+		return d // its seccomp profile could not be narrowed
+	}
+	d.Spec = spec
+	if a.finishNetwork(); d.Backend.Name == Wasm {
+		a.finishModule()
 	}
 	return d
 }
@@ -72,13 +79,18 @@ func (d *Decision) AdmitExec(r *ExecRequest) (*specs.Process, Verdict) {
 	var verdict Verdict
 	a := d.followUp(&verdict)
 	a.Logs, a.process, a.host = r.Logs, r.Process, r.Host.complete(a.Request)
-	if a.checkProcessShape(r.Process); !verdict.Admitted() {
+	a.checkSize("process", reflect.ValueOf(r.Process))
+	if verdict.Admitted() {
+		a.checkProcessShape(r.Process)
+	}
+	if !verdict.Admitted() {
 		return nil, verdict
 	}
 	a.files = newRunningFileView(d.Spec.Mounts, a.host)
 	for _, check := range execChecks {
 		check(a)
 	}
+	verdict.abridge()
 	if !verdict.Admitted() {
 		return nil, verdict
 	}
@@ -91,7 +103,12 @@ func (d *Decision) AdmitExec(r *ExecRequest) (*specs.Process, Verdict) {
 func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxResources, Verdict) {
 	var verdict Verdict
 	a := d.followUp(&verdict)
+	a.checkSize("linux.resources", reflect.ValueOf(resources))
+	if !verdict.Admitted() {
+		return nil, verdict
+	}
 	a.checkDeviceRules(resources.Devices)
+	a.checkCgroupSettings(resources)
 	updated := a.limitUpdate(resources)
 	if !verdict.Admitted() {
 		return nil, verdict

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"path"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -15,14 +16,13 @@ func (a *admission) checkShape() {
 		a.refuse("spec.invalid", "the spec lacks root.path or its linux block; give a whole OCI spec for Linux")
 		return
 	}
-	a.checkProcessShape(s.Process)
-	if len(s.Mounts) > MaxMounts {
-		a.refuse("spec.limit", "the spec has %d mounts and the limit is %d; mount a common parent folder", len(s.Mounts), MaxMounts)
+	a.checkSize("", reflect.ValueOf(s))
+	if !a.verdict.Admitted() {
 		return
 	}
-	if len(s.Annotations) > MaxAnnotations {
-		a.refuse("spec.limit", "the spec has %d annotations and the limit is %d; remove some", len(s.Annotations), MaxAnnotations)
-	}
+	a.checkTotals()
+	a.checkMatchedAnnotations()
+	a.checkProcessShape(s.Process)
 	a.checkPathShape(s.Root.Path)
 	for _, m := range s.Mounts {
 		a.checkPathShape(m.Source)

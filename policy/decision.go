@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -23,12 +24,20 @@ type Violation struct {
 // Violationf makes a Violation whose message is safe to show, whatever a
 // workload's author put in its arguments.
 func Violationf(check, format string, args ...any) Violation {
+	return Violation{check, safeLine(format, args...)}
+}
+
+// safeLine formats one short line that is safe to show.
+func safeLine(format string, args ...any) string {
 	for i, arg := range args {
-		if s, ok := arg.(string); ok {
-			args[i] = shorten(s)
+		switch arg := arg.(type) {
+		case string:
+			args[i] = shorten(arg)
+		case error:
+			args[i] = shorten(arg.Error())
 		}
 	}
-	return Violation{check, oneLine(fmt.Sprintf(format, args...))}
+	return oneLine(fmt.Sprintf(format, args...))
 }
 
 // Verdict is the part of a decision that says yes or no.
@@ -43,6 +52,36 @@ type Verdict struct {
 
 // Admitted reports whether the request may go ahead.
 func (v *Verdict) Admitted() bool { return len(v.Violations) == 0 }
+
+// maxViolations is how many violations a verdict lists in full, and how many waived ones.
+const maxViolations = 100
+
+// abridge bounds the verdict, and so its audit record.
+func (v *Verdict) abridge() {
+	v.Violations = abridged(v.Violations)
+	v.Waived = abridged(v.Waived)
+}
+
+// abridged keeps one entry for each check past maxViolations, so that a flood of one kind cannot hide another.
+func abridged(all []Violation) []Violation {
+	if len(all) <= maxViolations {
+		return all
+	}
+	kept := slices.Clone(all[:maxViolations])
+	counts := map[string]int{}
+	for _, v := range all[maxViolations:] {
+		if counts[v.Check] == 0 {
+			kept = append(kept, v)
+		}
+		counts[v.Check]++
+	}
+	for i := maxViolations; i < len(kept); i++ {
+		if more := counts[kept[i].Check] - 1; more > 0 {
+			kept[i].Message += fmt.Sprintf(" (and %d more of this check)", more)
+		}
+	}
+	return kept
+}
 
 // Refusal returns the one line that tells a client of the violations.
 func (v *Verdict) Refusal() string {

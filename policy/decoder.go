@@ -1,8 +1,8 @@
 package policy
 
 import (
-	"fmt"
 	"iter"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -17,12 +17,24 @@ type node = tomltree.Node
 type decoder struct {
 	policy   *Policy
 	problems []Problem
+	// patterns has each regular expression that is compiled so far, and patternCost their size together.
+	patterns    map[string]*regexp.Regexp
+	patternCost int
 }
 
+const (
+	maxProblems = 100
+	// maxValueSize bounds each value, in bytes.
+	maxValueSize = 16 << 10
+)
+
+// stopped reports whether the decoder has all the problems that it reports. It then reads no further list or
+// table, because finding the fix for each problem is what takes time.
+func (d *decoder) stopped() bool { return len(d.problems) >= maxProblems }
+
 func (d *decoder) fail(n *node, format string, args ...any) {
-	const maxProblems = 100
-	if len(d.problems) < maxProblems {
-		d.problems = append(d.problems, Problem{n.Line, oneLine(fmt.Sprintf(format, args...))})
+	if !d.stopped() {
+		d.problems = append(d.problems, Problem{n.Line, safeLine(format, args...)})
 	}
 }
 
@@ -41,6 +53,9 @@ func (d *decoder) named(table *node) iter.Seq2[string, *node] {
 		}
 		lines := make(map[string]int, len(table.Children))
 		for _, n := range table.Children {
+			if d.stopped() {
+				return
+			}
 			name := strings.ToLower(strings.TrimSpace(n.Key))
 			if line, seen := lines[name]; seen {
 				d.fail(n, "%s is already set on line %d; keep one of them", n.Key, line)
@@ -77,6 +92,10 @@ func (d *decoder) text(n *node) string {
 	if n.Kind == tomltree.Table || n.Kind == tomltree.List {
 		d.fail(n, "%s takes a single value here, not a list or a table", n.Key)
 	}
+	if len(n.Text) > maxValueSize {
+		d.fail(n, "%s has a value of %d bytes and the limit is %d; shorten it", n.Key, len(n.Text), maxValueSize)
+		return strings.TrimSpace(n.Text[:maxValueSize])
+	}
 	return strings.TrimSpace(n.Text)
 }
 
@@ -98,6 +117,9 @@ func (d *decoder) choice(n *node, options ...string) int {
 func (d *decoder) words(n *node, known []string) []string {
 	var words []string
 	for _, item := range items(n) {
+		if d.stopped() {
+			break
+		}
 		before := len(d.problems)
 		if w := known[d.choice(item, known...)]; len(d.problems) == before && !slices.Contains(words, w) {
 			words = append(words, w)
@@ -123,7 +145,11 @@ func parseOne[T any](d *decoder, n *node, parse func(string) (T, error)) (value 
 	if n == nil {
 		return value
 	}
-	value, err := parse(d.text(n))
+	text := d.text(n)
+	if d.stopped() || len(n.Text) > maxValueSize {
+		return value
+	}
+	value, err := parse(text)
 	if err != nil {
 		d.fail(n, "%s: %s %v", n.Key, n.Text, err)
 	}

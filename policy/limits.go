@@ -33,7 +33,7 @@ type ceiling struct {
 
 var ceilings = []ceiling{
 	{"memory", []string{"memory.max", "memory.swap.max"}, askedMemory, lowerMemory, func(l Limits) bool { return l.Memory > 0 }},
-	{"cpus", []string{"cpu.max"}, askedCPU, lowerCPU, func(l Limits) bool { return l.CPUs > 0 }},
+	{"cpus", []string{"cpu.max", "cpu.max.burst"}, askedCPU, lowerCPU, func(l Limits) bool { return l.CPUs > 0 }},
 	{"pids", []string{"pids.max"}, askedPids, lowerPids, func(l Limits) bool { return l.Pids > 0 }},
 }
 
@@ -72,6 +72,7 @@ func lowerMemory(r *specs.LinuxResources, limits Limits) (change string) {
 	}
 	if m.Reservation != nil && *m.Reservation > *m.Limit {
 		m.Reservation = m.Limit
+		change = cmp.Or(change, "the memory reservation to "+units.BytesSize(float64(*m.Limit)))
 	}
 	r.Memory = &m
 	return change
@@ -104,6 +105,7 @@ func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
 		return r
 	}
 	limited := valueOr(r, specs.LinuxResources{})
+	a.dropExemptions(&limited)
 	for _, c := range ceilings {
 		if c.set(limits) {
 			a.dropRaw(&limited, c)
@@ -126,6 +128,7 @@ func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
 func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
 	limits, first := a.profile.limits, valueOr(a.Spec.Linux.Resources, specs.LinuxResources{})
 	limited := *r
+	a.dropExemptions(&limited)
 	for _, c := range ceilings {
 		if !c.set(limits) {
 			continue
@@ -160,5 +163,21 @@ func (a *admission) dropRaw(r *specs.LinuxResources, c ceiling) {
 			delete(r.Unified, file)
 			a.changed("dropped the cgroup setting %s, which limits.%s governs", file, c.name)
 		}
+	}
+}
+
+// dropExemptions removes the settings that would soften a limit of the profile.
+func (a *admission) dropExemptions(r *specs.LinuxResources) {
+	limits := a.profile.limits
+	if limits.CPUs > 0 && r.CPU != nil && valueOr(r.CPU.Burst, 0) > 0 {
+		r.CPU = new(*r.CPU)
+		r.CPU.Burst = nil
+		a.changed("dropped the CPU burst, which limits.cpus governs")
+	}
+	// With the OOM killer off, a container at its limit hangs, and a sandbox's own processes hang with it.
+	if limits.Memory > 0 && r.Memory != nil && valueOr(r.Memory.DisableOOMKiller, false) {
+		r.Memory = new(*r.Memory)
+		r.Memory.DisableOOMKiller = nil
+		a.changed("left the OOM killer on, which enforces limits.memory")
 	}
 }

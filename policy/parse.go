@@ -3,6 +3,7 @@ package policy
 import (
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -12,6 +13,13 @@ import (
 
 // MaxPolicySize is the size in bytes of the largest policy that Parse reads.
 const MaxPolicySize = 1 << 20
+
+const (
+	// maxBackends bounds the backends of a policy, the built-in ones included.
+	maxBackends = 256
+	// maxAnnotationGlobs bounds annotations.allow, which each of a spec's annotations is matched against.
+	maxAnnotationGlobs = 4096
+)
 
 // Problem is something wrong at one line of a policy.
 type Problem struct {
@@ -40,9 +48,9 @@ func Parse(data []byte) (*Policy, error) {
 	}
 	root, err := tomltree.Parse(data)
 	if err != nil {
-		return nil, &ParseError{[]Problem{{err.Line, oneLine(err.Message)}}}
+		return nil, &ParseError{[]Problem{{err.Line, oneLine(shorten(err.Message))}}}
 	}
-	d := decoder{policy: Default()}
+	d := decoder{policy: Default(), patterns: map[string]*regexp.Regexp{}}
 	d.document(root)
 	if len(d.problems) > 0 {
 		slices.SortStableFunc(d.problems, func(a, b Problem) int { return a.Line - b.Line })
@@ -65,6 +73,10 @@ func (d *decoder) document(root *node) {
 	}
 	for name, n := range d.named(top["backends"]) {
 		d.backend(name, n)
+		if len(d.policy.backends) > maxBackends {
+			d.fail(n, "the policy has more than %d backends; remove those that no profile uses", maxBackends)
+			return
+		}
 	}
 	for name, n := range d.named(top["profiles"]) {
 		d.policy.profiles[name] = d.profile(n)
@@ -77,6 +89,9 @@ func (d *decoder) document(root *node) {
 		d.fail(n, "rules is a list; start each rule with [[rules]]")
 	} else if n != nil {
 		for i, item := range n.Children {
+			if d.stopped() {
+				break
+			}
 			d.policy.rules = append(d.policy.rules, d.rule(i, item))
 		}
 	}
@@ -139,6 +154,9 @@ func (d *decoder) profile(n *node) *profile {
 	p.hooks = parseEach(d, allowed("hooks"), parsePath)
 	p.loggers = parseEach(d, allowed("loggers"), parsePath)
 	p.annotations = parseEach(d, allowed("annotations"), parseGlob)
+	if count := len(p.annotations); count > maxAnnotationGlobs {
+		d.fail(f["annotations"], "annotations.allow has %d entries and the limit is %d; merge them with globs", count, maxAnnotationGlobs)
+	}
 	return p
 }
 
@@ -173,10 +191,17 @@ func (d *decoder) waivers(n *node) []string {
 func (d *decoder) profileRef(n *node) *profile {
 	name := strings.ToLower(d.text(n))
 	p := d.policy.profiles[name]
-	if p == nil {
-		d.fail(n, "there is no profile %s; %s", n.Text, suggest.Fix(name, slices.Sorted(maps.Keys(d.policy.profiles))))
+	if p != nil {
+		return p
 	}
-	return p
+	// The search for the nearest name costs too much among more than these.
+	const maxSearched = 256
+	fix := "define it, or correct the name"
+	if len(d.policy.profiles) <= maxSearched {
+		fix = suggest.Fix(name, slices.Sorted(maps.Keys(d.policy.profiles)))
+	}
+	d.fail(n, "there is no profile %s; %s", n.Text, fix)
+	return nil
 }
 
 func (d *decoder) rule(index int, n *node) rule {
@@ -221,9 +246,13 @@ func (d *decoder) condition(field, key string, n *node) condition {
 // example.com/team as a table named example.
 func (d *decoder) annotationConditions(to []condition, prefix string, table *node) []condition {
 	for _, n := range table.Children {
-		if n.Kind == tomltree.Table && len(n.Children) > 0 {
+		switch {
+		case len(prefix)+len(n.Key) > maxKey:
+			d.fail(n, "an annotation's key is longer than the limit of %d bytes; shorten it", maxKey)
+			return to
+		case n.Kind == tomltree.Table && len(n.Children) > 0:
 			to = d.annotationConditions(to, prefix+n.Key+".", n)
-		} else {
+		default:
 			to = append(to, d.condition(fieldAnnotations, strings.TrimSpace(prefix+n.Key), n))
 		}
 	}

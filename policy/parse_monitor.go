@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"regexp/syntax"
 	"slices"
+	"strings"
 
 	"github.com/bulkhead-runtime/bulkhead/policy/internal/tomltree"
 )
@@ -13,6 +15,13 @@ import (
 const (
 	defaultMaxLog = 256 << 20
 	maxRuleCount  = 100_000
+	// maxRuleTerms bounds the globs and addresses in a profile's rules, which each event is matched against.
+	maxRuleTerms = 10_000
+	// maxPatternCost bounds the compiled size of all of a policy's redact patterns, which each shim holds.
+	// Each one counts costOfPattern besides its instructions.
+	maxPatternCost     = 250_000
+	costOfPattern      = 32
+	costOfUnicodeClass = 160
 )
 
 func (d *decoder) monitor(n *node) Monitor {
@@ -20,7 +29,7 @@ func (d *decoder) monitor(n *node) Monitor {
 	m := Monitor{
 		Events:      d.words(f["events"], reportedEvents),
 		Paths:       parseEach(d, f["paths"], parsePath),
-		Redact:      parseEach(d, f["redact"], parsePattern),
+		Redact:      d.redactions(f["redact"]),
 		MaxLog:      cmp.Or(parseOne(d, f["max_log"], parseLogSize), defaultMaxLog),
 		KillOnFlood: d.choice(f["on_flood"], "drop", "kill") == 1,
 	}
@@ -31,8 +40,17 @@ func (d *decoder) monitor(n *node) Monitor {
 		d.fail(rules, "rules is a list; start each with [[profiles.NAME.monitor.rules]]")
 		return m
 	}
+	terms := 0
 	for i, item := range items(f["rules"]) {
-		m.Rules = append(m.Rules, d.monitorRule(i, item))
+		if d.stopped() {
+			break
+		}
+		r := d.monitorRule(i, item)
+		m.Rules = append(m.Rules, r)
+		terms += max(1, len(r.Files)+len(r.Args)+len(r.Addresses))
+	}
+	if terms > maxRuleTerms {
+		d.fail(f["rules"], "the monitor's rules have %d globs and addresses and the limit is %d; merge some", terms, maxRuleTerms)
 	}
 	return m
 }
@@ -86,12 +104,60 @@ func (d *decoder) monitorRule(index int, n *node) MonitorRule {
 	return r
 }
 
-func parsePattern(s string) (*regexp.Regexp, error) {
-	pattern, err := regexp.Compile(s)
+// redactions stops at the pattern that takes the policy past maxPatternCost.
+func (d *decoder) redactions(n *node) (patterns []*regexp.Regexp) {
+	for _, item := range items(n) {
+		if d.patternCost > maxPatternCost {
+			break
+		}
+		patterns = append(patterns, parseOne(d, item, d.parsePattern))
+	}
+	return patterns
+}
+
+// parsePattern measures a pattern before it compiles it, since a few bytes can ask for megabytes.
+// Profiles that repeat a pattern share it.
+func (d *decoder) parsePattern(s string) (*regexp.Regexp, error) {
+	if pattern := d.patterns[s]; pattern != nil {
+		return pattern, nil
+	}
+	// Parsing has a cost of its own, most of it for the tables of Unicode classes.
+	parseCost := len(s) + costOfUnicodeClass*strings.Count(strings.ToLower(s), `\p`)
+	d.patternCost += costOfPattern + parseCost
+	if d.patternCost > maxPatternCost {
+		return nil, errPatternCost
+	}
+	tree, err := syntax.Parse(s, syntax.Perl)
 	if err != nil {
 		return nil, fmt.Errorf("is not a regular expression (%w); correct it", err)
 	}
-	return pattern, nil
+	d.patternCost += max(0, programSize(tree)-parseCost)
+	if d.patternCost > maxPatternCost {
+		return nil, errPatternCost
+	}
+	d.patterns[s], err = regexp.Compile(s)
+	return d.patterns[s], err
+}
+
+var errPatternCost = fmt.Errorf("takes the policy's redact patterns past the limit of %d steps; "+
+	"remove patterns, or lower their {counts}", maxPatternCost)
+
+// programSize estimates the instructions that an expression compiles to. A large character class counts as several.
+func programSize(re *syntax.Regexp) int {
+	const runesPerStep = 8
+	size := 1
+	if re.Op == syntax.OpLiteral {
+		size = len(re.Rune)
+	} else {
+		size += len(re.Rune) / runesPerStep
+	}
+	for _, sub := range re.Sub {
+		size += programSize(sub)
+	}
+	if re.Op == syntax.OpRepeat {
+		size *= max(1, re.Min, re.Max)
+	}
+	return size
 }
 
 func parseRange(s string) (Destination, error) {

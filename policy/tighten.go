@@ -20,7 +20,7 @@ func (a *admission) tighten() *specs.Spec {
 	spec.Hooks = a.isolateHooks()
 	spec.Linux.Resources = a.limit(spec.Linux.Resources)
 	if a.out.Backend.Isolation == IsolationContainer {
-		a.hardenSeccomp(spec.Linux)
+		a.hardenSeccomp(&spec)
 		a.hardenPaths(spec.Linux)
 	}
 	if a.out.Backend.Name == Firecracker && a.out.HostNetwork {
@@ -103,11 +103,15 @@ func (a *admission) isolateHooks() *specs.Hooks {
 	}
 	hooks := *a.Spec.Hooks
 	hooks.CreateContainer = slices.Clone(hooks.CreateContainer)
+	var isolated []string
 	for i, h := range hooks.CreateContainer {
 		if len(h.Env) == 0 {
 			hooks.CreateContainer[i].Env = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
-			a.changed("gave the hook %s an environment of its own", h.Path)
+			isolated = append(isolated, h.Path)
 		}
+	}
+	if len(isolated) > 0 {
+		a.changed("gave the hook %s an environment of its own", listed(slices.Compact(isolated)))
 	}
 	return &hooks
 }
@@ -120,15 +124,6 @@ func (a *admission) skips(step, gap string) bool {
 	}
 	a.verdict.Waived = append(a.verdict.Waived, Violation{step, gap})
 	return true
-}
-
-func (a *admission) hardenSeccomp(linux *specs.Linux) {
-	s := linux.Seccomp
-	if s != nil && (s.DefaultAction != specs.ActAllow || len(s.Syscalls) > 0) || a.skips("harden.seccomp", "the container has no seccomp profile") {
-		return
-	}
-	a.out.DefaultSeccomp = true
-	a.changed("added the default seccomp profile")
 }
 
 var (

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -10,15 +11,9 @@ import (
 func (p *Policy) Warnings() []Problem {
 	var found []Problem
 	warn := func(line int, format string, args ...any) {
-		found = append(found, Problem{line, oneLine(fmt.Sprintf(format, args...))})
+		found = append(found, Problem{line, safeLine(format, args...)})
 	}
-	for i, r := range p.rules {
-		if why := r.neverMatches(p.rules[:i]); why != "" {
-			warn(r.line, "%s can never match: %s", r.name, why)
-		} else if more := p.grantsMore(r.profile, p.fallback); more != "" && r.authorChooses() {
-			warn(r.line, "%s grants more than the default profile (%s) on annotations or runtime alone, which a workload's author chooses; match namespace or pod_namespace too", r.name, more)
-		}
-	}
+	p.ruleWarnings(warn)
 	used := p.Backends()
 	for _, prof := range p.profiles {
 		if _, ok := used[prof.name]; !ok && prof.line > 0 {
@@ -47,21 +42,6 @@ func (p *Policy) Warnings() []Problem {
 	}
 	slices.SortStableFunc(found, func(a, b Problem) int { return a.Line - b.Line })
 	return found
-}
-
-// neverMatches says why no workload can reach the rule, if that is so.
-func (r rule) neverMatches(earlier []rule) string {
-	for _, c := range r.conditions {
-		if why := c.neverHolds(r); why != "" {
-			return why
-		}
-	}
-	for _, e := range earlier {
-		if !slices.ContainsFunc(e.conditions, func(c condition) bool { return !slices.ContainsFunc(r.conditions, c.covers) }) {
-			return fmt.Sprintf("%s on line %d matches all that it does; move it above that rule", e.name, e.line)
-		}
-	}
-	return ""
 }
 
 func (c condition) neverHolds(r rule) string {
@@ -125,13 +105,16 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		{"waived checks", !subset(a.waive, b.waive)},
 		{"fewer traits", !subset(b.traits, a.traits)},
 		{"more of the network", egress(a) < egress(b) || egress(b) != EgressOpen && egress(a) != EgressNone && !subset(a.allow, b.allow)},
-		{"more host folders", b.mounts != nil && (a.mounts == nil || slices.ContainsFunc(a.mounts, func(m string) bool { return !withinAny(m, b.mounts) }))},
+		{"other DNS servers", egress(b) != EgressOpen && egress(a) != EgressNone && !slices.Equal(a.resolvers, b.resolvers)},
+		{"more host folders", b.limitsMounts() && (!a.limitsMounts() || !allWithin(a.mounts, b.mounts))},
 		{"more capabilities", !subset(a.capabilities, b.capabilities)},
 		{"more hooks or loggers", !subset(a.hooks, b.hooks) || !subset(a.loggers, b.loggers)},
 		{"annotations for the backend", !subset(a.annotations, b.annotations)},
 		{"GPUs", a.gpu && !b.gpu},
 		{"a persistent rootfs", b.ephemeral && !a.ephemeral},
-		{"less monitoring", !subset(b.monitor.Events, a.monitor.Events) || !subset(mapped(b.monitor.Rules, ruleTerms), mapped(a.monitor.Rules, ruleTerms))},
+		{"less monitoring", watchesLess(&a.monitor, &b.monitor)},
+		{"less redaction", a.monitor.On() && !subset(patternTexts(b.monitor.Redact), patternTexts(a.monitor.Redact))},
+		{"more of the audit log", a.monitor.On() && b.monitor.On() && a.monitor.MaxLog > b.monitor.MaxLog},
 		{"higher limits", above(a.limits.Memory, b.limits.Memory) || above(a.limits.CPUs, b.limits.CPUs) ||
 			above(a.limits.Pids, b.limits.Pids) || above(a.limits.Disk, b.limits.Disk) || above(a.limits.Lifetime, b.limits.Lifetime)},
 	} {
@@ -142,8 +125,32 @@ func (p *Policy) grantsMore(a, b *profile) string {
 	return ""
 }
 
+// limitsMounts reports whether the profile admits only the host directories in mounts.allow.
+func (p *profile) limitsMounts() bool { return p.mounts != nil || floorsOf(p.traits).listedMounts }
+
+// watchesLess reports whether something that monitor b would record or stop can get past monitor a.
+func watchesLess(a, b *Monitor) bool {
+	fewerWrites := len(a.Paths) > 0 && (len(b.Paths) == 0 || !allWithin(b.Paths, a.Paths))
+	return !subset(b.Events, a.Events) ||
+		!subset(mapped(b.Rules, ruleTerms), mapped(a.Rules, ruleTerms)) ||
+		slices.Contains(b.Events, EventWrite) && fewerWrites ||
+		b.On() && (a.MaxLog < b.MaxLog || b.KillOnFlood && !a.KillOnFlood)
+}
+
+func allWithin(paths, dirs []string) bool {
+	return !slices.ContainsFunc(paths, func(p string) bool { return !withinAny(p, dirs) })
+}
+
+func patternTexts(patterns []*regexp.Regexp) []string {
+	return mapped(patterns, (*regexp.Regexp).String)
+}
+
 func subset[T comparable](a, b []T) bool {
-	return !slices.ContainsFunc(a, func(v T) bool { return !slices.Contains(b, v) })
+	inB := make(map[T]bool, len(b))
+	for _, v := range b {
+		inB[v] = true
+	}
+	return !slices.ContainsFunc(a, func(v T) bool { return !inB[v] })
 }
 
 func ruleTerms(r MonitorRule) string {

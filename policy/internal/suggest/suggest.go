@@ -16,7 +16,7 @@ func Nearest(word string, known []string) (nearest string, typo bool) {
 	word = strings.ToLower(word[:min(len(word), maxWord)])
 	best := 0
 	for i, k := range known {
-		if d := levenshtein.ComputeDistance(word, strings.ToLower(k)); i == 0 || d < best {
+		if d := levenshtein.ComputeDistance(word, strings.ToLower(k[:min(len(k), maxWord)])); i == 0 || d < best {
 			nearest, best = k, d
 		}
 	}

@@ -34,6 +34,7 @@ type Node struct {
 	Children []*Node
 
 	fields  map[string]*Node
+	depth   int
 	defined bool // by a header or a value, not just named on the way to another key
 }
 
@@ -44,6 +45,9 @@ type Error struct {
 }
 
 func (e *Error) Error() string { return fmt.Sprintf("line %d: %s", e.Line, e.Message) }
+
+// maxDepth bounds how deeply keys can nest. The parser has a bound of its own for lists.
+const maxDepth = 64
 
 type builder struct {
 	parser unstable.Parser
@@ -125,7 +129,10 @@ func (b *builder) walk(table *Node, key unstable.Iterator) (*Node, *Error) {
 		}
 		child := node.fields[name]
 		if child == nil {
-			child = &Node{Key: name, Line: line}
+			if node.depth == maxDepth {
+				return nil, &Error{Line: line, Message: fmt.Sprintf("keys nest more than %d deep; put quotes around a key that holds dots", maxDepth)}
+			}
+			child = &Node{Key: name, Line: line, depth: node.depth + 1}
 			if node.fields == nil {
 				node.fields = map[string]*Node{}
 			}
@@ -152,7 +159,7 @@ func (b *builder) header(root *Node, expr *unstable.Node) (*Node, *Error) {
 		node.defined = true
 		return node, nil
 	case expr.Kind == unstable.ArrayTable && (node.Kind == List || len(node.Children) == 0):
-		item := &Node{Key: node.Key, Line: b.line}
+		item := &Node{Key: node.Key, Line: b.line, depth: node.depth}
 		node.Kind, node.Children = List, append(node.Children, item)
 		return item, nil
 	}
@@ -182,7 +189,7 @@ func (b *builder) value(node *Node, v *unstable.Node) *Error {
 	case unstable.Array:
 		node.Kind = List
 		for it := v.Children(); it.Next(); {
-			item := &Node{Key: node.Key, Line: b.lineAt(int(it.Node().Raw.Offset))}
+			item := &Node{Key: node.Key, Line: b.lineAt(int(it.Node().Raw.Offset)), depth: node.depth}
 			node.Children = append(node.Children, item)
 			if err := b.value(item, it.Node()); err != nil {
 				return err

@@ -112,8 +112,34 @@ func readFile(path string, limit int64) ([]byte, fs.FileInfo, error) {
 	return data.Bytes(), info, err
 }
 
-// ErrSpecTooLarge is ReadSpec's error for a file past the limit.
-var ErrSpecTooLarge = errors.New("the spec is larger than the limit of 8 MiB; pass large data in a mount")
+// ErrSpecTooLarge is the error for a spec past the limit on its bytes, or on its values.
+var ErrSpecTooLarge = errors.New("the spec is larger than the limit of 8 MiB or 300,000 values; pass large data in a mount")
+
+const maxSpecValues = 300_000
+
+// CheckValueCount returns ErrSpecTooLarge for JSON that would take too much memory to decode:
+// the three bytes of an empty mount decode to more than a hundred. It leaves syntax errors to the decoding.
+func CheckValueCount(data []byte) error {
+	// Each value but the last takes two bytes at least.
+	if len(data) < 2*maxSpecValues {
+		return nil
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	// A number too large for a float64 must not end the count early.
+	decoder.UseNumber()
+	for count := 0; count <= maxSpecValues; {
+		token, err := decoder.Token()
+		if err != nil {
+			return nil //nolint:nilerr // It is the end of the text, or decoding reports it.
+		}
+		rest := bytes.TrimLeft(data[decoder.InputOffset():], " \t\r\n")
+		isKey := bytes.HasPrefix(rest, []byte(":"))
+		if !isKey && token != json.Delim('}') && token != json.Delim(']') {
+			count++
+		}
+	}
+	return ErrSpecTooLarge
+}
 
 // ReadSpec reads a config.json.
 func ReadSpec(path string) (*specs.Spec, error) {
@@ -129,8 +155,12 @@ func ParseSpec(data []byte) (*specs.Spec, error) {
 	if len(data) > policy.MaxSpecSize {
 		return nil, ErrSpecTooLarge
 	}
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	if err := CheckValueCount(data); err != nil {
+		return nil, err
+	}
 	var spec specs.Spec
-	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &spec); err != nil {
+	if err := json.Unmarshal(data, &spec); err != nil {
 		return nil, fmt.Errorf("the spec is not valid (%w); give an OCI config.json", err)
 	}
 	return &spec, nil

@@ -54,6 +54,10 @@ func badOptions(err error) []policy.Violation {
 
 // genericOptions reads ctr's --runtime-config-path, or a runtime's options table in CRI's configuration.
 func genericOptions(generic *runtimeoptions.Options) (Options, []policy.Violation) {
+	const maxTable = 16 << 10
+	if size := len(generic.GetConfigBody()); size > maxTable {
+		return Options{}, badOptions(fmt.Errorf("they have %d bytes and the limit is %d", size, maxTable))
+	}
 	var table struct {
 		ConfigPath, ShimCgroup string
 		TypeURL                string `toml:"TypeUrl"`
@@ -65,8 +69,9 @@ func genericOptions(generic *runtimeoptions.Options) (Options, []policy.Violatio
 	if !ok && err != nil {
 		return opts, badOptions(err)
 	}
+	const maxReported = 16
 	var violations []policy.Violation
-	for i := 0; ok && i < len(unknown.Errors); i++ {
+	for i := 0; ok && i < min(len(unknown.Errors), maxReported); i++ {
 		violations = append(violations, policy.Violationf("runtime.options",
 			"%s is not a runtime option of bulkhead; use ConfigPath (the policy file), SystemdCgroup or ShimCgroup", strings.Join(unknown.Errors[i].Key(), ".")))
 	}

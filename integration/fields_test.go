@@ -1,0 +1,156 @@
+package integration
+
+import (
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	containerd "github.com/containerd/containerd/v2/client"
+	ctdseccomp "github.com/containerd/containerd/v2/contrib/seccomp"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestFieldsThatReachBeyondTheContainerAreRefused(t *testing.T) {
+	realtime := func(p *specs.Process) { p.Scheduler = &specs.Scheduler{Policy: specs.SchedFIFO, Priority: 1} }
+	// To the kernel, process 0 is the writer itself.
+	moveProcess := &specs.LinuxResources{Unified: map[string]string{"cgroup.procs": "0"}}
+	onEachBackend(t, "limits.cpus = 1", func(t *testing.T, n *node) {
+		for check, change := range map[string]func(*specs.Spec){
+			"cgroup.setting":    func(s *specs.Spec) { s.Linux.Resources.Unified = moveProcess.Unified },
+			"resource.priority": func(s *specs.Spec) { realtime(s.Process) },
+			"resource.oom":      func(s *specs.Spec) { s.Process.OOMScoreAdj = new(-1000) },
+			"spec.unsupported":  func(s *specs.Spec) { s.VM = &specs.VM{Kernel: specs.VMKernel{Path: t.TempDir()}} },
+		} {
+			n.refusal(check, edit(change))
+		}
+
+		b := n.serve(edit(func(s *specs.Spec) {
+			s.Process.OOMScoreAdj = new(-998)
+			s.Process.Scheduler = &specs.Scheduler{Policy: specs.SchedBatch, Nice: 5}
+		}))
+		_, err := b.addExec("true", nil, realtime)
+		n.requireRefused("resource.priority", err)
+		n.requireRefused("cgroup.setting", b.task.Update(n.ctx, containerd.WithResources(moveProcess)))
+		assert.Equal(t, "ran\n", b.exec("echo ran").stdout)
+	})
+}
+
+func withSeccompProfile(defaultAction specs.LinuxSeccompAction, rules ...specs.LinuxSyscall) oci.SpecOpts {
+	return edit(func(s *specs.Spec) {
+		s.Linux.Seccomp = &specs.LinuxSeccomp{DefaultAction: defaultAction, Syscalls: rules}
+	})
+}
+
+func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
+	const script = "mkdir /tmp/d && echo mkdir; kill -CONT $$ && echo cont; kill -0 $$ && echo probe; unshare -U true && echo unshare; true"
+	denyMkdir := specs.LinuxSyscall{Names: []string{"mkdir", "mkdirat"}, Action: specs.ActErrno}
+	const sigcont = 18
+	denyCont := specs.LinuxSyscall{
+		Names: []string{"kill"}, Action: specs.ActErrno, Args: []specs.LinuxSeccompArg{{Index: 1, Op: specs.OpEqualTo, Value: sigcont}},
+	}
+	// containerd's default profile, with unshare added.
+	allowList := edit(func(s *specs.Spec) {
+		s.Linux.Seccomp = ctdseccomp.DefaultProfile(s)
+		s.Linux.Seccomp.Syscalls = append(s.Linux.Seccomp.Syscalls, specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActAllow})
+	})
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		if !n.onRunc() {
+			t.Skip("only a container on the host's kernel gets the default seccomp profile")
+		}
+		stock := newNode(t, n.daemon, "default")
+		stock.backend = "stock"
+		for _, c := range []struct {
+			name, want string
+			profile    oci.SpecOpts
+		}{
+			{"a deny-list", "cont\nprobe\n", withSeccompProfile(specs.ActAllow, denyMkdir)},
+			{"a condition", "mkdir\nprobe\n", withSeccompProfile(specs.ActAllow, denyCont)},
+			{"logging", "mkdir\ncont\nprobe\n", withSeccompProfile(specs.ActAllow, specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActLog})},
+			{"an empty profile", "mkdir\ncont\nprobe\n", withSeccompProfile("")},
+			{"an allow-list", "mkdir\ncont\nprobe\n", allowList},
+		} {
+			assert.Equal(t, c.want+"unshare\n", stock.run(script, c.profile).stdout, c.name)
+			b := n.define(newID(), script, c.profile).start(nil)
+			assert.Equal(t, c.want, b.finish().stdout, c.name)
+			assert.Contains(t, strings.Join(n.records(b.ID())[0].Changes, "\n"), "seccomp profile", c.name)
+			b.remove()
+		}
+	})
+}
+
+// Without no-new-privileges, runc loads the filter before it drops capabilities.
+func TestASeccompProfileCannotFakeTheDropOfCapabilities(t *testing.T) {
+	const prCapbsetDrop = 24
+	faked := []oci.SpecOpts{oci.WithNewPrivileges, withSeccompProfile(specs.ActAllow, specs.LinuxSyscall{
+		Names: []string{"prctl"}, Action: specs.ActErrno, ErrnoRet: new(uint(0)),
+		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: prCapbsetDrop}},
+	})}
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		n.refusal("seccomp.errno", faked...)
+		if n.backend == "runc" {
+			const show = "grep CapEff /proc/self/status"
+			waived := n.withProfile("runc", "waive = ['seccomp.errno']")
+			assert.NotEqual(t, waived.run(show).stdout, waived.run(show, faked...).stdout, "the check guards against something real")
+		}
+	})
+}
+
+func TestAFloodOfHooksLeavesAShortRecord(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		refusal := n.refusal("spec.limit", edit(func(s *specs.Spec) {
+			s.Hooks = &specs.Hooks{Poststop: slices.Repeat([]specs.Hook{{Path: "/none"}}, 100_000)}
+		}))
+		assert.Contains(t, refusal, "hooks.poststop has 100000 entries and the limit is 256")
+		assert.Less(t, len(read(n.auditLog)), 1024)
+	})
+}
+
+// cliIn2GiB runs the command line with 2 GiB of address space, on a file with the given contents.
+func cliIn2GiB(t *testing.T, contents string, args ...string) (output string, code int) {
+	file := write(t, filepath.Join(t.TempDir(), "input"), contents)
+	shell := []string{"-c", `ulimit -v 2097152 && exec "$@"`, "sh", filepath.Join(binDir, "bulkhead")}
+	cmd := exec.CommandContext(t.Context(), "sh", slices.Concat(shell, args, []string{file})...)
+	out, _ := cmd.CombinedOutput()
+	require.NotNil(t, cmd.ProcessState)
+	return string(out[:min(len(out), 4096)]), cmd.ProcessState.ExitCode()
+}
+
+func TestHugeInputsAreRefusedInBoundedMemory(t *testing.T) {
+	output, _ := cliIn2GiB(t, `{"ociVersion":"1.3.0","mounts":[`+strings.Repeat("{},", 2_700_000)+"{}]}", "check")
+	assert.Contains(t, output, "300,000 values")
+
+	var patterns, rules strings.Builder
+	for i := range 10_000 {
+		fmt.Fprintf(&patterns, "'%s%d',", strings.Repeat("a{999}", 15), i)
+		fmt.Fprintf(&rules, "[profiles.p%d]\n[[rules]]\nmatch.namespace = 'n'\nprofile = 'q%[1]d'\n", i)
+	}
+	for want, text := range map[string]string{
+		"past the limit of 250000 steps":    "profiles.a.monitor.redact = [" + patterns.String() + "]",
+		"there is no profile q0; define it": rules.String(),
+	} {
+		output, code := cliIn2GiB(t, "version = 1\n"+text, "policy", "validate")
+		assert.Contains(t, output, want)
+		assert.Equal(t, 2, code)
+	}
+}
+
+func TestValidateWarnsOfARuleThatAnAuthorCanOptOutOf(t *testing.T) {
+	const (
+		profiles = "version = 1\n[profiles.tenant]\ntraits = ['multi-tenant']\n"
+		chosen   = "[[rules]]\nname = 'fast'\nmatch.annotations.fast = 'yes'\nprofile = 'sandboxed'\n"
+		assigned = "[[rules]]\nname = 'tenants'\nmatch.pod_namespace = 'tenant-*'\nprofile = 'tenant'\n"
+	)
+	output, code := cliIn2GiB(t, profiles+chosen+assigned, "policy", "validate")
+	assert.Contains(t, output, "fast lets a workload's author opt out of tenants on line 8")
+	assert.Zero(t, code)
+
+	output, code = cliIn2GiB(t, profiles+assigned+chosen, "policy", "validate")
+	assert.NotContains(t, output, "opt out")
+	assert.Zero(t, code)
+}

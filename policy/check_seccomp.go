@@ -1,0 +1,69 @@
+package policy
+
+import (
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/seccomp"
+)
+
+const errnoInvalid = 22 // EINVAL
+
+// checkSeccompErrors matters because, without no-new-privileges, runc loads the filter before it drops
+// capabilities. A filter that makes those calls seem to succeed leaves the process with all of them.
+// runc also takes EINVAL from PR_CAPBSET_DROP to mean that the kernel has no such capability.
+func (a *admission) checkSeccompErrors() {
+	profile := a.Spec.Linux.Seccomp
+	if profile == nil {
+		return
+	}
+	misleads := func(action specs.LinuxSeccompAction, errnoRet *uint, coversPrctl bool) bool {
+		errno := seccomp.Errno(errnoRet)
+		return action == specs.ActErrno && (errno == 0 || errno == errnoInvalid && coversPrctl)
+	}
+	var found []string
+	if misleads(profile.DefaultAction, profile.DefaultErrnoRet, true) {
+		found = append(found, "the calls that it does not name")
+	}
+	for _, rule := range profile.Syscalls {
+		if misleads(rule.Action, rule.ErrnoRet, slices.Contains(rule.Names, "prctl")) {
+			found = append(found, rule.Names...)
+		}
+	}
+	if len(found) > 0 {
+		a.refuse("seccomp.errno", "the seccomp profile answers %s with a result that the runtime would take for success "+
+			"while it drops privileges; use the errnoRet 1 (EPERM) or 38 (ENOSYS)", listed(found))
+	}
+}
+
+// hardenSeccomp sees to it that a container on the host's kernel has at least the default profile's protection.
+func (a *admission) hardenSeccomp(spec *specs.Spec) {
+	own := spec.Linux.Seccomp
+	// runc takes a profile with no action and no rule for none.
+	if own == nil || len(own.Syscalls) == 0 && (own.DefaultAction == specs.ActAllow || own.DefaultAction == "") {
+		if !a.skips("harden.seccomp", "the container has no seccomp profile") {
+			a.out.DefaultSeccomp = true
+			a.changed("added the default seccomp profile")
+		}
+		return
+	}
+	narrowed, err := seccomp.Narrow(own, valueOr(spec.Process.Capabilities, specs.LinuxCapabilities{}).Bounding)
+	if err != nil {
+		a.refuse("harden.seccomp", "the seccomp profile allows more than the default one, and %s; "+
+			"drop those conditions, or waive harden.seccomp in profile %s", err.Error(), a.profile.name)
+		return
+	}
+	if narrowed == nil {
+		return
+	}
+	excess := listed(narrowed.Calls)
+	if narrowed.Unnamed {
+		excess = "every call that it does not name"
+	}
+	if a.skips("harden.seccomp", oneLine(shorten("the container's seccomp profile goes beyond the default one for "+excess))) {
+		return
+	}
+	spec.Linux.Seccomp = narrowed.Profile
+	a.changed("narrowed the seccomp profile to what the default one allows, for %s", excess)
+}
