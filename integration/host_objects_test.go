@@ -152,6 +152,12 @@ func TestACgroupThatOthersUseIsRefused(t *testing.T) {
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		assert.Contains(t, n.refusal("cgroup.path", oci.WithCgroup(parent+"//")), "holds other cgroups")
 		assert.Contains(t, n.refusal("cgroup.path", oci.WithCgroup(busy)), "holds processes")
+		t.Run("by a relative path", func(t *testing.T) {
+			if !regexp.MustCompile(`(?m)^[0-9]+:pids:/$|\A0::/$`).MatchString(read("/proc/self/cgroup")) {
+				t.Skip("a relative path starts from the shim's cgroup, which is not the root here")
+			}
+			assert.ErrorContains(t, n.define(newID(), "true", oci.WithCgroup(busy[1:])).create(nil), "holds processes")
+		})
 		id := newID()
 		cgroupMadeByHand(t, cgroupRoot+"/"+id)
 		assert.Equal(t, result{stdout: "ran\n"}, n.define(id, "echo ran").start(nil).finish())

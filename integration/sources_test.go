@@ -92,6 +92,15 @@ func TestAnOverlayIsJudgedByItsLayers(t *testing.T) {
 		inner.Chdir(dir)
 		refused["a relative name"] = overlay("lowerdir=plain:home/.ssh")
 	})
+	// Older kernels lack these options.
+	for _, options := range []string{"lowerdir+=" + plain + ",lowerdir+=" + secret, "metacopy=on,lowerdir=" + plain + "::" + secret} {
+		target := layerDir(t, dir, newID())
+		if err := unix.Mount("overlay", target, "overlay", 0, options); err != nil {
+			t.Logf("this kernel cannot mount %s: %v", options, err)
+			continue
+		}
+		refused[options] = target
+	}
 	ordinary := overlay(writableOverlay(t, link(plain)+":"+strings.NewReplacer(":", `\:`, ",", `\,`).Replace(other), dir))
 	roots := map[string]string{"ordinary": writableOverlay(t, image, dir), "secret": writableOverlay(t, image+":"+secret, dir)}
 	secretRoot := overlay(writableOverlay(t, image+":"+secret, dir))
@@ -217,5 +226,6 @@ func TestTheResolvConfThatBulkheadMountsIsBounded(t *testing.T) {
 		assert.Equal(t, "1\nfull\n", n.run(edits+fills).stdout)
 		assert.Equal(t, "1\nfull\n", n.run(edits+fills, bind(clients, "/etc/resolv.conf")).stdout)
 		assert.Contains(t, n.run(edits, oci.WithRootFSReadonly()).stderr, "Read-only")
+		assert.Contains(t, n.run(edits, oci.WithRootFSReadonly(), bind(clients, "/etc/resolv.conf")).stderr, "Read-only")
 	})
 }

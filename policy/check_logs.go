@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"net/url"
 	"path"
 	"slices"
@@ -57,23 +58,20 @@ func (a *admission) checkWrite(check, what, name string) {
 	b := bind{Source: Source{Location: a.host.Locate(name)}, written: name}
 	b.stack = a.unstack(b)
 	subject := what + " " + b.describe()
+	breach := cmp.Or(a.sourceBreach(b), b.breach)
 	file, err := a.host.File(b.Path)
-	switch breach := a.sourceBreach(b); {
+	listed := a.allowListed(b)
+	switch {
 	case breach != "":
 		a.refuse(check, "%s%s; write it elsewhere", subject, breach)
-	case b.breach != "":
-		a.refuse(check, "%s%s; write it elsewhere", subject, b.breach)
 	case err == nil && !file.Type.IsDir() && file.Links > 1:
 		a.refuse(check, "%s has another hard link, which could be a protected file; name a new file", subject)
-	}
-	if a.allowListed(b) {
-		return
-	}
-	if a.floors.listedMounts {
-		a.refuse("floor.mounts", "trait tool-authority rules out %s%s; write it to a directory in mounts.allow of profile %s",
-			subject, b.unlisted, a.profile.name)
-	} else if a.profile.mounts != nil {
+	case !listed && a.profile.mounts != nil:
 		a.refuse(check, "%s%s is outside mounts.allow of profile %s; write it to a directory of that list, or add its directory",
+			subject, b.unlisted, a.profile.name)
+	}
+	if !listed && a.floors.listedMounts {
+		a.refuse("floor.mounts", "trait tool-authority rules out %s%s; write it to a directory in mounts.allow of profile %s",
 			subject, b.unlisted, a.profile.name)
 	}
 }

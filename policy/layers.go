@@ -2,6 +2,8 @@ package policy
 
 import (
 	"cmp"
+	"errors"
+	"io/fs"
 	"path"
 	"regexp"
 	"slices"
@@ -35,22 +37,28 @@ type stackWalk struct {
 // unstack judges all that b is made of.
 func (a *admission) unstack(b bind) stack {
 	w := &stackWalk{admission: a, own: b.own, image: b.ownRoot || a.PodID() != "" && b.inOwnFolder(b.Location)}
-	if b.ownRoot && !within(b.Origin, a.host.Locate(path.Dir(b.Path)).Origin) && b.Origin != b.Path {
-		// Some snapshotters bind a directory there, and a client can name any.
-		origin := b.Location
-		origin.Path = b.Origin
-		w.judge(origin, ", a bind of "+b.Origin)
+	if b.ownRoot {
+		w.judgeInRoot(b.Location, b, ", a bind of "+b.Origin)
 	}
 	w.descend(b.Location, "", 0)
 	for _, sub := range b.Submounts {
 		holds := ", which holds the mount " + sub.Path
 		if b.ownRoot {
-			sub.Path = sub.Origin
-			w.judge(sub, holds)
+			w.judgeInRoot(sub, b, holds)
 		}
 		w.descend(sub, holds, 0)
 	}
 	return w.stack
+}
+
+// judgeInRoot judges a mount in a runtime's own root by where it comes from. The root's place is
+// the runtime's, but some snapshotters bind a directory there, and a client can name any.
+func (w *stackWalk) judgeInRoot(l Location, root bind, how string) {
+	madeThere := l.Origin == l.Path || within(l.Origin, w.host.Locate(path.Dir(root.Path)).Origin)
+	if !madeThere || slices.Contains(kernelFilesystems, l.FSType) {
+		l.Path = l.Origin
+		w.judge(l, how)
+	}
 }
 
 // descend judges the layers of the filesystem that l is on. how is the sentence so far.
@@ -99,7 +107,7 @@ func (w *stackWalk) visit(layer Layer, how string, depth int) {
 	case layer.Err == nil:
 		w.judge(layer.Location, how)
 		w.descend(layer.Location, how, depth+1)
-	case w.image && path.IsAbs(layer.Path):
+	case w.image && errors.Is(layer.Err, fs.ErrNotExist):
 		// containerd unmounts the ID-mapped copies of layers once the overlay has them.
 		w.judge(w.host.Locate(layer.Path), how)
 	case !w.image || !compactLayer.MatchString(layer.Path):

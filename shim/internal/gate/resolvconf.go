@@ -76,12 +76,11 @@ func (t *Ticket) OpenResolvConf(containerDir, namespace string) (conf ResolvConf
 	if !limited && !fromDocker && !slices.Contains(egress.ParseResolvConf(conf.Text()).Servers, egress.DockerResolver) {
 		return conf, nil
 	}
-	switch {
-	case conf.clients != nil: // the client's options hold
-	case spec.Root.Readonly:
-		index = t.addBind(d.Network.ResolvConf, "ro")
-	default:
+	if conf.clients == nil {
 		index = t.addBind(d.Network.ResolvConf)
+	}
+	if m := &spec.Mounts[index]; spec.Root.Readonly && !policy.ReadOnly(*m) {
+		m.Options = append(slices.Clone(m.Options), "ro")
 	}
 	pins, err := t.pinsIn(containerDir)
 	if err != nil {

@@ -48,9 +48,18 @@ func (n *Node) Layers(l policy.Location) ([]policy.Layer, error) {
 // NameLayers takes the layers of the overlay at l from the options that it was mounted with, if there are
 // any. The mount table can have less: containerd shortens long names, and mounts copies for ID mapping.
 func (n *Node) NameLayers(l policy.Location, options []string) {
-	if len(options) > 0 && l.FSType == "overlay" {
-		n.setLayers(l, overlayLayers(splitEscaped(strings.Join(options, ","), ',')), nil)
+	if len(options) == 0 || l.FSType != "overlay" {
+		return
 	}
+	var names []string
+	for _, option := range options {
+		names = append(names, overlayLayers(splitEscaped(option, ','))...)
+		if strings.HasSuffix(option, `\`) {
+			// It runs on into whichever option reaches the kernel next, so it stands for a layer that cannot be opened.
+			names = append(names, "./"+option)
+		}
+	}
+	n.setLayers(l, names, nil)
 }
 
 func (n *Node) setLayers(l policy.Location, names []string, err error) {
