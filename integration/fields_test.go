@@ -48,11 +48,18 @@ func withSeccompProfile(defaultAction specs.LinuxSeccompAction, rules ...specs.L
 }
 
 func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
-	const script = "mkdir /tmp/d && echo mkdir; kill -CONT $$ && echo cont; kill -0 $$ && echo probe; unshare -U true && echo unshare; true"
+	const script = `mkdir /tmp/d && echo mkdir; kill -CONT $$ && echo cont; kill -0 $$ && echo probe
+		ip link >/dev/null || echo no-netlink; ifconfig lo >/dev/null || echo no-inet; unshare -U true && echo unshare; true`
 	denyMkdir := specs.LinuxSyscall{Names: []string{"mkdir", "mkdirat"}, Action: specs.ActErrno}
 	const sigcont = 18
 	denyCont := specs.LinuxSyscall{
 		Names: []string{"kill"}, Action: specs.ActErrno, Args: []specs.LinuxSeccompArg{{Index: 1, Op: specs.OpEqualTo, Value: sigcont}},
+	}
+	// This one must be merged with the default's own conditions on socket.
+	const afNetlink = 16
+	denyNetlink := specs.LinuxSyscall{
+		Names: []string{"socket"}, Action: specs.ActErrno, ErrnoRet: new(uint(97)),
+		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: afNetlink}, {Index: 2, Op: specs.OpEqualTo, Value: 0}},
 	}
 	// containerd's default profile, with unshare added.
 	allowList := edit(func(s *specs.Spec) {
@@ -70,7 +77,7 @@ func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
 			profile    oci.SpecOpts
 		}{
 			{"a deny-list", "cont\nprobe\n", withSeccompProfile(specs.ActAllow, denyMkdir)},
-			{"a condition", "mkdir\nprobe\n", withSeccompProfile(specs.ActAllow, denyCont)},
+			{"conditions", "mkdir\nprobe\nno-netlink\n", withSeccompProfile(specs.ActAllow, denyCont, denyNetlink)},
 			{"logging", "mkdir\ncont\nprobe\n", withSeccompProfile(specs.ActAllow, specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActLog})},
 			{"an empty profile", "mkdir\ncont\nprobe\n", withSeccompProfile("")},
 			{"an allow-list", "mkdir\ncont\nprobe\n", allowList},

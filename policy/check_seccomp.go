@@ -50,7 +50,7 @@ func (a *admission) hardenSeccomp(spec *specs.Spec) {
 	}
 	narrowed, err := seccomp.Narrow(own, valueOr(spec.Process.Capabilities, specs.LinuxCapabilities{}).Bounding)
 	if err != nil {
-		a.refuse("harden.seccomp", "the seccomp profile allows more than the default one, and %s; "+
+		a.refuse("harden.seccomp", "the seccomp profile cannot be narrowed to the default one, since %s; "+
 			"drop those conditions, or waive harden.seccomp in profile %s", err.Error(), a.profile.name)
 		return
 	}

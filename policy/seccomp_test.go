@@ -114,6 +114,13 @@ func TestSeccompProfilesThatWouldDropTheDefault(t *testing.T) {
 		assert.True(t, mayAllow(waived.Spec.Linux.Seccomp, "keyctl", [2]uint64{}), name)
 		assert.Equal(t, []string{"harden.seccomp"}, checksOf(waived.Waived), name)
 	}
+	denyIoctl := func(index uint, request uint64) specs.LinuxSyscall {
+		rule := seccompRule(specs.ActErrno, "ioctl")
+		rule.Args = []specs.LinuxSeccompArg{{Index: index, Op: specs.OpEqualTo, Value: request}}
+		return rule
+	}
+	assert.Contains(t, admit(t, p, "ctr-plain", withSeccomp(specs.ActAllow, denyIoctl(1, 7), denyIoctl(1, 9))).Refusal(), "conditions on ioctl")
+	assert.Contains(t, admit(t, p, "ctr-plain", withSeccomp(specs.ActAllow, denyIoctl(6, 7))).Refusal(), "more than the 6 arguments")
 	assert.True(t, admit(t, p, "ctr-plain", withSeccomp("")).DefaultSeccomp, "runc loads no filter for an empty profile")
 }
 

@@ -14,6 +14,7 @@ import (
 
 const (
 	errnoPermission = 1 // EPERM
+	maxArguments    = 6
 	// maxClauses bounds the merged rules for one system call.
 	maxClauses = 256
 )
@@ -133,6 +134,11 @@ type Narrowed struct {
 // It returns nil if the profile goes no further than the default, or than a client's own default.
 // It fails if the conditions on some call cannot be merged into rules that libseccomp takes.
 func Narrow(profile *specs.LinuxSeccomp, capabilities []string) (*Narrowed, error) {
+	for _, s := range profile.Syscalls {
+		if slices.ContainsFunc(s.Args, func(c specs.LinuxSeccompArg) bool { return c.Index >= maxArguments }) {
+			return nil, fmt.Errorf("it has conditions on more than the %d arguments of a system call", maxArguments)
+		}
+	}
 	defaults := rulesByName(&specs.LinuxSeccomp{DefaultAction: specs.ActErrno, Syscalls: defaultRules(capabilities)})
 	calls, ordinary := exceeding(profile, defaults)
 	denyList := permits(profile.DefaultAction)
@@ -158,7 +164,7 @@ func Narrow(profile *specs.LinuxSeccomp, capabilities []string) (*Narrowed, erro
 	for _, name := range slices.Compact(names) {
 		rules, ok := merge(own[name], defaults[name], unnamed)
 		if !ok {
-			return nil, fmt.Errorf("its conditions on %s cannot be combined with the default profile", name)
+			return nil, fmt.Errorf("its conditions on %s cannot be combined with the default's", name)
 		}
 		for _, r := range rules {
 			merged.Syscalls = appendRule(merged.Syscalls, name, r)
