@@ -125,6 +125,29 @@ func TestAnOverlayIsJudgedByItsLayers(t *testing.T) {
 	})
 }
 
+func TestRootsThatContainerdShortensOrBindsAreJudgedWhole(t *testing.T) {
+	dir := onTmpfs(t)
+	// These names fill more than a page, so the mount table gets relative ones.
+	var layers []string
+	for i := range 60 {
+		layers = append(layers, layerDir(t, dir, fmt.Sprint(strings.Repeat("long", 20), "/", i)))
+	}
+	image := filepath.Join(filepath.Dir(layers[0]), "image")
+	mountFor(t, unpackedImage(t), image, "", unix.MS_BIND, "")
+	rootWith := func(last string) mount.Mount {
+		options := writableOverlay(t, strings.Join(append([]string{image, last}, layers...), ":"), dir)
+		return mount.Mount{Type: "overlay", Source: "overlay", Options: strings.Split(options, ",")}
+	}
+	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", "")
+	_, err := n.createOnRoot(rootWith(layerDir(t, filepath.Dir(image), ".ssh")), "true")
+	n.requireRefused("rootfs.protected", err)
+	_, err = n.createOnRoot(rootWith(layerDir(t, filepath.Dir(image), "plain")), "true")
+	require.NoError(t, err)
+
+	got := n.withProfile("runc", "mounts.allow = []").ctrRun(newID(), "echo ran", "--rm", "--snapshotter", "native")
+	assert.Equal(t, result{stdout: "ran\n"}, got)
+}
+
 func TestAVolumesLayersAreHeldToMountsAllow(t *testing.T) {
 	dir := onTmpfs(t)
 	work, docker := layerDir(t, dir, "work"), filepath.Join(dir, "docker")
