@@ -108,3 +108,33 @@ func TestDoctorFixesWhatNobodyWillCleanUp(t *testing.T) {
 		assert.NotEmpty(t, read(fmt.Sprintf("/proc/%d/cmdline", healthy.Pid())))
 	})
 }
+
+func TestADamagedRecordIsReplacedByItsSpare(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		b := n.serve()
+		shim, file := b.shimPid(), b.bundle()+"/bulkhead.json"
+		for _, damage := range []string{"", "{}", `{"version": "one"}`, read(file)[:50]} {
+			write(t, file, damage)
+			got := command(nil, "bulkhead", "ps")
+			assert.Zero(t, got.code, got.stderr)
+			assert.Regexp(t, fmt.Sprintf(`default +%s .* running +%d `, b.ID(), b.Pid()), got.stdout)
+		}
+		require.NoError(t, syscall.Kill(shim, syscall.SIGKILL))
+		eventually(t, "the clean-up", func() bool { return read(b.bundle()+"/config.json") == "" })
+		assert.Equal(t, "shim lost", n.exitRecord(b.ID()).Reason)
+	})
+}
+
+func TestDoctorFixesAContainerWhoseRecordIsDamaged(t *testing.T) {
+	needBackend(t, "runc")
+	n := newNode(t, ownDaemon(t, &daemon{program: "containerd"}), "default").withProfile("runc", "")
+	b := n.serve()
+	shim := b.shimPid()
+	n.stop(syscall.SIGKILL)
+	require.NoError(t, syscall.Kill(shim, syscall.SIGKILL))
+	write(t, b.bundle()+"/bulkhead.json", "{")
+	fixed := command(nil, "bulkhead", "doctor", "--policy", n.policy, "--fix").stdout
+	assert.Contains(t, fixed, "leftovers: removed the container default/"+b.ID()+",")
+	assert.Empty(t, read(fmt.Sprintf("/proc/%d/cmdline", b.Pid())))
+	n.start(t)
+}

@@ -62,11 +62,17 @@ func (r *Record) file() string  { return filepath.Join(r.Bundle, invocation.Reco
 func (r *Record) spare() string { return filepath.Join(r.Dir(), invocation.RecordFile) }
 func (r *Record) link() string  { return filepath.Join(r.Dir(), "bundle") }
 
-// Save writes the record.
-func (r *Record) Save() error { return r.write(r.file()) }
+// Save writes the record, and its spare once the container has its name.
+func (r *Record) Save() error {
+	err := r.write(r.file())
+	if r.Claimed() {
+		err = errors.Join(err, r.SaveSpare())
+	}
+	return err
+}
 
-// SaveSpare writes the copy in Dir, by which the container can be removed if
-// its bundle is lost. It is for the changes that add something to remove.
+// SaveSpare writes the copy in Dir, by which the container can be listed and removed if its bundle is lost
+// or its record is damaged.
 func (r *Record) SaveSpare() error { return r.write(r.spare()) }
 
 func (r *Record) write(file string) error {
@@ -82,18 +88,54 @@ func (r *Record) write(file string) error {
 	return os.Rename(file+".new", file)
 }
 
-// Load reads the record in a bundle.
+var errDamaged = errors.New("is damaged")
+
+// Load reads the record in a bundle, or its spare if that record is damaged.
 func Load(bundle string) (*Record, error) {
+	r, err := read(bundle)
+	if !errors.Is(err, errDamaged) {
+		return r, err
+	}
+	for _, link := range bundleLinks() {
+		if !sameFile(link, bundle) {
+			continue
+		}
+		if spare, spareErr := read(filepath.Dir(link)); spareErr == nil {
+			return spare, nil
+		}
+	}
+	return nil, err
+}
+
+// bundleLinks returns the link to the bundle of each container on the host.
+func bundleLinks() []string {
+	links, _ := filepath.Glob(filepath.Join(backends.RunDir, "[^.]*", "*", "bundle"))
+	return links
+}
+
+func sameFile(a, b string) bool {
+	first, firstErr := os.Stat(a)
+	second, secondErr := os.Stat(b)
+	return firstErr == nil && secondErr == nil && os.SameFile(first, second)
+}
+
+func read(bundle string) (*Record, error) {
 	data, err := os.ReadFile(filepath.Join(bundle, invocation.RecordFile))
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	var r Record
-	if err := json.Unmarshal(data, &r); err != nil {
-		return nil, fmt.Errorf("read the record in %s: %w", bundle, err)
+	if err == nil {
+		err = json.Unmarshal(data, &r)
 	}
 	if r.Version > Version {
 		return nil, fmt.Errorf("the record in %s has format %d, from a later bulkhead; upgrade again to remove that container", bundle, r.Version)
+	}
+	if err == nil && (r.Namespace == "" || r.ID == "" || r.Bundle == "") {
+		err = errors.New("it names no container")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the record in %s %w: %w", bundle, errDamaged, err)
 	}
 	return &r, nil
 }
@@ -108,8 +150,10 @@ func (r *Record) Claim() error {
 	if !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	if other, err := Load(r.link()); err == nil && other.Bundle != r.Bundle {
-		return fmt.Errorf("another containerd on this node runs %s/%s, from %s; use another name: %w", r.Namespace, r.ID, other.Bundle, fs.ErrExist)
+	// A record that cannot be read still shows that its container is there.
+	other, _ := os.Readlink(r.link())
+	if _, err := Load(r.link()); !errors.Is(err, fs.ErrNotExist) && other != r.Bundle {
+		return fmt.Errorf("another containerd on this node runs %s/%s, from %s; use another name: %w", r.Namespace, r.ID, other, fs.ErrExist)
 	}
 	// Its bundle was removed with no clean-up.
 	return errors.Join(os.Remove(r.link()), os.Symlink(r.Bundle, r.link()))
@@ -140,8 +184,7 @@ func (r *Record) Remove() error {
 // Abandoned returns the containers that nobody will remove: containerd has
 // dropped their bundles, or is not there to notice that their shims are gone.
 func Abandoned() (records []*Record) {
-	links, _ := filepath.Glob(filepath.Join(backends.RunDir, "[^.]*", "*", "bundle"))
-	for _, link := range links {
+	for _, link := range bundleLinks() {
 		dir := filepath.Dir(link)
 		r, err := Load(link)
 		if errors.Is(err, fs.ErrNotExist) {
@@ -163,12 +206,11 @@ func Abandoned() (records []*Record) {
 	return records
 }
 
-// List returns the containers on this node.
+// List returns the containers on this node. The error names those that it had to leave out.
 func List() ([]*Record, error) {
-	links, _ := filepath.Glob(filepath.Join(backends.RunDir, "[^.]*", "*", "bundle"))
 	var records []*Record
 	var errs []error
-	for _, link := range links {
+	for _, link := range bundleLinks() {
 		if r, err := Load(link); err == nil {
 			records = append(records, r)
 		} else if !errors.Is(err, fs.ErrNotExist) {
