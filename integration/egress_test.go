@@ -3,12 +3,14 @@ package integration
 import (
 	"encoding/json"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -180,7 +182,7 @@ func TestEgressHoldsWheneverTheClientWiresTheNetwork(t *testing.T) {
 		})
 	})
 	t.Run("for an exec before Start, and after it", func(t *testing.T) {
-		needBackend(t, "runc") // the others run no exec that early, and see no later interface
+		needBackend(t, "runc") // the others run no exec that early
 		n := newNode(t, sharedDaemon(t), "default").withProfile("runc", egressProfile("allowlist"))
 		network, _ := i.connected(t)
 		b := n.define(newID(), forever, network.spec(), i.clients(t, ""))
@@ -259,7 +261,7 @@ func TestEgressStaysShutWhateverDies(t *testing.T) {
 			require.NoError(t, syscall.Kill(b.gatewayPid(), syscall.SIGKILL))
 			assert.Equal(t, 137, b.finish().code)
 			assert.Equal(t, "its network gateway ended", n.exitRecord(b.ID()).Reason)
-			eventually(t, "the interface to go", func() bool { return !strings.Contains(network.run("ip link"), "eth0") })
+			assert.Contains(t, network.run("ip route"), "default via 10.200.")
 		})
 	})
 }
@@ -279,5 +281,110 @@ func TestEgressHoldsAgainstNetAdmin(t *testing.T) {
 			network.spec(), i.clients(t, ""), admin)
 		assert.Equal(t, "1\n", got.stdout, got.stderr)
 		assert.Zero(t, got.code)
+	})
+}
+
+func TestEgressEndsAPodThatLosesItsGatewayAndGivesItsInterfaceBack(t *testing.T) {
+	i := newInternet(t)
+	for _, mode := range []string{"allowlist", "none"} {
+		t.Run(mode, func(t *testing.T) {
+			inNamespace(t, "k8s.io", egressProfile(mode), func(t *testing.T, n *node) {
+				if mode == "none" && !n.onRunc() {
+					t.Skip("a sandbox with its own network stack needs no gateway to have no network")
+				}
+				network, _ := i.connected(t)
+				const settings = "ip -brief address; ip route; ip -6 route"
+				before := network.run(settings)
+				pause := n.startPod(network.spec())
+				app, unstarted := n.serve(inPod(pause)), n.define(newID(), forever, inPod(pause))
+				require.NoError(t, unstarted.create(nil))
+				require.NoError(t, syscall.Kill(pause.gatewayPid(), syscall.SIGKILL))
+				for _, b := range []*box{pause, app, unstarted} {
+					assert.Equal(t, 137, b.finish().code)
+					assert.Equal(t, "its network gateway ended", n.exitRecord(b.ID()).Reason)
+				}
+				assert.ElementsMatch(t, strings.Fields(before), strings.Fields(network.run(settings)))
+				inNetwork(t, network.path, func() {
+					conn, err := net.DialTimeout("tcp", otherAddress+":7", patience)
+					require.NoError(t, err, "no rule is left in the namespace")
+					require.NoError(t, conn.Close())
+				})
+				network.run("ip link delete eth0") // as a CNI plugin's DEL does
+			})
+		})
+	}
+}
+
+func TestEgressGivesAPodsInterfaceBackWhenItsPauseContainerIsDeletedFirst(t *testing.T) {
+	i := newInternet(t)
+	inNamespace(t, "k8s.io", egressProfile("allowlist"), func(t *testing.T, n *node) {
+		network, _ := i.connected(t)
+		pause := n.startPod(network.spec())
+		app := n.serve(inPod(pause))
+		pause.signal(syscall.SIGKILL)
+		pause.finish()
+		assert.Contains(t, network.run("ip route"), "default via 10.200.")
+		assert.Equal(t, 137, app.finish().code)
+		assert.NotEmpty(t, n.exitRecord(app.ID()).Reason)
+	})
+}
+
+func TestEgressHoldsInEveryOrderOfCalls(t *testing.T) {
+	i := newInternet(t)
+	const attempts = "/test/probe tcp " + otherAddress + ":7; echo $?; /test/probe tcp " + listedAddress + ":7; echo $?"
+	// An early process on runc brings the gateway up, which then removes the later interface.
+	expect := func(t *testing.T, n *node, earlyErr error, got result) {
+		if n.onRunc() {
+			assert.Equal(t, "1\n1\n", got.stdout, got.stderr)
+			return
+		}
+		assert.ErrorIs(t, earlyErr, errdefs.ErrFailedPrecondition)
+		assert.Equal(t, "1\n0\n", got.stdout, got.stderr)
+	}
+	wire := func(t *testing.T, n *node, b *box) {
+		path := fmt.Sprintf("/proc/%d/ns/net", b.Pid())
+		if !n.onRunc() {
+			i.plugIn(t, path, "eth0")
+			return
+		}
+		shell(t, "ip link add late type veth peer name eth0 netns "+path)
+		eventually(t, "the interface to go", func() bool { return strings.Contains(read(n.auditLog), "removed the interface eth0") })
+	}
+	for name, program := range map[string]string{"an exec before Start": "true", "a failed exec before Start": "/missing"} {
+		t.Run(name, func(t *testing.T) {
+			onEachBackend(t, egressProfile("allowlist"), func(t *testing.T, n *node) {
+				b := n.define(newID(), attempts, withProbe(t, "/test/probe"))
+				require.NoError(t, b.create(nil))
+				early, err := b.addExec("", nil, func(p *specs.Process) { p.Args = []string{program} })
+				require.NoError(t, err)
+				earlyErr := early.Start(n.ctx)
+				wire(t, n, b)
+				require.NoError(t, b.Start(n.ctx))
+				expect(t, n, earlyErr, b.finish())
+			})
+		})
+	}
+	t.Run("a member before its pause container", func(t *testing.T) {
+		inNamespace(t, "k8s.io", egressProfile("allowlist"), func(t *testing.T, n *node) {
+			id := newID()
+			pause := n.define(id, "exec sleep 1000", podAnnotations("sandbox", id))
+			require.NoError(t, pause.create(nil))
+			early := n.define(newID(), "true", inPod(pause))
+			require.NoError(t, early.create(nil))
+			earlyErr := early.Start(n.ctx)
+			wire(t, n, pause)
+			require.NoError(t, pause.Start(n.ctx))
+			expect(t, n, earlyErr, n.run(attempts, inPod(pause), withProbe(t, "/test/probe")))
+		})
+	})
+	t.Run("an interface after Start", func(t *testing.T) {
+		onEachBackend(t, egressProfile("allowlist"), func(t *testing.T, n *node) {
+			network, _ := i.connected(t)
+			b := n.serve(network.spec(), withProbe(t, "/test/probe"))
+			shell(t, "ip link add late type veth peer name eth1 netns "+network.path)
+			t.Cleanup(func() { command(nil, "ip", "link", "delete", "late") })
+			eventually(t, "the interface to go", func() bool { return strings.Contains(read(n.auditLog), "removed the interface eth1") })
+			assert.Equal(t, "1\n0\n", b.exec(attempts).stdout)
+		})
 	})
 }

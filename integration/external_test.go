@@ -3,11 +3,13 @@ package integration
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"testing"
 
+	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -54,4 +56,23 @@ func TestDoctorTriesAModuleAndAnotherShim(t *testing.T) {
 	got := command(nil, "bulkhead", "doctor", "--policy", n.policy, "--containerd-config", filepath.Join(n.dir, "config.toml"))
 	assert.Regexp(t, `ok +backend external: \S+containerd-shim-runc-v2 ran a container`, got.stdout)
 	assert.Regexp(t, `ok +backend wasm: \S+bulkhead-wasm ran a container`, got.stdout)
+}
+
+func TestAnotherShimIsKilledByWhatItIsAndNotByItsEnvironment(t *testing.T) {
+	needBackend(t, "external")
+	n := newNode(t, sharedDaemon(t), "default").withProfile("external", "")
+	for name, end := range map[string]func(*box){"deleted": (*box).remove, "bulkhead's shim lost": (*box).killShim} {
+		b := n.serve()
+		other := parentOf(int(b.Pid()))
+		environment := strings.Split(read(fmt.Sprintf("/proc/%d/environ", other)), "\x00")
+		copied := slices.DeleteFunc(environment, func(entry string) bool { return !strings.HasPrefix(entry, "BULKHEAD_SANDBOX=") })
+		require.Len(t, copied, 1)
+		neighbour := n.serve(oci.WithEnv(copied))
+		if name != "deleted" {
+			require.NoError(t, syscall.Kill(other, syscall.SIGSTOP)) // so that only SIGKILL ends it
+		}
+		end(b)
+		eventually(t, "the other shim to go", func() bool { return read(fmt.Sprintf("/proc/%d/cmdline", other)) == "" })
+		assert.Equal(t, result{stdout: "still here\n"}, neighbour.exec("echo still here"), name)
+	}
 }

@@ -3,8 +3,11 @@ package integration
 import (
 	"encoding/json"
 	"fmt"
+	"os"
+	"os/exec"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -318,4 +321,117 @@ func TestInfoHasWhatTheKubeletLooksFor(t *testing.T) {
 	assert.Contains(t, info.Features.MountOptions, "rro")
 	assert.Contains(t, info.Features.Linux.Namespaces, "user")
 	assert.True(t, *info.Features.Linux.MountExtensions.IDMap.Enabled)
+}
+
+func TestCallsThatMeetAContainersExitAreFailedPreconditions(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		for range count(5, 1) {
+			b := n.serve()
+			spec := must(b.container.Spec(n.ctx)).Process
+			spec.Args = []string{"true"}
+			calls := map[string]func() error{
+				"exec": func() error {
+					p, err := b.task.Exec(n.ctx, "x"+newID(), spec, cio.NullIO)
+					if err != nil {
+						return err
+					}
+					return p.Start(n.ctx)
+				},
+				"add an exec": func() error {
+					_, err := b.task.Exec(n.ctx, "x"+newID(), spec, cio.NullIO)
+					return err
+				},
+				"update": func() error { return b.task.Update(n.ctx, containerd.WithResources(memory(512*mib))) },
+				"pids": func() error {
+					_, err := b.task.Pids(n.ctx)
+					return err
+				},
+			}
+			stopped := must(b.Wait(n.ctx))
+			var callers sync.WaitGroup
+			var over atomic.Bool
+			for name, call := range calls {
+				callers.Go(func() {
+					for !over.Load() {
+						if err := call(); err != nil {
+							assert.ErrorIs(t, err, errdefs.ErrFailedPrecondition, name)
+							return
+						}
+					}
+				})
+			}
+			time.Sleep(20 * time.Millisecond) // for calls to be under way
+			b.signal(syscall.SIGKILL)
+			<-stopped
+			over.Store(true)
+			callers.Wait()
+			b.remove()
+		}
+		assert.NotContains(t, read(n.auditLog), `"refuse"`)
+	})
+}
+
+// The kernel does not let init be reaped while an exec's exit has not been collected. An exec whose parent is
+// stopped therefore holds the container in the moment of its exit.
+func TestAContainerThatIsStillExitingRefusesNothing(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, n *node) {
+		if !n.onRunc() {
+			t.Skip("only a container that shares the host's kernel can be held in its exit")
+		}
+		b := n.serve()
+		added, err := b.addExec("true", nil, nil)
+		require.NoError(t, err)
+		parent := exec.Command("nsenter", "--pid", "--target", fmt.Sprint(b.Pid()), "sh", "-c", "echo in; exec sleep 1000")
+		output := must(parent.StdoutPipe())
+		require.NoError(t, parent.Start())
+		defer func() { _, _ = parent.Process.Signal(syscall.SIGCONT), parent.Wait() }()
+		must(output.Read(make([]byte, 1)))
+		require.NoError(t, parent.Process.Signal(syscall.SIGSTOP))
+		require.NoError(t, syscall.Kill(int(b.Pid()), syscall.SIGKILL))
+		eventually(t, "init to drop its root", func() bool {
+			_, err := os.Stat(fmt.Sprintf("/proc/%d/root", b.Pid()))
+			return err != nil
+		})
+		require.Equal(t, containerd.Running, b.status())
+
+		_, err = b.addExec("true", nil, nil)
+		assert.ErrorIs(t, err, errdefs.ErrFailedPrecondition)
+		assert.ErrorIs(t, added.Start(n.ctx), errdefs.ErrFailedPrecondition)
+		// The container's cgroup is still there, so these may work.
+		_, pidsErr := b.task.Pids(n.ctx)
+		_, statsErr := b.task.Metrics(n.ctx)
+		updateErr := b.task.Update(n.ctx, containerd.WithResources(memory(512*mib)))
+		pauseErr := b.task.Pause(n.ctx)
+		if pauseErr == nil {
+			pauseErr = b.task.Resume(n.ctx)
+		}
+		for _, err := range []error{pidsErr, statsErr, updateErr, pauseErr} {
+			assert.True(t, err == nil || errdefs.IsFailedPrecondition(err), err)
+		}
+		assert.NotContains(t, read(n.auditLog), `"refuse"`)
+	})
+}
+
+func TestAnExecInAContainerThatIsNeverStartedIsHeldToItsProfile(t *testing.T) {
+	for reason, profile := range map[string]string{
+		"lifetime of 1s exceeded": "limits.lifetime = '1s'",
+		"killed by the rule":      "monitor.rules = [{ name = 'busy', event = 'cpu', cpus = 0.05, within = '1s', action = 'kill' }]",
+	} {
+		t.Run(reason, func(t *testing.T) {
+			onEachBackend(t, profile, func(t *testing.T, n *node) {
+				b := n.define(newID(), "true")
+				require.NoError(t, b.create(nil))
+				p, err := b.addExec("while :; do :; done", nil, nil)
+				require.NoError(t, err)
+				if !n.onRunc() {
+					assert.ErrorIs(t, p.Start(n.ctx), errdefs.ErrFailedPrecondition)
+					return
+				}
+				require.NoError(t, p.Start(n.ctx))
+				assert.Equal(t, 137, p.wait())
+				assert.Equal(t, 137, b.wait())
+				assert.Contains(t, n.exitRecord(b.ID()).Reason, reason)
+			})
+		})
+	}
 }

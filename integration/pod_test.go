@@ -1,15 +1,20 @@
 package integration
 
 import (
+	"bufio"
 	"fmt"
+	"io"
+	"net"
 	"syscall"
 	"testing"
+	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 func podAnnotations(kind, pod string) oci.SpecOpts {
@@ -93,4 +98,50 @@ func TestOnlyCRICanPutAContainerInAPod(t *testing.T) {
 		assert.NotEqual(t, victim.shimPid(), n.serve(podAnnotations("container", victim.ID())).shimPid())
 	})
 	newNode(t, sharedDaemon(t), "k8s.io").withProfile("runc", "").refusal("pod.missing", podAnnotations("container", "no-such-pod"))
+}
+
+func TestAPodEndsWithTheLifetimeOfItsPauseContainer(t *testing.T) {
+	lifetime := time.Duration(count(3, 40)) * time.Second
+	inNamespace(t, "k8s.io", "limits.lifetime = '"+lifetime.String()+"'", func(t *testing.T, n *node) {
+		pause := n.startPod()
+		// One that is never started has no lifetime of its own.
+		app := n.define(newID(), forever, inPod(pause))
+		require.NoError(t, app.create(nil))
+		for _, b := range []*box{pause, app} {
+			assert.Equal(t, 137, b.wait())
+			assert.Equal(t, "lifetime of "+lifetime.String()+" exceeded", n.exitRecord(b.ID()).Reason)
+		}
+	})
+}
+
+func TestPortForwardOutlastsAShortageOfDescriptors(t *testing.T) {
+	inNamespace(t, "k8s.io", "", func(t *testing.T, n *node) {
+		if n.onRunc() {
+			t.Skip("on runc, CRI reaches the pod's localhost without the shim")
+		}
+		network := makeNetwork(t)
+		pause := n.startPod(network.spec())
+		n.define(newID(), "echo served >/tmp/index.html; httpd -p 127.0.0.1:8080 -h /tmp; "+forever, inPod(pause)).start(nil).await("ready")
+		request := func() (conn net.Conn) {
+			var err error
+			inNetwork(t, network.path, func() { conn, err = net.Dial("tcp", "127.0.0.1:8080") })
+			require.NoError(t, err)
+			t.Cleanup(func() { _ = conn.Close() })
+			require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
+			must(io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n"))
+			return conn
+		}
+
+		var usual unix.Rlimit
+		shim := pause.shimPid()
+		require.NoError(t, unix.Prlimit(shim, unix.RLIMIT_NOFILE, nil, &usual))
+		require.NoError(t, unix.Prlimit(shim, unix.RLIMIT_NOFILE, &unix.Rlimit{Max: usual.Max}, nil))
+		request()
+		time.Sleep(300 * time.Millisecond) // for accept to fail
+		require.NoError(t, unix.Prlimit(shim, unix.RLIMIT_NOFILE, &usual, nil))
+
+		status, err := bufio.NewReader(request()).ReadString('\n')
+		require.NoError(t, err)
+		assert.Contains(t, status, "200 OK")
+	})
 }

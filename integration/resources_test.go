@@ -1,9 +1,11 @@
 package integration
 
 import (
+	"fmt"
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	v1 "github.com/containerd/cgroups/v3/cgroup1/stats"
@@ -148,5 +150,196 @@ func TestADiskLimitHoldsOrRulesTheBackendOut(t *testing.T) {
 		got := n.run("dd if=/dev/zero of=/file bs=1M count=40")
 		assert.NotZero(t, got.code)
 		assert.Contains(t, got.stderr, "No space left")
+	})
+}
+
+// cgroupDirs returns a container's directories for the controllers that limits need.
+func cgroupDirs(id string) (dirs []string) {
+	if cgroupV2() {
+		return []string{"/sys/fs/cgroup" + cgroupRoot + "/" + id}
+	}
+	for _, controller := range []string{"memory", "cpu", "pids"} {
+		dirs = append(dirs, "/sys/fs/cgroup/"+controller+cgroupRoot+"/"+id)
+	}
+	return dirs
+}
+
+// kernelLimits are what a cgroup's files say. swap includes memory.
+type kernelLimits struct{ memory, swap, quota, pids int64 }
+
+func limitsIn(dirs ...string) kernelLimits {
+	number := func(file string) (n int64) {
+		for _, dir := range dirs {
+			_, _ = fmt.Sscan(read(dir+"/"+file), &n)
+		}
+		return n
+	}
+	if !cgroupV2() {
+		return kernelLimits{number("memory.limit_in_bytes"), number("memory.memsw.limit_in_bytes"), number("cpu.cfs_quota_us"), number("pids.max")}
+	}
+	found := kernelLimits{memory: number("memory.max"), quota: number("cpu.max"), pids: number("pids.max")}
+	if read(dirs[0]+"/memory.swap.max") != "max\n" {
+		found.swap = found.memory + number("memory.swap.max")
+	}
+	return found
+}
+
+func (l kernelLimits) update() containerd.UpdateTaskOpts {
+	return containerd.WithResources(&specs.LinuxResources{
+		Memory: &specs.LinuxMemory{Limit: &l.memory, Swap: &l.swap}, Pids: &specs.LinuxPids{Limit: &l.pids},
+		CPU: &specs.LinuxCPU{Quota: &l.quota, Period: new(uint64(100_000))},
+	})
+}
+
+const limitsProfile = "limits = { memory = '256MiB', cpus = 1.5, pids = 400 }"
+
+// requireLimitsFollowUpdates creates and starts a container under limitsProfile, whose cgroup has the given directories.
+func (b *box) requireLimitsFollowUpdates(dirs ...string) {
+	n := b.n
+	expect := func(when string, want kernelLimits) {
+		got := limitsIn(dirs...)
+		switch n.backend {
+		case "firecracker": // the rest are in the guest
+			assert.Equal(n, want.quota, got.quota, when)
+			assert.InDelta(n, 512*mib, got.memory, 256*mib, when)
+		case "wasm": // a module has one thread
+			got.pids = want.pids
+			fallthrough
+		default:
+			assert.Equal(n, want, got, when)
+		}
+	}
+	ceiling := kernelLimits{256 * mib, 256 * mib, 150_000, 400}
+	require.NoError(n, b.create(nil))
+	expect("after Create", ceiling)
+	require.NoError(n, b.Start(n.ctx))
+	b.await("ready")
+	expect("after Start", ceiling)
+	for _, want := range []kernelLimits{{160 * mib, 192 * mib, 80_000, 300}, ceiling} {
+		require.NoError(n, b.task.Update(n.ctx, want.update()))
+		if underSystemd {
+			shell(n, "systemctl daemon-reload")
+		}
+		expect("after Update", want)
+	}
+}
+
+// existingCgroup returns the ID of a container whose cgroup has been made for it.
+func existingCgroup(t *testing.T) string {
+	id := newID()
+	for _, dir := range cgroupDirs(id) {
+		require.NoError(t, os.MkdirAll(dir, 0o755))
+	}
+	if cgroupV2() {
+		for _, parent := range []string{"", cgroupRoot} {
+			write(t, "/sys/fs/cgroup"+parent+"/cgroup.subtree_control", "+memory +cpu +pids")
+		}
+	}
+	return id
+}
+
+func TestLimitsHoldWhoeverMadeTheCgroup(t *testing.T) {
+	onEachBackend(t, limitsProfile, func(t *testing.T, n *node) {
+		for _, id := range []string{existingCgroup(t), newID()}[:count(2, 1)] {
+			n.define(id, forever).requireLimitsFollowUpdates(cgroupDirs(id)...)
+		}
+	})
+	t.Run("wasm", func(t *testing.T) {
+		n, id := wasmNode(t, sharedDaemon(t), "default").withProfile("wasm", limitsProfile), existingCgroup(t)
+		n.define(id, "", steps("spin")).requireLimitsFollowUpdates(cgroupDirs(id)...)
+	})
+	t.Run("a pod", func(t *testing.T) {
+		needBackend(t, "gvisor")
+		n, id := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", limitsProfile), existingCgroup(t)
+		pause := n.define(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
+		require.Equal(t, kernelLimits{256 * mib, 256 * mib, 150_000, 400}, limitsIn(cgroupDirs(id)...))
+		assert.Equal(t, 137, n.define(newID(), hog, inPod(pause)).start(nil).wait())
+	})
+}
+
+func TestLimitsHoldUnderTheSystemdDriver(t *testing.T) {
+	if !underSystemd {
+		t.Skip("it needs a systemd of its own, which make test-vm gives it")
+	}
+	onEachBackend(t, limitsProfile, func(t *testing.T, n *node) {
+		id := newID()
+		b := n.define(id, forever, oci.WithCgroup("bulkhead.slice:test:"+id))
+		b.requireLimitsFollowUpdates("/sys/fs/cgroup/bulkhead.slice/test-" + id + ".scope")
+	})
+}
+
+func TestALimitThatDoesNotHoldFailsTheCall(t *testing.T) {
+	wrapped := func(t *testing.T, backend, body string) *node {
+		needBackend(t, backend)
+		wrapper := script(t, t.TempDir()+"/runtime", body)
+		return newNode(t, sharedDaemon(t), "default").withProfile(backend, fmt.Sprintf("%s\n[backends.%s]\npath = %q", limitsProfile, backend, wrapper))
+	}
+	t.Run("a runsc that ignores cgroups", func(t *testing.T) {
+		n := wrapped(t, "gvisor", `exec runsc --ignore-cgroups "$@"`)
+		b := n.define(newID(), "true")
+		assert.ErrorContains(t, b.create(nil), "the limit of 256MiB on memory does not hold")
+		assert.Equal(t, "create failed", n.exitRecord(b.container.ID()).Reason)
+	})
+	t.Run("a runc that drops a limit", func(t *testing.T) {
+		n := wrapped(t, "runc", `for arg; do [ "$last" != --bundle ] || sed -i 's/"limit":400/"limit":-1/' "$arg/config.json"; last=$arg; done; exec runc "$@"`)
+		assert.ErrorContains(t, n.define(newID(), "true").create(nil), "the limit of 400 on pids does not hold")
+	})
+	t.Run("a runc that ignores updates", func(t *testing.T) {
+		n := wrapped(t, "runc", `case " $* " in *" update "*) exec cat >/dev/null; esac; exec runc "$@"`)
+		b := n.serve()
+		assert.ErrorContains(t, b.task.Update(n.ctx, containerd.WithResources(memory(128*mib))), "the limit of 128MiB on memory does not hold")
+		assert.Equal(t, containerd.Running, b.status())
+
+		write(t, cgroupDirs(b.ID())[len(cgroupDirs(b.ID()))-1]+"/pids.max", "max")
+		assert.ErrorContains(t, b.task.Update(n.ctx, containerd.WithResources(memory(256*mib))), "the container was killed")
+		assert.Equal(t, 137, b.wait())
+		assert.Equal(t, "its limits no longer hold", n.exitRecord(b.ID()).Reason)
+	})
+	t.Run("another shim whose runc drops a limit", func(t *testing.T) {
+		needBackend(t, "external")
+		dir := t.TempDir()
+		script(t, dir+"/runc", `for arg; do [ "$last" != --bundle ] || sed -i 's/"limit":400/"limit":-1/' "$arg/config.json"; last=$arg; done; exec `+toolsDir+`/runc "$@"`)
+		shim := script(t, dir+"/shim", "PATH="+dir+`:$PATH exec containerd-shim-runc-v2 "$@"`)
+		n := newNode(t, sharedDaemon(t), "default").withProfile("other", fmt.Sprintf("%s\n[backends.other]\nisolation = 'container'\nshim = %q", limitsProfile, shim))
+		assert.EqualValues(t, 400, n.serve().usage().pidsLimit, "bulkhead sets it")
+	})
+}
+
+func TestWhatEndsAGVisorSandboxIsRecorded(t *testing.T) {
+	needBackend(t, "gvisor")
+	const manyProcesses = "for i in $(seq 300); do sleep 1000 & done; wait"
+	t.Run("pids", func(t *testing.T) {
+		n := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "limits.pids = 100")
+		b := n.define(newID(), manyProcesses).start(nil)
+		assert.NotZero(t, b.wait())
+		assert.Equal(t, "pids limit reached", n.exitRecord(b.ID()).Reason)
+
+		pause := n.startPod()
+		neighbour := n.serve(inPod(pause))
+		greedy := n.define(newID(), "sleep 0.5; "+manyProcesses, inPod(pause)).start(nil)
+		for _, b := range []*box{pause, neighbour, greedy} {
+			assert.NotZero(t, b.wait())
+			assert.Equal(t, "pids limit reached", n.exitRecord(b.ID()).Reason)
+		}
+
+		b = n.define(newID(), "exit 2").start(nil)
+		assert.Equal(t, 2, b.wait())
+		assert.Empty(t, n.exitRecord(b.ID()).Reason)
+	})
+	t.Run("a crash", func(t *testing.T) {
+		wrapper := script(t, t.TempDir()+"/runsc", `exec runsc --panic-signal=12 "$@"`)
+		n := newNode(t, sharedDaemon(t), "default").withProfile("gvisor", fmt.Sprintf("[backends.gvisor]\npath = %q", wrapper))
+		b := n.serve()
+		require.NoError(t, syscall.Kill(int(b.Pid()), syscall.Signal(12)))
+		assert.Equal(t, 2, b.wait())
+		assert.Equal(t, "gVisor crashed", n.exitRecord(b.ID()).Reason)
+	})
+	t.Run("the pause container's exit", func(t *testing.T) {
+		n := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "")
+		pause := n.startPod()
+		app := n.serve(inPod(pause))
+		pause.signal(syscall.SIGKILL)
+		assert.Equal(t, 137, app.wait())
+		assert.Equal(t, "its sandbox ended", n.exitRecord(app.ID()).Reason)
 	})
 }

@@ -2,8 +2,8 @@
 //
 // It starts a gateway: a process with a network namespace of its own, which takes
 // the interfaces that the client made and gives the sandbox look-alikes that lead
-// to it. Whatever the sandbox sends passes there, and if the process dies, so
-// does the only way out. Package gateway is that process.
+// to it. Whatever the sandbox sends passes there, and if the process dies, the
+// shim takes the interfaces down. Package gateway is that process.
 package egress
 
 import (
@@ -12,6 +12,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -19,6 +20,9 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/containerd/log"
+	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
@@ -61,6 +65,8 @@ type Orders struct {
 	Count bool
 	// Conf is the resolv.conf that the client gave the workload.
 	Conf ResolvConf
+	// GiveBack asks only for the clean-up of an earlier gateway, in whose namespace the program has been started.
+	GiveBack *netns.Taken `json:",omitempty"`
 }
 
 // Report is a line of a gateway's stdout. The first says whether it could start.
@@ -69,6 +75,8 @@ type Report struct {
 	Attempt *Attempt `json:",omitempty"`
 	// Blocked counts attempts since the last such Report, recorded or not.
 	Blocked int `json:",omitempty"`
+	// Taken is in the first Report.
+	Taken *netns.Taken `json:",omitempty"`
 }
 
 // What became of an Attempt.
@@ -112,34 +120,60 @@ func Plan(d *policy.Decision, pid int, conf ResolvConf) *Orders {
 
 // Gateway is a running gateway.
 type Gateway struct {
-	process *child.Process
-	// silent is closed when all its reports have been passed on.
-	silent chan struct{}
+	namespaces namespaces
+	taken      netns.Taken
+	// ended is closed when the process has ended, and all its reports have been passed on.
+	ended chan struct{}
+	// unfinished, which is set by then, is whether the sandbox's namespace has yet to be restored.
+	unfinished bool
 }
 
 // Start puts a gateway between the namespace of pid and the network. It calls
 // record before the gateway changes anything, report for each attempt that is to be
 // recorded, and blocked with the numbers that Count asks for.
 func Start(ctx context.Context, o *Orders, pid int, record func(backends.Identity) error, report func(Attempt), blocked func(int)) (*Gateway, error) {
-	process, orders, reports, err := spawn(pid)
+	sandbox, err := os.Open(netns.Of(pid))
+	if err != nil {
+		return nil, fmt.Errorf("open the sandbox's network namespace: %w", err)
+	}
+	g := &Gateway{namespaces: namespaces{sandbox: sandbox}, ended: make(chan struct{})}
+	undo := cleanup.Make(func() { g.namespaces.close() })
+	defer undo.Clean()
+	process, orders, reports, err := spawn(g.namespaces)
 	if err != nil {
 		return nil, fmt.Errorf("start %s, which belongs beside the shim: %w", Program, err)
 	}
 	// It does nothing until it has its orders, and exits if the shim dies first.
-	if err = record(backends.Identify(process.Pid())); err == nil {
+	err = record(backends.Identify(process.Pid()))
+	if err == nil {
+		g.namespaces.gateway, err = os.Open(netns.Of(process.Pid()))
+	}
+	if err == nil {
 		err = json.NewEncoder(orders).Encode(o)
 	}
 	_ = orders.Close()
 	lines := bufio.NewScanner(reports)
+	lines.Buffer(nil, math.MaxInt) // the first line has all the routes of the client's interfaces
 	if err == nil {
-		err = awaitReady(ctx, reports, lines)
+		g.taken, err = awaitReady(ctx, reports, lines)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("set up egress %s: %w", o.Enforced, err), reports.Close())
 	}
-	g := &Gateway{process: process, silent: make(chan struct{})}
+	undo.Release()
+	silent := make(chan struct{})
 	go func() {
-		defer close(g.silent)
+		defer close(g.ended)
+		exit := process.Wait()
+		left, err := g.disconnect()
+		if err != nil {
+			log.G(ctx).WithError(err).Warn("could not take down the interfaces of a gateway that has ended")
+		}
+		g.unfinished = left || exit.Status != 0
+		<-silent
+	}()
+	go func() {
+		defer close(silent)
 		defer reports.Close()
 		for lines.Scan() {
 			var r Report
@@ -153,19 +187,28 @@ func Start(ctx context.Context, o *Orders, pid int, record func(backends.Identit
 	return g, nil
 }
 
-func spawn(pid int) (_ *child.Process, orders, reports *os.File, err error) {
+// spawn starts the program in the gateway's namespace, or in a new one if there is none yet.
+func spawn(ns namespaces) (_ *child.Process, orders, reports *os.File, err error) {
 	self, selfErr := os.Executable()
 	node, nodeErr := os.Open("/proc/thread-self/ns/net")
-	sandbox, sandboxErr := os.Open(netns.Of(pid))
 	stdin, orders, inErr := os.Pipe()
 	reports, stdout, outErr := os.Pipe()
-	defer func() { _, _, _, _ = node.Close(), sandbox.Close(), stdin.Close(), stdout.Close() }()
+	defer func() { _, _, _ = node.Close(), stdin.Close(), stdout.Close() }()
 	var process *child.Process
-	if err = errors.Join(selfErr, nodeErr, sandboxErr, inErr, outErr); err == nil {
+	if err = errors.Join(selfErr, nodeErr, inErr, outErr); err == nil {
 		cmd := exec.Command(filepath.Join(filepath.Dir(self), Program))
-		cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles, cmd.Env = stdin, stdout, os.Stderr, []*os.File{node, sandbox}, []string{}
-		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Setsid: true}
-		process, err = child.Start(cmd, nil)
+		cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles, cmd.Env = stdin, stdout, os.Stderr, []*os.File{node, ns.sandbox}, []string{}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+		start := func() (err error) {
+			process, err = child.Start(cmd, nil)
+			return err
+		}
+		if ns.gateway == nil {
+			cmd.SysProcAttr.Cloneflags = syscall.CLONE_NEWNET
+			err = start()
+		} else {
+			err = ns.inGateway(start)
+		}
 	}
 	if err != nil {
 		_, _ = orders.Close(), reports.Close()
@@ -173,23 +216,20 @@ func spawn(pid int) (_ *child.Process, orders, reports *os.File, err error) {
 	return process, orders, reports, err
 }
 
-func awaitReady(ctx context.Context, reports *os.File, lines *bufio.Scanner) error {
+func awaitReady(ctx context.Context, reports *os.File, lines *bufio.Scanner) (taken netns.Taken, err error) {
 	stop := context.AfterFunc(ctx, func() { _ = reports.SetReadDeadline(time.Now()) })
-	var first Report
+	first := Report{Taken: &taken}
 	if answered := lines.Scan(); !stop() || !answered || json.Unmarshal(lines.Bytes(), &first) != nil {
-		return errors.Join(errors.New(Program+" did not answer"), ctx.Err())
+		return taken, errors.Join(errors.New(Program+" did not answer"), ctx.Err())
 	}
 	if first.Error != "" {
-		return errors.New(first.Error)
+		return taken, errors.New(first.Error)
 	}
-	return nil
+	return taken, nil
 }
 
 // Wait returns once the gateway has ended, and all that it reported has been passed on.
-func (g *Gateway) Wait() {
-	<-g.silent
-	g.process.Wait()
-}
+func (g *Gateway) Wait() { <-g.ended }
 
 // Stop ends a gateway, which gives the interfaces back if no process is left in
 // the sandbox's namespace. It works from any process, and more than once.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
 
 // ForwardLocalhost passes each TCP connection to 127.0.0.1 in a network namespace
@@ -47,7 +48,12 @@ func ForwardLocalhost(namespace string, sandbox backends.Dialer) (io.Closer, err
 	go func() {
 		defer sockets.Close()
 		defer steering.Close()
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+		connections := listen.Retrying(listener)
+		for {
+			conn, err := connections.Accept()
+			if err != nil {
+				return
+			}
 			go forward(conn, sandbox)
 		}
 	}()

@@ -16,6 +16,7 @@ import (
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
 	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -23,6 +24,8 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
 const (
@@ -42,6 +45,10 @@ type container struct {
 	exitTold chan struct{}
 	tellExit sync.Once
 	lost     sync.Once
+
+	isolation policy.Isolation
+	// cgroup is nil until there is a limit to read back.
+	cgroup *cgroup.Group
 }
 
 // process is the container's first process if it has no execID.
@@ -149,7 +156,9 @@ func (p *process) kill(ctx context.Context, sig syscall.Signal, all bool) error 
 		// A shim that cannot even end a container is of no more use, and Wait goes on from there.
 		time.AfterFunc(releaseTimeout, func() {
 			if !p.ended.Load() {
-				killShim(sandboxDir(&p.of.inst))
+				if err := killShim(sandboxDir(&p.of.inst)); err != nil {
+					log.G(ctx).WithError(err).Warn("could not kill the other shim")
+				}
 			}
 		})
 	}

@@ -48,7 +48,7 @@ func (*backend) Probe(_ context.Context, settings policy.Backend) (string, polic
 }
 
 func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
-	c := &container{inst: req.Instance, oom: make(chan struct{}, 1), exitTold: make(chan struct{})}
+	c := &container{inst: req.Instance, isolation: req.Decision.Backend.Isolation, oom: make(chan struct{}, 1), exitTold: make(chan struct{})}
 	if err := b.join(c, req.Containerd); err != nil {
 		return nil, err
 	}
@@ -78,13 +78,14 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 func innerBundle(inst *backends.Instance) string { return filepath.Join(inst.Bundle, "shim", inst.ID) }
 
 func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
+	var killErr error
 	if c := b.find(inst); c == nil {
 		// bulkhead's own shim was lost, and the other may be in the middle of a call.
-		killShim(sandboxDir(inst))
+		killErr = killShim(sandboxDir(inst))
 	} else if c.shim != nil && !c.shim.release(ctx, inst.ID) && inst.ID == inst.SandboxID {
-		killShim(sandboxDir(inst))
+		killErr = killShim(sandboxDir(inst))
 	}
-	if err := errors.Join(deleteByProgram(ctx, inst), cgroup.Purge(inst.CgroupsPath, inst.ID, inst.SystemdCgroup)); err != nil {
+	if err := errors.Join(killErr, deleteByProgram(ctx, inst), cgroup.Purge(inst.CgroupsPath, inst.ID, inst.SystemdCgroup)); err != nil {
 		return err
 	}
 	return b.leave(inst)

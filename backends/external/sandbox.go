@@ -1,7 +1,6 @@
 package external
 
 import (
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -10,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strconv"
 	"sync"
 
 	eventtypes "github.com/containerd/containerd/api/events"
@@ -21,6 +19,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
 
 // sandbox is a pod, or a container that is in none. Its folder has the other
@@ -42,15 +41,14 @@ func daemonAddress(dir string) string { return dir + "/containerd.sock" }
 func eventsAddress(dir string) string { return dir + "/events.sock" }
 func membersDir(dir string) string    { return dir + "/members" }
 
-// marker is in the environment of the other shim, and of the processes that it starts on the node.
-func marker(dir string) string { return "BULKHEAD_SANDBOX=" + dir }
-
 func (b *backend) join(c *container, containerd string) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	dir := sandboxDir(&c.inst)
-	if err := os.MkdirAll(membersDir(dir), 0o700); err != nil {
-		return err
+	for _, subdir := range []string{processesDir(dir), membersDir(dir)} {
+		if err := os.MkdirAll(subdir, 0o700); err != nil {
+			return err
+		}
 	}
 	s := b.sandboxes[dir]
 	if s == nil {
@@ -87,6 +85,20 @@ func (s *sandbox) container(id string) *container {
 
 // leave takes the sandbox down if the container was its last.
 func (b *backend) leave(inst *backends.Instance) error {
+	if last := b.removeMember(inst); !last {
+		return nil
+	}
+	dir := sandboxDir(inst)
+	if err := killShim(dir); err != nil {
+		return err
+	}
+	// A shim from before containerd 2.3 cannot be told where to put its socket.
+	_ = os.Remove(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(filepath.Join(daemonAddress(dir), inst.Namespace, inst.SandboxID)))))
+	return os.RemoveAll(dir)
+}
+
+// removeMember reports whether the container was the sandbox's last.
+func (b *backend) removeMember(inst *backends.Instance) (last bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	dir := sandboxDir(inst)
@@ -96,36 +108,13 @@ func (b *backend) leave(inst *backends.Instance) error {
 	}
 	_ = os.Remove(filepath.Join(membersDir(dir), inst.ID))
 	if err := unix.Rmdir(membersDir(dir)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil
+		return false
 	}
 	if s != nil {
 		_ = s.events.Close()
 		delete(b.sandboxes, dir)
 	}
-	killShim(dir)
-	// A shim from before containerd 2.3 cannot be told where to put its socket.
-	_ = os.Remove(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(filepath.Join(daemonAddress(dir), inst.Namespace, inst.SandboxID)))))
-	return os.RemoveAll(dir)
-}
-
-// killShim goes by the marker, since a shim that was still starting has told nobody its PID.
-func killShim(dir string) {
-	mark := []byte(marker(dir) + "\x00")
-	for again := true; again; {
-		again = false
-		processes, _ := os.ReadDir("/proc")
-		for _, entry := range processes {
-			pid, err := strconv.Atoi(entry.Name())
-			if err != nil {
-				continue
-			}
-			if environment, _ := os.ReadFile("/proc/" + entry.Name() + "/environ"); bytes.Contains(environment, mark) {
-				process := backends.Identify(pid)
-				process.Kill()
-				again = again || !process.Alive() // it may have forked meanwhile
-			}
-		}
-	}
+	return true
 }
 
 func (s *sandbox) serveEvents(address string) (err error) {
@@ -137,7 +126,7 @@ func (s *sandbox) serveEvents(address string) (err error) {
 		return err
 	}
 	eventsapi.RegisterTTRPCEventsService(s.events, s)
-	go s.events.Serve(context.Background(), listener) //nolint:errcheck // It ends when it is closed.
+	go s.events.Serve(context.Background(), listen.Retrying(listener)) //nolint:errcheck // It ends when it is closed.
 	return nil
 }
 

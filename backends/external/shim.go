@@ -43,14 +43,23 @@ func runProgram(ctx context.Context, inst *backends.Instance, input []byte, acti
 	dir := sandboxDir(inst)
 	cmd := exec.CommandContext(ctx, inst.Program, append([]string{"-namespace", inst.Namespace, "-address", daemonAddress(dir), "-publish-binary", "containerd", "-id", inst.ID}, action...)...)
 	cmd.Env = append(os.Environ(), "TTRPC_ADDRESS="+eventsAddress(dir), "GRPC_ADDRESS="+daemonAddress(dir), "NAMESPACE="+inst.Namespace, "MAX_SHIM_VERSION=2")
-	if action[0] == "start" { // a pod's containers are cleaned up at once, and must not end each other's delete
+	starting := action[0] == "start"
+	if starting { // a pod's containers are cleaned up at once, and must not end each other's delete
 		cmd.Env = append(cmd.Env, marker(dir))
+		cmd.SysProcAttr = &unix.SysProcAttr{Setsid: true}
 	}
 	var output, complaints bytes.Buffer
 	cmd.Dir, cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = innerBundle(inst), bytes.NewReader(input), &output, &complaints, time.Second
 	exits, err := reaper.Default.Start(cmd)
 	if err != nil {
 		return nil, err
+	}
+	if starting {
+		if err := recordProcess(dir, cmd.Process.Pid); err != nil {
+			_ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL)
+			_, _ = reaper.Default.Wait(cmd, exits)
+			return nil, err
+		}
 	}
 	if status, err := reaper.Default.Wait(cmd, exits); err != nil || status != 0 {
 		return nil, fmt.Errorf("%s %s: exit status %d: %s", inst.Program, action[len(action)-1], status, strings.TrimSpace(complaints.String()))
@@ -89,6 +98,13 @@ func startShim(ctx context.Context, inst *backends.Instance) (_ *shim, err error
 		return nil, err
 	}
 	s.client, s.service = ttrpc.NewClient(conn), fmt.Sprintf("containerd.task.v%d.Task", version)
+	// The shim may have left the session of its start action. One that does not tell its PID is found by that alone.
+	var connected taskapi.ConnectResponse
+	if s.call(ctx, "Connect", &taskapi.ConnectRequest{ID: inst.ID}, &connected) == nil && hasMarker(int(connected.GetShimPid()), dir) {
+		if err := recordProcess(dir, int(connected.GetShimPid())); err != nil {
+			return nil, errors.Join(err, s.client.Close())
+		}
+	}
 	return s, nil
 }
 

@@ -25,7 +25,10 @@ import (
 type sandbox struct {
 	*child.Process
 	cgroup *cgroup.Group
+	pids   *cgroup.PidsWatch
 	trace  *trace
+	// reason waits for the sandbox to end, and returns what findReason does.
+	reason func() string
 }
 
 // container is what a sandbox's first container and a pod's later ones have in common.
@@ -129,6 +132,9 @@ func (c *container) Resume(ctx context.Context) error {
 
 // kill signals inside the sandbox. done is closed when the target has ended.
 func (c *container) kill(ctx context.Context, sig syscall.Signal, opts runsccmd.KillOpts, done <-chan struct{}) error {
+	if sig == 0 && opts.Pid == 0 {
+		return c.probe(ctx, done)
+	}
 	c.mu.Lock()
 	paused := c.paused
 	if h := (heldSignal{sig, opts}); paused && !slices.Contains(c.held, h) {
@@ -142,13 +148,7 @@ func (c *container) kill(ctx context.Context, sig syscall.Signal, opts runsccmd.
 	if err == nil {
 		return nil
 	}
-	// runsc fails on a process that has just ended, before the exit gets here.
-	select {
-	case <-done:
-		return os.ErrProcessDone
-	case <-time.After(exitLag):
-		return err
-	}
+	return doneOr(err, done)
 }
 
 // exitLag is how long an exit inside the sandbox may take to show on the node.
@@ -184,8 +184,8 @@ func (r *root) Start(ctx context.Context) error {
 func (r *root) Wait() backends.Exit {
 	exit := r.sandbox.Wait()
 	r.sandbox.trace.close()
-	// These are how Go and runsc end after a fatal error.
-	return r.finish(exit, exit.Status == 2 || exit.Status == runscFailed)
+	exit.Reason = r.sandbox.reason()
+	return r.finish(exit, failed(exit.Status))
 }
 
 func (r *root) Signal(ctx context.Context, sig syscall.Signal) error {

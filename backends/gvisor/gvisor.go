@@ -154,6 +154,7 @@ func (b *backend) createSandbox(ctx context.Context, c *container, req *backends
 	}
 	undo := cleanup.Make(trace.close)
 	defer undo.Clean()
+	c.runsc.Config["panic-log"] = panicLog(req.Bundle)
 	pidFile := filepath.Join(req.Bundle, "init.pid")
 	if err := c.create(ctx, req.Stdio, req.Decision.Spec.Process.Terminal, pidFile); err != nil {
 		return nil, err
@@ -167,6 +168,8 @@ func (b *backend) createSandbox(ctx context.Context, c *container, req *backends
 		return nil, err
 	}
 	c.oom = c.sandbox.cgroup.WatchOOM()
+	c.sandbox.pids = c.sandbox.cgroup.WatchPids()
+	c.sandbox.reason = sync.OnceValue(func() string { return c.sandbox.findReason(req.Bundle) })
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.sandboxes[c.runsc.Root] = c.sandbox

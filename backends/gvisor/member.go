@@ -1,6 +1,7 @@
 package gvisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -36,11 +37,22 @@ func createMember(ctx context.Context, c *container, req *backends.CreateRequest
 	return &member{container: c, stdio: req.Stdio, done: make(chan struct{})}, nil
 }
 
-func (m *member) end(status int) {
+func (m *member) end(status int, reason string) {
 	m.once.Do(func() {
-		m.exit = backends.Exit{Status: status, At: time.Now()}
+		m.exit = backends.Exit{Status: status, At: time.Now(), Reason: reason}
 		close(m.done)
 	})
+}
+
+// endWithSandbox ends a container whose own status was lost with the sandbox.
+func (m *member) endWithSandbox() {
+	var reason string
+	select {
+	case <-m.sandbox.Done():
+		reason = m.sandbox.reason()
+	case <-time.After(exitLag):
+	}
+	m.end(backends.Killed, cmp.Or(reason, "its sandbox ended"))
 }
 
 func (m *member) ended() bool {
@@ -62,9 +74,10 @@ func (m *member) Start(ctx context.Context) error {
 		status, err := m.runsc.Wait(context.WithoutCancel(ctx), m.inst.ID)
 		if err != nil {
 			log.G(ctx).WithError(err).Debug("the sandbox ended before its container")
-			status = backends.Killed
+			m.endWithSandbox()
+			return
 		}
-		m.end(status)
+		m.end(status, "")
 	}()
 	return nil
 }
@@ -76,7 +89,7 @@ func (m *member) Wait() backends.Exit {
 		if m.started.Load() {
 			<-m.done // runsc wait may hold a true status
 		}
-		m.end(backends.Killed)
+		m.endWithSandbox()
 	}
 	return m.finish(m.exit, false)
 }
@@ -102,7 +115,7 @@ func (m *member) signal(ctx context.Context, sig syscall.Signal, all bool) error
 	if !m.started.Load() {
 		// There is no process yet. Deleting the container removes the rest.
 		if sig == syscall.SIGKILL || sig == syscall.SIGTERM {
-			m.end(128 + int(sig))
+			m.end(128+int(sig), "")
 		}
 		return nil
 	}

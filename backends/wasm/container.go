@@ -16,6 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -96,6 +97,12 @@ func (c *container) Update(_ context.Context, asked *specs.LinuxResources) error
 	}
 	c.resources = &r
 	return nil
+}
+
+// EnforceLimits reads back the limits that Update sets.
+func (c *container) EnforceLimits(want limits.Limits) error {
+	want.Pids = 0
+	return c.cgroup.VerifyLimits(want)
 }
 
 func (c *container) Pause(context.Context) error                  { return c.manager.Freeze(cgroups.Frozen) }

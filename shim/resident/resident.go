@@ -21,6 +21,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
@@ -122,7 +123,7 @@ func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend)
 	go whenDropped(bundle, stopIfIdle)
 	failed := make(chan error, 1)
 	go func() {
-		failed <- server.Serve(ctx, whenDeserted(listener, stopIfIdle))
+		failed <- server.Serve(ctx, whenDeserted(listen.Retrying(listener), stopIfIdle))
 	}()
 
 	signals := make(chan os.Signal, 1)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -48,7 +49,7 @@ func (r *resolver) listen(address netip.Addr) error {
 		}
 		handler := r.handler(port == divertedDNSPort)
 		r.run("serve DNS", (&dns.Server{PacketConn: packets, Handler: handler, UDPSize: udpSize}).ActivateAndServe)
-		r.run("serve DNS over TCP", (&dns.Server{Listener: netutil.LimitListener(streams, maxQueries), Handler: handler}).ActivateAndServe)
+		r.run("serve DNS over TCP", (&dns.Server{Listener: netutil.LimitListener(listen.Retrying(streams), maxQueries), Handler: handler}).ActivateAndServe)
 	}
 	return nil
 }

@@ -28,6 +28,9 @@ func Main() int {
 		fmt.Fprintln(os.Stderr, egress.Program+": the shim runs this program")
 		return 2
 	}
+	if orders.GiveBack != nil {
+		return exitStatus(giveBackForAnother(orders.GiveBack))
+	}
 	// With more, each packet that is relayed would wake a second thread.
 	runtime.GOMAXPROCS(1)
 	// The rules hold for as long as the sandbox runs, whatever becomes of the shim.
@@ -38,14 +41,18 @@ func Main() int {
 	g := &gateway{Orders: orders, log: newJournal(os.Stdout), failed: make(chan error, 1)}
 	g.log.counts = orders.Count
 	err := g.start()
-	if g.log.ready(err); err == nil {
+	if g.log.ready(g.taken(), err); err == nil {
 		select {
 		case <-stop:
 		case err = <-g.failed:
 		}
 	}
 	g.log.flush()
-	if err := errors.Join(err, g.giveBack()); err != nil {
+	return exitStatus(errors.Join(err, g.giveBack()))
+}
+
+func exitStatus(err error) int {
+	if err != nil {
 		fmt.Fprintln(os.Stderr, egress.Program+":", err)
 		return 1
 	}

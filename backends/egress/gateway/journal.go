@@ -11,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 )
 
 // A sandbox gets a burst of records, and then one a second. The same attempt gets one a minute.
@@ -42,10 +43,10 @@ func newJournal(out io.Writer) *journal {
 }
 
 // ready tells the shim how the start went.
-func (j *journal) ready(err error) {
+func (j *journal) ready(taken *netns.Taken, err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	var first egress.Report
+	first := egress.Report{Taken: taken}
 	if err != nil {
 		first.Error = err.Error()
 	}

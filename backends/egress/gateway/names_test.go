@@ -102,7 +102,7 @@ func TestAFloodGetsFewRecordsAndTheRestAreCounted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var out bytes.Buffer
 		j := newJournal(&out)
-		j.ready(nil)
+		j.ready(nil, nil)
 		const flood = 100_000
 		for i := range flood {
 			j.note(egress.Attempt{Action: egress.Blocked, Name: fmt.Sprint("n", i)})

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -26,14 +27,13 @@ func (g *gateway) relayOn(address netip.Addr) error {
 	}
 	busy := make(chan struct{}, maxRelayed)
 	g.run("relay", func() error {
+		connections := listen.Retrying(listener)
 		for {
-			client, err := listener.AcceptTCP()
-			if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
-				time.Sleep(10 * time.Millisecond)
-				continue
-			} else if err != nil {
+			conn, err := connections.Accept()
+			if err != nil {
 				return err
 			}
+			client := conn.(*net.TCPConn)
 			select {
 			case busy <- struct{}{}:
 				go func() {

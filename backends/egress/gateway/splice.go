@@ -80,13 +80,15 @@ var ownNamespace, _ = os.Open("/proc/self/ns/net")
 
 func moveLink(link netlink.Link, to *os.File) error { return netlink.LinkSetNsFd(link, int(to.Fd())) }
 
+func innerLinkName(index int) string { return fmt.Sprint("bulkhead-in", index) }
+
 // connect makes the inner link and the sandbox's copy.
 func (s *splice) connect(index int, own []netip.Addr) error {
 	mac, err := net.ParseMAC(s.MAC)
 	if err != nil || len(mac) != 6 {
 		mac = randomMAC() // the client's is no Ethernet link
 	}
-	innerName, innerMAC := fmt.Sprint("bulkhead-in", index), randomMAC()
+	innerName, innerMAC := innerLinkName(index), randomMAC()
 	err = inSandbox(func() error {
 		copied := &netlink.Veth{
 			LinkAttrs: netlink.LinkAttrs{Name: s.Name, HardwareAddr: mac, MTU: s.MTU, Group: ownGroup, TxQLen: -1},
@@ -161,10 +163,11 @@ func randomMAC() net.HardwareAddr {
 func sysctl(name, value string) error { return os.WriteFile("/proc/sys/net/"+name, []byte(value), 0) }
 
 // watchInterfaces removes each interface that the client adds later, since it
-// would lead round the gateway. Clients add one before they bring it up.
+// would lead round the gateway. Clients add one before they bring it up. A sandbox
+// with a stack of its own takes the interfaces that it finds as it boots, which is after this.
 func (g *gateway) watchInterfaces() error {
-	if !g.SharedStack || g.Enforced == policy.EgressOpen {
-		return nil // a sandbox with a stack of its own never sees it
+	if g.Enforced == policy.EgressOpen {
+		return nil
 	}
 	updates := make(chan netlink.LinkUpdate, 64)
 	g.run("watch the sandbox's interfaces", func() error {
@@ -192,6 +195,9 @@ func (g *gateway) evict(link netlink.Link) error {
 	if g.leaving.Load() || attrs.Group == ownGroup || attrs.Flags&net.FlagLoopback != 0 {
 		return nil
 	}
+	if !g.SharedStack && link.Type() == "tuntap" && strings.HasPrefix(attrs.Name, "bulkhead") {
+		return nil // a VM's TAP device, which leads to one of the gateway's veths
+	}
 	err := netlink.LinkDel(link)
 	if _, lookErr := netlink.LinkByIndex(attrs.Index); lookErr == nil {
 		err = netlink.LinkSetDown(link) // hardware, or a tunnel that every namespace has
@@ -206,7 +212,7 @@ func (g *gateway) evict(link netlink.Link) error {
 
 // giveBack leaves the sandbox's namespace as the client made it, for the client's
 // own clean-up or its next container. While a process is still in there, the
-// interfaces end with the gateway instead.
+// interfaces stay in the gateway's namespace instead.
 func (g *gateway) giveBack() error {
 	if occupied() {
 		return nil
@@ -232,6 +238,31 @@ func (g *gateway) giveBack() error {
 		}))
 	}
 	return err
+}
+
+func (g *gateway) taken() *netns.Taken {
+	taken := &netns.Taken{}
+	for _, s := range g.splices {
+		taken.Interfaces = append(taken.Interfaces, s.Interface)
+	}
+	return taken
+}
+
+// giveBackForAnother does the clean-up of a gateway that has ended, in the namespace that it has left.
+func giveBackForAnother(taken *netns.Taken) error {
+	g := &gateway{}
+	for index, described := range taken.Interfaces {
+		inner, _ := netlink.LinkByName(innerLinkName(index)) // under egress none there is none
+		g.splices = append(g.splices, &splice{Interface: described, inner: inner})
+	}
+	err := inSandbox(func() (err error) {
+		g.fence, err = newRuleset()
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return g.giveBack()
 }
 
 func occupied() bool {

@@ -20,6 +20,11 @@ type Interface struct {
 	Neighbours map[netip.Addr]string
 }
 
+// Taken is what a gateway has moved out of a namespace, as it was there.
+type Taken struct {
+	Interfaces []Interface
+}
+
 // Route is a route through an Interface.
 type Route struct {
 	To              netip.Prefix

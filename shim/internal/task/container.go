@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
@@ -38,6 +39,9 @@ const (
 // and for a start that has yet to return.
 const execExitTimeout = 10 * time.Second
 
+// startFailed is the reason recorded for a container that could not be started, unless its backend knows why.
+const startFailed = "start failed"
+
 // container is an admitted container. The fields above mu do not change after Create.
 type container struct {
 	id, bundle string
@@ -58,12 +62,19 @@ type container struct {
 	over    context.Context
 	setOver func()
 
+	// watching covers the start of the lifetime and of the rules on CPU use.
+	watching sync.Once
+	// limits is nil until the first update. Init's turn guards it.
+	limits *limits.Limits
+
 	// saving is held while the record is written.
 	saving sync.Mutex
 
 	mu     sync.Mutex
 	record state.Record
 	execs  map[string]*process
+	// members are the later containers of its pod, until they are deleted.
+	members []*container
 	// ending is set when the first process has ended. No exec starts after that.
 	ending    bool
 	liveExecs sync.WaitGroup
@@ -100,6 +111,9 @@ func (c *container) start(ctx context.Context) error {
 		return err
 	}
 	defer c.init.end()
+	if err := c.checkOrder(c.init); err != nil {
+		return err
+	}
 	err := c.limitNetwork(ctx)
 	if err == nil {
 		err = c.running.Start(ctx)
@@ -109,17 +123,12 @@ func (c *container) start(ctx context.Context) error {
 	warn(ctx, "unpin the mounts", mounts.Release(new(c.currentRecord()).Dir(), c.decision.Spec.Root.Path))
 	if err != nil {
 		// It may have half started, and it cannot be started again.
-		c.kill(context.WithoutCancel(ctx), "start failed")
+		c.end(context.WithoutCancel(ctx), startFailed)
 		return err
 	}
 	c.setStatus(ctx, running)
-	c.monitor.WatchUse(c.running.Spent)
+	c.watchRunning(ctx)
 	c.events.Publish(topicStart, &eventtypes.TaskStart{ContainerID: c.id, Pid: wire(c.running.Pid())})
-	if lifetime := c.decision.Limits.Lifetime; lifetime > 0 {
-		c.mu.Lock()
-		c.lifetime = time.AfterFunc(lifetime, func() { c.kill(context.WithoutCancel(ctx), "lifetime of "+lifetime.String()+" exceeded") })
-		c.mu.Unlock()
-	}
 	return nil
 }
 
@@ -180,7 +189,9 @@ func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory 
 	if outOfMemory {
 		reason = cmp.Or(reason, "out of memory")
 	}
-	reason = cmp.Or(reason, exit.Reason)
+	if reason == "" || reason == startFailed {
+		reason = cmp.Or(exit.Reason, reason)
+	}
 	if !ownsPIDNamespace(c.decision.Spec) {
 		c.kill(ctx, "")
 	}
@@ -200,11 +211,6 @@ func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory 
 	defer c.init.end()
 	c.init.snapshot().io.Release() // if it never started
 	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { recordExit(ctx, r, exit, reason, spent) }))
-	c.mu.Lock()
-	if c.lifetime != nil {
-		c.lifetime.Stop()
-	}
-	c.mu.Unlock()
 	c.init.stop(exit)
 	c.publishExit(c.id, c.running.Pid(), exit)
 }

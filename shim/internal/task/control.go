@@ -70,7 +70,7 @@ func (s *Service) change(ctx context.Context, id, request string, do func(contex
 	// Cut short, it would leave the backend in a state that the shim does not know.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
-	return &emptypb.Empty{}, do(ctx, c)
+	return &emptypb.Empty{}, c.stoppedOr(ctx, request, do(ctx, c))
 }
 
 // Pause freezes a container.
@@ -108,7 +108,7 @@ func (s *Service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*em
 		if err := c.judge(ctx, audit.Record{Request: "update"}, verdict); err != nil {
 			return err
 		}
-		return c.running.Update(ctx, admitted)
+		return c.update(ctx, admitted)
 	})
 }
 

@@ -80,10 +80,12 @@ func (s *Service) deleteContainer(ctx context.Context, c *container) error {
 	for _, p := range c.allExecs() {
 		warn(ctx, "delete exec "+p.execID, c.deleteExec(ctx, p))
 	}
+	c.vacateNetwork(ctx)
 	if err := destroy(ctx, c.backend, new(c.currentRecord())); err != nil {
 		return err
 	}
 	c.closeNetwork()
+	c.leaveSandbox()
 	s.Events.Publish(topicDelete, &eventtypes.TaskDelete{ContainerID: c.id, Pid: last.pid, ExitStatus: last.exitStatus, ExitedAt: last.exitedAt})
 	s.remove(c.id)
 	return nil

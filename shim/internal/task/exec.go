@@ -57,6 +57,9 @@ func (c *container) admitExec(ctx context.Context, p *process, asked *specs.Proc
 	running := gate.Running{Decision: c.decision, Bundle: c.currentRecord().Bundle, Root: c.root, Pid: c.running.Pid()}
 	admitted, verdict, ticket := c.gate.AdmitExec(running, asked, p.paths.Logs())
 	defer ticket.Close()
+	if !verdict.Admitted() && c.rootIsGone() {
+		return errStopped("exec in")
+	}
 	entry := audit.Record{Request: "exec", ExecID: p.execID}
 	if len(asked.Args) > 0 {
 		entry.Program = asked.Args[0]
@@ -101,6 +104,7 @@ func (c *container) startExec(ctx context.Context, p *process) error {
 		return err
 	}
 	p.set(running)
+	c.watchRunning(ctx)
 	c.events.Publish(topicExecStarted, &eventtypes.TaskExecStarted{ContainerID: c.id, ExecID: p.execID, Pid: wire(handle.Pid())})
 	go func() {
 		defer c.liveExecs.Done()
@@ -128,8 +132,11 @@ func (c *container) launch(ctx context.Context, p *process) (_ backends.Process,
 	if err := c.init.allows("exec in"); err != nil {
 		return nil, err
 	}
-	if err := c.limitNetwork(ctx); err != nil {
+	if err := c.checkOrder(p); err != nil {
 		return nil, err
+	}
+	if err := c.limitNetwork(ctx); err != nil {
+		return nil, c.stoppedOr(ctx, "exec in", err)
 	}
 	c.mu.Lock()
 	ending := c.ending
@@ -138,13 +145,13 @@ func (c *container) launch(ctx context.Context, p *process) (_ backends.Process,
 	}
 	c.mu.Unlock()
 	if ending {
-		return nil, fmt.Errorf("cannot exec in a stopped process: %w", errdefs.ErrFailedPrecondition)
+		return nil, errStopped("exec in")
 	}
 	c.monitor.Conceal(p.spec.Env)
 	handle, err := c.running.Exec(ctx, p.spec, io.Process())
 	if err != nil {
 		c.liveExecs.Done()
-		return nil, err
+		return nil, c.stoppedOr(ctx, "exec in", err)
 	}
 	p.attach(handle, io)
 	return handle, nil

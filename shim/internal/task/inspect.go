@@ -53,7 +53,7 @@ func (s *Service) Pids(ctx context.Context, r *taskapi.PidsRequest) (*taskapi.Pi
 	defer cancel()
 	pids, err := c.running.Pids(ctx)
 	if err != nil {
-		return nil, err
+		return nil, c.stoppedOr(ctx, "list the processes of", err)
 	}
 	var response taskapi.PidsResponse
 	for _, p := range c.allExecs() {
@@ -83,7 +83,7 @@ func (s *Service) Stats(ctx context.Context, r *taskapi.StatsRequest) (*taskapi.
 	defer cancel()
 	metrics, err := c.running.Stats(ctx)
 	if err != nil {
-		if c.init.snapshot().status != stopped {
+		if c.init.snapshot().status != stopped && !c.hasExited(ctx) {
 			return nil, err
 		}
 		// A sandbox forgets a container that has exited, but containerd asks until the task is deleted.

@@ -3,11 +3,11 @@ package task
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -16,6 +16,13 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
+)
+
+const (
+	// gatewayEnded is the reason recorded for the containers of a sandbox that has lost its gateway.
+	gatewayEnded = "its network gateway ended"
+	// vacateTimeout is how long the deletion of a pause container waits for the members that it has killed.
+	vacateTimeout = 10 * time.Second
 )
 
 // network is a container's way out.
@@ -67,7 +74,7 @@ func (c *container) forwardLocalhost() (err error) {
 
 func (c *container) startGateway(ctx context.Context, orders *egress.Orders) error {
 	gateway, err := egress.Start(ctx, orders, c.running.Pid(), func(process backends.Identity) error {
-		return errors.Join(c.updateRecord(func(r *state.Record) { r.Gateway = process }), new(c.currentRecord()).SaveSpare())
+		return c.updateRecord(func(r *state.Record) { r.Gateway = process })
 	}, func(attempt egress.Attempt) {
 		_ = appendAudit(ctx, new(c.currentRecord()), audit.Record{Event: audit.Egress, Attempt: attempt})
 	}, c.monitor.Blocked)
@@ -77,18 +84,35 @@ func (c *container) startGateway(ctx context.Context, orders *egress.Orders) err
 	c.network.gateway = gateway
 	go func() {
 		gateway.Wait()
-		if c.init.snapshot().status != stopped {
-			c.kill(context.WithoutCancel(ctx), "its network gateway ended")
+		// A member with a network of its own takes only that with it when it is deleted.
+		if c.pod == nil || c.init.snapshot().status != stopped {
+			c.endSandbox(context.WithoutCancel(ctx), gatewayEnded)
 		}
 	}()
 	return nil
 }
 
-// closeNetwork waits for the last records of a gateway that has been stopped.
+// vacateNetwork ends the members of a pod whose gateway is about to be stopped. The client gets its interfaces
+// back only if no process is left that could use them unfiltered.
+func (c *container) vacateNetwork(ctx context.Context) {
+	if c.pod != nil || c.currentRecord().Gateway.Pid == 0 {
+		return
+	}
+	killed := c.endSandbox(context.WithoutCancel(ctx), gatewayEnded)
+	ctx, cancel := context.WithTimeout(ctx, vacateTimeout)
+	defer cancel()
+	for _, member := range killed {
+		member.init.awaitStop(ctx, vacateTimeout)
+	}
+}
+
+// closeNetwork waits for the last records of a gateway that has been stopped, and restores the client's interfaces.
 func (c *container) closeNetwork() {
 	n := &c.network
 	if n.once.Do(n.conf.Close); n.gateway != nil {
-		n.gateway.Wait()
+		ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+		defer cancel()
+		warn(ctx, "give the client its interfaces back", n.gateway.Close(ctx))
 	}
 	if n.localhost != nil {
 		_ = n.localhost.Close()

@@ -60,6 +60,7 @@ type Service struct {
 
 // New returns a Service with no containers.
 func New(config Config) *Service {
+	config.Backends = withEnforcedLimits(config.Backends)
 	s := &Service{Config: config, containers: map[string]*container{}}
 	s.idle = time.AfterFunc(createTimeout, func() { s.StopIfIdle(context.Background()) })
 	return s
@@ -81,6 +82,9 @@ func (s *Service) reserve(id string) error {
 }
 
 func (s *Service) add(c *container) {
+	if c.pod != nil {
+		c.pod.addMember(c)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.containers[c.id] = c
