@@ -244,10 +244,6 @@ func TestLimitsHoldWhoeverMadeTheCgroup(t *testing.T) {
 			n.define(id, forever).requireLimitsFollowUpdates(cgroupDirs(id)...)
 		}
 	})
-	t.Run("wasm", func(t *testing.T) {
-		n, id := wasmNode(t, sharedDaemon(t), "default").withProfile("wasm", limitsProfile), existingCgroup(t)
-		n.define(id, "", steps("spin")).requireLimitsFollowUpdates(cgroupDirs(id)...)
-	})
 	t.Run("a pod", func(t *testing.T) {
 		needBackend(t, "gvisor")
 		n, id := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", limitsProfile), existingCgroup(t)

@@ -165,6 +165,11 @@ func TestWasmKeepsItsLimits(t *testing.T) {
 	}
 }
 
+func TestWasmHasItsLimitsInACgroupThatExists(t *testing.T) {
+	n, id := wasmNode(t, sharedDaemon(t), "default").withProfile("wasm", limitsProfile), existingCgroup(t)
+	n.define(id, "", steps("spin")).requireLimitsFollowUpdates(cgroupDirs(id)...)
+}
+
 func TestWasmCompilesOnceAndAgainIfItsCacheIsDamaged(t *testing.T) {
 	n := wasmNode(t, sharedDaemon(t), "default")
 	var file string
