@@ -381,10 +381,14 @@ func TestEgressHoldsInEveryOrderOfCalls(t *testing.T) {
 		onEachBackend(t, egressProfile("allowlist"), func(t *testing.T, n *node) {
 			network, _ := i.connected(t)
 			b := n.serve(network.spec(), withProbe(t, "/test/probe"))
+			if !n.onRunc() {
+				network.run("ip tuntap add bulkhead9 mode tap")
+			}
 			shell(t, "ip link add late type veth peer name eth1 netns "+network.path)
 			t.Cleanup(func() { command(nil, "ip", "link", "delete", "late") })
 			eventually(t, "the interface to go", func() bool { return strings.Contains(read(n.auditLog), "removed the interface eth1") })
 			assert.Equal(t, "1\n0\n", b.exec(attempts).stdout)
+			assert.Equal(t, !n.onRunc(), strings.Contains(network.run("ip link"), "bulkhead9"), "a TAP device that may be a VM's stays")
 		})
 	})
 }

@@ -387,6 +387,9 @@ func TestAContainerThatIsStillExitingRefusesNothing(t *testing.T) {
 		defer func() { _, _ = parent.Process.Signal(syscall.SIGCONT), parent.Wait() }()
 		must(output.Read(make([]byte, 1)))
 		require.NoError(t, parent.Process.Signal(syscall.SIGSTOP))
+		eventually(t, "the parent to stop", func() bool {
+			return strings.Contains(read(fmt.Sprintf("/proc/%d/status", parent.Process.Pid)), "(stopped)")
+		})
 		require.NoError(t, syscall.Kill(int(b.Pid()), syscall.SIGKILL))
 		eventually(t, "init to drop its root", func() bool {
 			_, err := os.Stat(fmt.Sprintf("/proc/%d/root", b.Pid()))

@@ -249,7 +249,9 @@ func TestLimitsHoldWhoeverMadeTheCgroup(t *testing.T) {
 		n, id := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", limitsProfile), existingCgroup(t)
 		pause := n.define(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
 		require.Equal(t, kernelLimits{256 * mib, 256 * mib, 150_000, 400}, limitsIn(cgroupDirs(id)...))
-		assert.Equal(t, 137, n.define(newID(), hog, inPod(pause)).start(nil).wait())
+		if !testing.Short() { // filling that much memory takes minutes under emulation
+			assert.Equal(t, 137, n.define(newID(), hog, inPod(pause)).start(nil).wait())
+		}
 	})
 }
 
@@ -257,7 +259,7 @@ func TestLimitsHoldUnderTheSystemdDriver(t *testing.T) {
 	if !underSystemd {
 		t.Skip("it needs a systemd of its own, which make test-vm gives it")
 	}
-	onEachBackend(t, limitsProfile, func(t *testing.T, n *node) {
+	onEachBackend(t, limitsProfile, func(_ *testing.T, n *node) {
 		id := newID()
 		b := n.define(id, forever, oci.WithCgroup("bulkhead.slice:test:"+id))
 		b.requireLimitsFollowUpdates("/sys/fs/cgroup/bulkhead.slice/test-" + id + ".scope")
