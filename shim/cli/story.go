@@ -83,15 +83,23 @@ var fingerprintSeed = maphash.MakeSeed()
 // fingerprint is equal for events that are described alike.
 func (all *stories) fingerprint(r *audit.Record) uint64 {
 	key := all.scratch[:0]
-	for _, texts := range [][]string{
-		{r.Event, r.Program, r.Path, r.Action, r.Rule, r.Detail, r.Protocol, r.Name}, r.Args[min(1, len(r.Args)):], r.Allow,
-	} {
+	add := func(texts ...string) {
 		for _, text := range texts {
-			key = append(key, text...)
 			key = append(key, 0)
+			key = append(key, text...)
 		}
 	}
-	key, _ = r.Address.AppendBinary(key) // it never fails
+	add(r.Event, r.Program, r.Path)
+	if len(r.Args) > 1 {
+		add(r.Args[1:]...)
+	}
+	if r.Action != "" || r.Rule != "" || r.Detail != "" {
+		add(r.Action, r.Rule, r.Detail, r.Protocol, r.Name)
+		add(r.Allow...)
+	}
+	if r.Address.IsValid() {
+		key, _ = r.Address.AppendBinary(key) // it never fails
+	}
 	key = binary.AppendVarint(key, int64(r.Port)+int64(r.Dropped)<<16)
 	all.scratch = key
 	return maphash.Bytes(fingerprintSeed, key)

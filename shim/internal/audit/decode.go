@@ -4,6 +4,8 @@ import (
 	"errors"
 	"math"
 	"strconv"
+	"strings"
+	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -25,6 +27,17 @@ type decoder struct {
 	at             int
 	depth, entries int
 	failed         bool
+	// These are kept from line to line. secondText is the latest time as far as its fraction, and second its value.
+	last       container
+	secondText string
+	second     time.Time
+}
+
+// container has the fields that are the same in all of a container's records, and half of a typical one.
+type container struct {
+	// text is how they were written, from the namespace's value on.
+	text                            string
+	namespace, id, profile, backend string
 }
 
 var (
@@ -32,9 +45,16 @@ var (
 	errTooManyEntries = errors.New("the record's lists are too long to read whole")
 )
 
-func decode(line []byte, r *Record) error {
-	d := decoder{line: line, text: string(line)}
-	for more := d.open('{', '}'); more; more = d.next('}') {
+func (d *decoder) decode(line []byte, r *Record) error {
+	d.line, d.text = line, string(line)
+	d.at, d.depth, d.entries, d.failed = 0, 0, 0, false
+	more := d.open('{', '}')
+	if more && d.takeText(`"version":1,"time":"`) { // as a shim writes it
+		d.at--
+		r.Version, r.Time = 1, d.time()
+		more = d.next('}')
+	}
+	for ; more; more = d.next('}') {
 		d.decodeField(d.key(), r)
 	}
 	d.peek()
@@ -56,11 +76,11 @@ func (d *decoder) decodeField(key string, r *Record) {
 	case "version":
 		r.Version = d.int()
 	case "time":
-		d.check(r.Time.UnmarshalJSON(d.rawString()) == nil)
+		r.Time = d.time()
 	case "event":
 		r.Event = d.string()
 	case "namespace":
-		r.Namespace = d.string()
+		d.container(r)
 	case "id":
 		r.ID = d.string()
 	case "profile":
@@ -140,6 +160,56 @@ func (d *decoder) decodeField(key string, r *Record) {
 	default:
 		d.skip() // a field of a later release
 	}
+}
+
+// time parses only the fraction of a time that is in the same second as the one before.
+func (d *decoder) time() (t time.Time) {
+	start := d.at
+	if d.secondText != "" && d.takeText(d.secondText) {
+		nanoseconds, unit := time.Duration(0), time.Second
+		for ; unit > 1 && d.at < len(d.line) && d.line[d.at]-'0' <= 9; d.at++ {
+			unit /= 10
+			nanoseconds += unit * time.Duration(d.line[d.at]-'0')
+		}
+		if unit < time.Second && d.takeText(`Z"`) {
+			return d.second.Add(nanoseconds)
+		}
+		d.at = start
+	}
+	text := d.rawString()
+	d.check(t.UnmarshalJSON(text) == nil)
+	const fractionAt = len(`"2006-01-02T15:04:05.`)
+	if !d.failed && len(text) > fractionAt && text[fractionAt-1] == '.' && strings.HasSuffix(d.text[:d.at], `Z"`) {
+		d.secondText, d.second = string(text[:fractionAt]), t.Truncate(time.Second)
+	}
+	return t
+}
+
+// container reads the namespace, and the fields that a shim writes after it if they follow.
+func (d *decoder) container(r *Record) {
+	last := &d.last
+	if last.text != "" && d.takeText(last.text) {
+		r.Namespace, r.ID, r.Profile, r.Backend = last.namespace, last.id, last.profile, last.backend
+		return
+	}
+	start := d.at
+	r.Namespace = d.string()
+	if !d.stringAfter(`,"id":`, &r.ID) || !d.stringAfter(`,"profile":`, &r.Profile) || !d.stringAfter(`,"backend":`, &r.Backend) {
+		return
+	}
+	if len(d.line) < MaxRecord { // or it would keep a huge line in memory
+		*last = container{d.text[start:d.at], r.Namespace, r.ID, r.Profile, r.Backend}
+	}
+}
+
+// stringAfter reads key and a string if exactly those come next.
+func (d *decoder) stringAfter(key string, value *string) bool {
+	end := d.at + len(key)
+	if end >= len(d.line) || d.line[end] != '"' || !d.takeText(key) {
+		return false
+	}
+	*value = d.string()
+	return !d.failed
 }
 
 func (r *Record) process() *Process {

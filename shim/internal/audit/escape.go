@@ -45,19 +45,19 @@ func appendEscape(text []byte, r rune) []byte {
 	return text
 }
 
-// These test the eight bytes of a word at once. Their result has the top bit set in the first byte that passes the
-// test, and in none before it.
+// These two test the eight bytes of a word at once. Their result has the top bit set in the first byte that passes the
+// test, and in none before it. Subtracting n from an ASCII byte sets that bit if the byte is below n.
 const (
 	eachByte = 0x0101010101010101
 	topBits  = 0x8080808080808080
 )
 
-func bytesBelow(word uint64, limit byte) uint64 {
-	return (word - eachByte*uint64(limit)) &^ word & topBits
+func notPrintableASCII(word uint64) uint64 {
+	return (word | (word - eachByte*' ') | (word + eachByte)) & topBits
 }
 
-func bytesEqual(word uint64, b byte) uint64 { return bytesBelow(word^(eachByte*uint64(b)), 1) }
-
-func notPrintableASCII(word uint64) uint64 {
-	return bytesBelow(word, ' ') | bytesEqual(word, 0x7f) | word&topBits
+// notPlain finds a quote, a backslash, a control character or a byte that is not ASCII.
+func notPlain(word uint64) uint64 {
+	quotes, backslashes := word^(eachByte*'"'), word^(eachByte*'\\')
+	return (word | (word - eachByte*' ') | (quotes - eachByte) | (backslashes - eachByte)) & topBits
 }

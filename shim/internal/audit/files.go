@@ -165,7 +165,7 @@ func (r *reader) readHead(f *logFile) error {
 			f.head = string(head)
 			f.headOffset += int64(bytes.Index(line, head))
 			var first Record
-			_ = decode(head, &first) // the time comes early, so the line need not be whole
+			_ = new(decoder).decode(head, &first) // the time comes early, so the line need not be whole
 			f.began = first.Time
 			return nil
 		case errors.Is(err, io.EOF):

@@ -58,7 +58,7 @@ func TestEveryFieldIsDecoded(t *testing.T) {
 	line, err := want.marshalWithinLimit()
 	require.NoError(t, err)
 	var got Record
-	require.NoError(t, decode(line, &got))
+	require.NoError(t, new(decoder).decode(line, &got))
 	assert.Equal(t, want, got)
 }
 
@@ -90,11 +90,13 @@ func FuzzDecode(f *testing.F) {
 	for line := range bytes.Lines(stored) {
 		f.Add(line)
 	}
+	first, _, _ := bytes.Cut(stored, []byte("\n"))
 	full, err := json.MarshalIndent(fullRecord("é\n", 2), "", "\t")
 	require.NoError(f, err)
 	f.Add(full)
 	for _, line := range []string{
 		`{"later":{"a":[1,-2.5e3,null,true,"\""]},"pid":-1,"args":[],"cwd":null}`, "{\"id\":\"\x9b\\ud800\"}",
+		`{"time":"2026-12-25T08:00:00.123456789Z"}`, `{"time":"2026-12-25T08:00:00.1+01:00"}`, `{"time":"2026-12-25T08:00:00.Z"}`,
 		`{"port":65536}`, `{"pid":01}`, `{"id":"a",}`, `{"id":"\`, `{}x`, `{"pid":1.5}`,
 	} {
 		f.Add([]byte(line))
@@ -105,7 +107,9 @@ func FuzzDecode(f *testing.F) {
 	foldedKey := regexp.MustCompile(`([A-Z\\]|[^\x00-\x7f])[^"]*"\s*:`)
 	f.Fuzz(func(t *testing.T, line []byte) {
 		var got, want Record
-		err := decode(line, &got)
+		var d decoder
+		_ = d.decode(first, &Record{}) // this leaves the decoder a container to know again
+		err := d.decode(line, &got)
 		wantErr := json.Unmarshal(line, &want)
 		if err == nil {
 			require.True(t, json.Valid(line))

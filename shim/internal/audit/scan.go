@@ -29,8 +29,9 @@ type scanner struct {
 	// needle is text that a line must have to be decoded. If it is empty, all are.
 	needle []byte
 	// buffer grows to maxLine if a line needs that.
-	buffer []byte
-	entry  Entry
+	buffer  []byte
+	entry   Entry
+	decoder decoder
 
 	file string
 	at   *position
@@ -194,7 +195,7 @@ func (s *scanner) line(line []byte, cut bool) error {
 	}
 	e := &s.entry
 	*e = Entry{Line: line, File: s.file, Number: s.at.lines}
-	err := decode(line, &e.Record)
+	err := s.decoder.decode(line, &e.Record)
 	if err == nil && e.Event != "" {
 		return s.emit()
 	}

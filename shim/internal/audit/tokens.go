@@ -49,24 +49,33 @@ func (d *decoder) open(opening, closing byte) bool {
 
 // next reads what follows a member, and reports whether there is another.
 func (d *decoder) next(closing byte) bool {
-	if d.take(',') {
-		return true
-	}
-	d.check(d.take(closing))
-	return false
+	b := d.peek()
+	d.at++
+	d.check(b == ',' || b == closing)
+	return b == ','
 }
 
 func (d *decoder) key() string {
+	// As a shim writes it, a key has no escape, and no space around it.
+	line, start := d.line, d.at+1
+	end := plainEnd(line, start)
+	if end+1 < len(line) && line[start-1] == '"' && line[end] == '"' && line[end+1] == ':' {
+		d.at = end + 2
+		return d.text[start:end]
+	}
 	key := d.string()
 	d.check(d.take(':'))
 	return key
 }
 
 func (d *decoder) string() string {
-	d.check(d.take('"'))
-	start := d.at
-	end := plainEnd(d.line, start)
-	if end < len(d.line) && d.line[end] == '"' {
+	if d.peek() != '"' {
+		d.check(false)
+		return ""
+	}
+	line, start := d.line, d.at+1
+	end := plainEnd(line, start)
+	if end < len(line) && line[end] == '"' {
 		d.at = end + 1
 		return d.text[start:end]
 	}
@@ -76,8 +85,7 @@ func (d *decoder) string() string {
 // plainEnd returns the first index from i of a quote, a backslash, a control character or a byte that is not ASCII.
 func plainEnd(line []byte, i int) int {
 	for ; i+8 <= len(line); i += 8 {
-		word := binary.LittleEndian.Uint64(line[i:])
-		found := bytesEqual(word, '"') | bytesEqual(word, '\\') | bytesBelow(word, ' ') | word&topBits
+		found := notPlain(binary.LittleEndian.Uint64(line[i : i+8]))
 		if found != 0 {
 			return i + bits.TrailingZeros64(found)/8
 		}
@@ -134,12 +142,12 @@ func (d *decoder) uint(limit uint64) uint64 {
 
 func (d *decoder) digits(limit uint64) (n uint64) {
 	const most = 19 // any more could overflow
-	start := d.at
-	for ; d.at < len(d.line) && d.line[d.at]-'0' <= 9; d.at++ {
-		n = n*10 + uint64(d.line[d.at]-'0')
+	rest, count := d.line[d.at:], 0
+	for ; count < len(rest) && rest[count]-'0' <= 9; count++ {
+		n = n*10 + uint64(rest[count]-'0')
 	}
-	count := d.at - start
-	d.check(n <= limit && (count == 1 || count > 1 && count <= most && d.line[start] != '0'))
+	d.at += count
+	d.check(n <= limit && (count == 1 || count > 1 && count <= most && rest[0] != '0'))
 	return n
 }
 
@@ -164,10 +172,15 @@ func (d *decoder) bool() bool {
 	return false
 }
 
-func (d *decoder) literal(word string) {
-	found := strings.HasPrefix(d.text[d.at:], word)
-	d.at += len(word)
-	d.check(found)
+func (d *decoder) literal(word string) { d.check(d.takeText(word)) }
+
+// takeText reads text if exactly that comes next.
+func (d *decoder) takeText(text string) bool {
+	if !strings.HasPrefix(d.text[d.at:], text) {
+		return false
+	}
+	d.at += len(text)
+	return true
 }
 
 // skip reads any value.
