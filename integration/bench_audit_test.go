@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -70,7 +71,7 @@ func BenchmarkAudit(b *testing.B) {
 	for b.Loop() {
 		for which, id := range ids {
 			for name, args := range map[string][]string{
-				"grep":         {"/usr/bin/grep", id, log},
+				"grep":         {"grep", id, log},
 				"audit":        {binDir + "/bulkhead", "audit", "--file", log, id},
 				"audit --json": {binDir + "/bulkhead", "audit", "--file", log, "--json", id},
 			} {
@@ -88,15 +89,27 @@ func BenchmarkAudit(b *testing.B) {
 	}
 }
 
-// runIntoPipe returns a command's time and peak memory in MiB. grep would stop at its first match if it wrote to /dev/null.
+// runIntoPipe returns a command's times, and its peak memory in MiB. grep would stop at its first match if it wrote to /dev/null.
 func runIntoPipe(b *testing.B, args []string) (elapsed, cpu time.Duration, peak float64) {
-	// A child of this process would start with this process's peak memory as its own.
-	cmd := exec.Command("busybox", append([]string{"time", "-f", "%M"}, args...)...)
-	var stderr strings.Builder
-	cmd.Stdout, cmd.Stderr = io.Discard, &stderr
+	cmd := exec.Command(args[0], args[1:]...)
+	cmd.Stdout = io.Discard
 	began := time.Now()
-	require.NoError(b, cmd.Run())
-	elapsed = time.Since(began)
-	kilobytes := must(strconv.ParseFloat(strings.TrimSpace(stderr.String()), 64))
-	return elapsed, cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime(), kilobytes / 1024
+	require.NoError(b, cmd.Start())
+	ended := make(chan error)
+	go func() { ended <- cmd.Wait() }()
+	for {
+		// The peak that wait4(2) gives would include this process's own, from before the exec.
+		status := read(fmt.Sprintf("/proc/%d/status", cmd.Process.Pid))
+		if found := highWaterMark.FindStringSubmatch(status); found != nil {
+			peak = must(strconv.ParseFloat(found[1], 64)) / 1024
+		}
+		select {
+		case err := <-ended:
+			require.NoError(b, err)
+			return time.Since(began), cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime(), peak
+		case <-time.After(10 * time.Millisecond):
+		}
+	}
 }
+
+var highWaterMark = regexp.MustCompile(`VmHWM:\s+(\d+)`)
