@@ -17,6 +17,8 @@ const (
 	cacheDir = "/var/cache/bulkhead/wasm"
 	// cacheSize is what the cache is trimmed to, since a workload chooses what goes in.
 	cacheSize = 1 << 30
+	// maxEntrySize keeps one module from pushing all the others out. A larger one is compiled at each start.
+	maxEntrySize = cacheSize / 4
 )
 
 // keep moves what a runner compiled into the cache. The module has not run yet.
@@ -39,25 +41,48 @@ func keep(runner int, digest string) error {
 			_ = from.RemoveAll(e.Name())
 		}
 	}()
-	if err := os.MkdirAll(cacheDir, 0o700); err != nil {
+	return store(cacheDir, digest, from.FS())
+}
+
+// store copies compiled code into the cache at dir.
+func store(dir, digest string, code fs.FS) error {
+	if size := treeSize(code); size > maxEntrySize {
+		return fmt.Errorf("its code takes %d MiB, and the cache keeps at most %d MiB of a module", size>>20, maxEntrySize>>20)
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	draft, err := os.MkdirTemp(cacheDir, "draft-")
+	draft, err := os.MkdirTemp(dir, "draft-")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(draft)
 	// The engine checks a sum of its own, so an entry that a power cut tore is compiled again.
-	if err := errors.Join(os.CopyFS(draft, from.FS()), openToAll(draft)); err != nil {
+	if err := errors.Join(os.CopyFS(draft, code), openToAll(draft)); err != nil {
 		return err
 	}
-	entry := filepath.Join(cacheDir, digest)
+	entry := filepath.Join(dir, digest)
 	_ = os.RemoveAll(entry)
 	if err := os.Rename(draft, entry); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	trim(cacheDir, cacheSize)
+	trim(dir, cacheSize)
 	return nil
+}
+
+// treeSize returns the space that a copy of the files would take.
+func treeSize(files fs.FS) (total int64) {
+	_ = fs.WalkDir(files, ".", func(_ string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return nil //nolint:nilerr // Another shim may be removing the entry.
+		}
+		if info, err := entry.Info(); err == nil {
+			// One file past the cache's size is enough, and the sum cannot overflow.
+			total += min(max(info.Size(), 4096), cacheSize+1)
+		}
+		return nil
+	})
+	return total
 }
 
 // openToAll lets a runner read the entry whatever its user is. The cache's own folder stays closed.
@@ -88,12 +113,7 @@ func trim(dir string, limit int64) {
 	slices.SortFunc(entries, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
-		_ = filepath.Walk(path, func(_ string, info fs.FileInfo, err error) error {
-			if err == nil {
-				limit -= max(info.Size(), 4096)
-			}
-			return nil
-		})
+		limit -= treeSize(os.DirFS(path))
 		if limit < 0 {
 			_ = os.RemoveAll(path)
 		}
