@@ -111,7 +111,6 @@ const critestSkips = `Host(Network|Ipc|PID)|host network|[Pp]rivileged|[Ss]eccom
 
 // critestFailures are those that the stock shim passes. docs/support.md has the reasons.
 var critestFailures = map[string][]string{
-	"firecracker": {"runtime should support listing pod sandbox metrics"},
 	"gvisor": {
 		"should terminate with exitCode 137 and reason OOMKilled",
 		"should support safe sysctls",
@@ -121,7 +120,6 @@ var critestFailures = map[string][]string{
 		"runtime should support adding capability",
 		"runtime should support ReadonlyPaths",
 		"runtime should support NamespaceMode_POD",
-		"runtime should support listing pod sandbox metrics",
 	},
 }
 

@@ -7,6 +7,7 @@ import (
 	"encoding/pem"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -146,6 +147,15 @@ var podStories = []struct {
 	{"resource limits", func(_ *testing.T, c *client) {
 		pod := c.pod("", `containers: [{name: app, resources: {limits: {memory: 128Mi, cpu: 1}}, `+sh("sleep 1; exec dd if=/dev/zero of=/dev/null bs=600M count=1")+`}]`)
 		c.awaitStatus(pod, "containerStatuses[0].state.terminated.reason", "OOMKilled")
+	}},
+	{"statistics", func(t *testing.T, c *client) {
+		pod := c.pod("", `containers: [{name: app, `+sh(stoppable)+`}]`)
+		c.awaitStatus(pod, "phase", "Running")
+		inUse := regexp.MustCompile(`container_memory_working_set_bytes\{container="app",.*pod="` + pod + `"\} [1-9]`)
+		eventually(t, "the kubelet to report the container's memory", func() bool {
+			return inUse.MatchString(c.do("get", "--raw", "/api/v1/nodes/node/proxy/metrics/resource"))
+		})
+		assert.Contains(t, c.do("get", "--raw", "/api/v1/nodes/node/proxy/stats/summary"), `"`+pod+`"`)
 	}},
 	{"hostUsers false", func(t *testing.T, c *client) {
 		pod := c.pod("", `hostUsers: false, volumes: [{name: work, emptyDir: {}}], containers: [{name: app, volumeMounts: [{name: work, mountPath: /work}], `+sh("touch /work/file /file && id -u")+`}]`)

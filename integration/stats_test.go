@@ -161,7 +161,9 @@ func checkCRIStats(t *testing.T, n *node, backend string, container *cri.Contain
 
 	metrics, err := runtime.ListPodSandboxMetrics(n.ctx, &cri.ListPodSandboxMetricsRequest{})
 	require.NoError(t, err)
-	for _, name := range []string{"container_cpu_cfs_periods_total", "container_memory_swap", "container_oom_events_total"} {
+	for _, name := range []string{
+		"container_cpu_cfs_periods_total", "container_memory_kernel_usage", "container_memory_swap", "container_oom_events_total",
+	} {
 		assert.True(t, strings.Contains(metrics.String(), name), "the pod's metrics lack %s", name)
 	}
 }
