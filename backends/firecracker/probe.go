@@ -2,13 +2,10 @@ package firecracker
 
 import (
 	"context"
-	"crypto/sha256"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -79,71 +76,4 @@ func (*backend) Probe(ctx context.Context, settings policy.Backend) (string, pol
 		status.Problem = verdictOn(ctx, install)
 	}
 	return program, status
-}
-
-// trialsDir has the result of each trial boot. An open /dev/kvm does not mean that a guest can run.
-var trialsDir = filepath.Join(backends.RunDir, ".fc")
-
-// failureLasts is how long a failed trial stands. A good one stands until the node restarts or a file changes.
-const failureLasts = 10 * time.Minute
-
-// Reprobe makes the next Probe boot a VM again.
-func (*backend) Reprobe() {
-	verdicts, _ := filepath.Glob(filepath.Join(trialsDir, "verdict-*"))
-	for _, verdict := range verdicts {
-		_ = os.Remove(verdict)
-	}
-}
-
-// verdictOn says why a VM does not boot on this node, if that is so.
-func verdictOn(ctx context.Context, install *installation) string {
-	key := sha256.Sum256([]byte(install.fingerprint()))
-	verdict := filepath.Join(trialsDir, fmt.Sprintf("verdict-%x", key[:8]))
-
-	// Containers that arrive during a trial wait for it.
-	lock, err := lockTrials()
-	if err != nil {
-		return fmt.Sprintf("a trial boot is not possible (%v); run as root", err)
-	}
-	defer lock.Close()
-	if info, err := os.Stat(verdict); err == nil && (info.Size() == 0 || time.Since(info.ModTime()) < failureLasts) {
-		if problem, err := os.ReadFile(verdict); err == nil {
-			return string(problem)
-		}
-	}
-	var problem string
-	if err := trialBoot(ctx, install); err != nil {
-		problem = fmt.Sprintf("a trial VM did not boot (%v); use a node whose KVM works, and run bulkhead doctor to try again", err)
-	}
-	if ctx.Err() == nil {
-		_ = os.WriteFile(verdict, []byte(problem), 0o600)
-	}
-	return problem
-}
-
-func lockTrials() (*os.File, error) {
-	if err := os.MkdirAll(trialsDir, 0o711); err != nil {
-		return nil, err
-	}
-	lock, err := os.OpenFile(filepath.Join(trialsDir, "lock"), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
-		return nil, errors.Join(err, lock.Close())
-	}
-	return lock, nil
-}
-
-func trialBoot(ctx context.Context, install *installation) error {
-	dir := filepath.Join(trialsDir, "trial")
-	// A shim may have been killed during the last one.
-	if err := removeMachine(dir); err != nil {
-		return err
-	}
-	m, err := startMachine(install, plan{dir: dir, size: size{cpus: 1, memory: 256 << 20, disk: 16 << 20}})
-	if err == nil {
-		err = m.boot(ctx)
-	}
-	return errors.Join(err, removeMachine(dir))
 }
