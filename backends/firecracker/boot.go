@@ -20,6 +20,7 @@ import (
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 )
@@ -50,12 +51,30 @@ func (m *machine) boot(ctx context.Context) error {
 	if m.Ended() {
 		err = m.exitError() // whichever step noticed
 	}
-	if m.origin != "" {
-		m.origin.discard() // in case it is the cause
+	if m.snapshotFailed(ctx, err) {
+		m.origin.discard()
 	}
 	m.kill()
 	m.console.readers.Wait()
 	return fmt.Errorf("%w, and the console ends with: %s", err, m.console.String())
+}
+
+// snapshotFailed reports whether the snapshot may be why a boot failed with err. Other VMs share it, so it is not
+// blamed for a kill, a cancelled Start, or an error in the sandbox's own disk or network.
+func (m *machine) snapshotFailed(ctx context.Context, err error) bool {
+	if !m.restoring {
+		return false
+	}
+	if errors.Is(err, errAgentSilent) {
+		return true
+	}
+	// Firecracker exits on a snapshot that it cannot load, but only after it has answered the request.
+	select {
+	case <-m.Done():
+	case <-ctx.Done():
+	case <-time.After(m.patience):
+	}
+	return m.Ended() && m.Wait().Status != backends.Killed
 }
 
 func (m *machine) exitError() error {
@@ -67,6 +86,7 @@ func (m *machine) tryBoot(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("wire the network: %w", err)
 	}
+	m.taps = taps
 	if saved := m.snapshot(len(taps)); m.shelf != "" {
 		if patience, usable := saved.usable(); usable {
 			m.patience, m.origin = patience, saved
@@ -95,12 +115,16 @@ func (m *machine) tryBoot(ctx context.Context) error {
 		return err
 	}
 	log.G(ctx).WithFields(log.Fields{"after": time.Since(launched).String(), "restored": m.origin != ""}).Info("the guest's agent answered")
-	m.agent = ttrpc.NewClient(conn)
+	m.agent = ttrpc.NewClient(&agentConn{Conn: conn})
 	seed := make([]byte, 64)
 	rand.Read(seed)
 	asked := time.Now()
 	_, err = wire.SetUp.Call(ctx, m.agent, wire.Machine{Time: asked, Seed: seed, Disk: guestDisk, Interfaces: interfaces})
 	m.killPatience = min(m.patience, 5*time.Second+25*time.Since(asked))
+	if errors.Is(err, wire.ErrNoAnswer) {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	m.restoring = false
 	return err
 }
 
@@ -109,6 +133,7 @@ func (m *machine) launchGuest(ctx context.Context, api *os.File, taps []string) 
 	orders := wire.Boot{CPUs: m.cpus, MemoryMiB: (m.memory>>21 + 1) * 2, Arguments: kernelArguments, Taps: taps, TrackPages: m.shelf != ""}
 	if m.origin != "" {
 		orders.Snapshot = filepath.Join(wire.ShelfDir, filepath.Base(string(m.origin)))
+		m.restoring = true
 	}
 	began := time.Now()
 	if err := m.runHelper(ctx, api, "boot", orders); err != nil {
@@ -149,8 +174,10 @@ func (m *machine) runHelper(ctx context.Context, api *os.File, command string, o
 	return nil
 }
 
+var errAgentSilent = errors.New("its agent did not answer")
+
 func (m *machine) withPatience(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("its agent did not answer within %s", m.patience.Round(time.Second)))
+	return context.WithTimeoutCause(ctx, m.patience, fmt.Errorf("%w within %s", errAgentSilent, m.patience.Round(time.Second)))
 }
 
 func (m *machine) awaitAgent(ctx context.Context) (conn net.Conn, err error) {
@@ -215,6 +242,8 @@ func (m *machine) dial(ctx context.Context, port int) (*net.UnixConn, error) {
 
 // stream opens a stream that a call can then name.
 func (m *machine) stream(ctx context.Context) (wire.Key, *net.UnixConn, error) {
+	ctx, cancel := m.withPatience(ctx)
+	defer cancel()
 	conn, err := m.dial(ctx, wire.StreamPort)
 	if err != nil {
 		return 0, nil, err

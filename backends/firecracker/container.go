@@ -1,7 +1,6 @@
 package firecracker
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -22,9 +21,6 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 )
 
-// writeBackTimeout is the longest that a guest which still answers may take to save a container's files.
-const writeBackTimeout = 10 * time.Minute
-
 type container struct {
 	*process
 	req     *backends.CreateRequest
@@ -32,8 +28,10 @@ type container struct {
 	// pod is the machine's first container, and nil for that one itself.
 	pod   *container
 	files *child.Process
-	execs sync.WaitGroup
-	oom   chan struct{}
+	// fileControl is the file server's control socket. Closing it ends the server.
+	fileControl *os.File
+	execs       sync.WaitGroup
+	oom         chan struct{}
 	// eventsEnded is nil unless the container is watched.
 	eventsEnded chan struct{}
 
@@ -43,6 +41,10 @@ type container struct {
 	// starting is held during Start.
 	starting sync.Mutex
 	ended    chan struct{}
+
+	// killed is closed when the running container is first sent SIGKILL, even if its init has exited.
+	killed   chan struct{}
+	noteKill sync.Once
 }
 
 func (c *container) Start(ctx context.Context) error {
@@ -116,6 +118,8 @@ func (c *container) supervise(ctx context.Context) {
 		close(c.exited)
 		c.closeFiles()
 	}
+	// After a failed Start, a pod's guest could otherwise keep the container's files.
+	_ = c.fileControl.Close()
 	if c.pod == nil {
 		c.machine.kill()
 		c.machine.Wait()
@@ -124,6 +128,9 @@ func (c *container) supervise(ctx context.Context) {
 
 // follow waits for the running container, and has its files saved.
 func (c *container) follow(ctx context.Context) {
+	if c.pod == nil {
+		go c.disconnectAtEnd(ctx)
+	}
 	told := make(chan bool, 1)
 	go func() { told <- c.relayOOMs(ctx) }()
 	exit, answered := c.await(ctx)
@@ -132,11 +139,10 @@ func (c *container) follow(ctx context.Context) {
 		log.G(ctx).WithField("console", c.machine.console.String()).Warn("the VM ended under container " + c.req.ID)
 		return
 	}
-	// A guest that stops answering is killed, which ends every wait here.
+	// A guest that exceeds a limit is killed, which ends every wait here.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer time.AfterFunc(writeBackTimeout, c.machine.kill).Stop()
-	go c.watchWriteBack(ctx)
+	go c.boundWriteBack(ctx)
 	if !<-told && exit.OOM {
 		c.noteOOM()
 	}
@@ -151,19 +157,6 @@ func (c *container) follow(ctx context.Context) {
 	case <-c.files.Done():
 	case <-time.After(c.machine.patience):
 		c.machine.kill()
-	}
-}
-
-// watchWriteBack kills a guest that stops answering, or whose file server has read and written nothing for a minute.
-func (c *container) watchWriteBack(ctx context.Context) {
-	var counters []byte
-	for moved := time.Now(); ctx.Err() == nil; time.Sleep(time.Second) {
-		_, _ = call(ctx, c.machine, wire.Ping, wire.None{})
-		if now, err := os.ReadFile(fmt.Sprintf("/proc/%d/io", c.files.Pid())); err != nil || !bytes.Equal(now, counters) {
-			counters, moved = now, time.Now()
-		} else if time.Since(moved) > time.Minute && ctx.Err() == nil {
-			c.machine.kill()
-		}
 	}
 }
 
@@ -214,6 +207,9 @@ func (c *container) signalContainer(ctx context.Context, sig syscall.Signal, all
 	// Before Start there is no process, and only an order to end means anything.
 	if !c.running.Load() && (sig != syscall.SIGKILL && sig != syscall.SIGTERM || c.abandon()) {
 		return nil
+	}
+	if sig == syscall.SIGKILL {
+		c.noteKill.Do(func() { close(c.killed) })
 	}
 	return c.signal(ctx, sig, all)
 }

@@ -24,7 +24,7 @@ func (m *machine) makeDisk(ctx context.Context) (err error) {
 	}
 	defer disk.Close()
 	if m.origin != "" {
-		err = copySparse(disk, m.origin.file(wire.DiskFile))
+		_, err = copySparse(disk, m.origin.file(wire.DiskFile), maxSnapshotBytes)
 	} else if err = disk.Truncate(m.disk); err == nil {
 		err = oci.Run(exec.CommandContext(ctx, m.install.mkfs, "-qF", "-m0", "-b4096", "-O", "^has_journal,^resize_inode,sparse_super2",
 			"-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", path))
@@ -35,23 +35,39 @@ func (m *machine) makeDisk(ctx context.Context) (err error) {
 	return errors.Join(disk.Chown(m.uid(), m.uid()), os.Rename(path, filepath.Join(m.root(), wire.DiskFile)))
 }
 
-// copySparse copies a file, and leaves its holes as they are.
-func copySparse(target *os.File, from string) error {
+var errTooLarge = errors.New("the snapshot is too large to keep")
+
+// copySparse copies a file, and leaves its holes as they are. It returns how much data it copied, and fails rather
+// than copy more than limit.
+func copySparse(target *os.File, from string, limit int64) (copied int64, err error) {
 	source, err := os.OpenFile(from, os.O_RDONLY|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	defer source.Close()
 	size, err := source.Seek(0, io.SeekEnd)
-	for start, end := int64(0), int64(0); err == nil; {
-		if start, err = source.Seek(end, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
-			return target.Truncate(size)
-		} else if err == nil {
-			end, err = source.Seek(start, unix.SEEK_HOLE)
+	if err != nil {
+		return 0, err
+	}
+	for end := int64(0); ; {
+		start, err := source.Seek(end, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			return copied, target.Truncate(size)
 		}
-		if err == nil {
-			_, err = io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start))
+		if err != nil {
+			return copied, err
+		}
+		end, err = source.Seek(start, unix.SEEK_HOLE)
+		if err != nil {
+			return copied, err
+		}
+		if end-start > limit-copied {
+			return copied, errTooLarge
+		}
+		n, err := io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start))
+		copied += n
+		if err != nil {
+			return copied, err
 		}
 	}
-	return err
 }

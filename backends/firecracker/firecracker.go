@@ -51,7 +51,10 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 
 // place returns a container in its pod's machine, or in a new one.
 func (b *backend) place(req *backends.CreateRequest) (c *container, err error) {
-	c = &container{req: req, oom: make(chan struct{}, 1), started: make(chan struct{}), ended: make(chan struct{})}
+	c = &container{
+		req: req, oom: make(chan struct{}, 1),
+		started: make(chan struct{}), killed: make(chan struct{}), ended: make(chan struct{}),
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if req.ID != req.SandboxID {

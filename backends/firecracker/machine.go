@@ -45,6 +45,10 @@ type machine struct {
 	killPatience time.Duration
 	// origin is the snapshot that it was restored from, if any.
 	origin snapshot
+	// restoring is set from the loading of origin until the agent has answered a call.
+	restoring bool
+	// taps are the host's ends of the guest's interfaces.
+	taps []string
 }
 
 // record is what a machine's folder keeps, for a clean-up after a crash.
@@ -85,7 +89,7 @@ func startMachine(install *installation, p plan) (_ *machine, err error) {
 		return nil, err
 	}
 	files := map[string]string{wire.KernelFile: install.kernel, wire.InitrdFile: install.initrd}
-	if p.snapshots {
+	if p.snapshots && p.workload <= maxSnapshotWorkload {
 		if m.shelf = findShelf(snapshotsDir, install, p.size); m.shelf != "" {
 			files[wire.ShelfDir] = m.shelf
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"os"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -74,8 +75,39 @@ func redirect(from, to netlink.Link) error {
 	})
 }
 
+// disconnect takes the taps down, so that no packet leaves or reaches the guest.
+func (m *machine) disconnect(ctx context.Context) error {
+	if len(m.taps) == 0 {
+		return nil
+	}
+	return netns.Do(netns.Of(m.Pid()), func() error {
+		// If Firecracker has exited, its PID may have led to another process's namespace.
+		if err := m.Signal(ctx, 0); err != nil {
+			return err
+		}
+		for _, name := range m.taps {
+			tap, err := netlink.LinkByName(name)
+			if err != nil {
+				return err
+			}
+			if err := netlink.LinkSetDown(tap); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
 // Dial connects to a TCP port on the guest's localhost.
 func (c *container) Dial(ctx context.Context, port uint16) (net.Conn, error) {
+	select {
+	case <-c.exited:
+		return nil, os.ErrProcessDone
+	default:
+	}
+	if !c.running.Load() {
+		return nil, errNotStarted
+	}
 	key, conn, err := c.machine.stream(ctx)
 	if err != nil {
 		return nil, err

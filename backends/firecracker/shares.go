@@ -94,7 +94,8 @@ func (c *container) collect(s *shares, run *wire.Container) (err error) {
 	return nil
 }
 
-// serveFiles starts the container's file server, which ends when the guest closes its streams.
+// serveFiles starts the container's file server, which ends when the guest closes its streams,
+// or the shim its control socket.
 func (c *container) serveFiles(ctx context.Context, run *wire.Container) error {
 	var s shares
 	var streams []*os.File
@@ -119,7 +120,19 @@ func (c *container) serveFiles(ctx context.Context, run *wire.Container) error {
 		run.Files, streams = append(run.Files, key), append(streams, stream)
 	}
 	cmd := exec.Command(m.install.fileServer, fmt.Sprint("-streams=", len(streams)), fmt.Sprint("-shares=", len(s.trees)))
-	cmd.ExtraFiles = slices.Concat(streams, s.trees)
+	if run.Snapshot != nil {
+		// The guest could otherwise write more to the host's disk than its own can hold.
+		cmd.Args = append(cmd.Args, fmt.Sprint("-snapshot=", run.Snapshot.Index), fmt.Sprint("-quota=", m.disk))
+	}
+	control, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	c.fileControl = os.NewFile(uintptr(control[0]), "file server")
+	serverControl := os.NewFile(uintptr(control[1]), "shim")
+	defer serverControl.Close()
+	cmd.Args = append(cmd.Args, "-control")
+	cmd.ExtraFiles = slices.Concat(streams, s.trees, []*os.File{serverControl})
 	server, err := m.launch(cmd, syscall.CLONE_NEWNS|syscall.CLONE_NEWPID|syscall.CLONE_NEWNET|syscall.CLONE_NEWIPC)
 	if err != nil {
 		return fmt.Errorf("start the file server: %w", err)

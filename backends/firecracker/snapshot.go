@@ -26,7 +26,7 @@ import (
 const snapshotsDir = "/var/cache/bulkhead/snapshots"
 
 const (
-	// maxShelves bounds the disk that workloads can take by asking for many sizes.
+	// maxShelves bounds the number of sizes that have snapshots.
 	maxShelves = 16
 	// shelfLife is how long after its last use a shelf may make way for another.
 	shelfLife = time.Hour
@@ -159,41 +159,89 @@ func (*backend) Litter() (found []string) {
 	return found
 }
 
-// saveSnapshot does nothing while another machine of the kind is at it.
-func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) error {
-	lock, err := os.Open(m.shelf)
+// tryLockDir takes the lock on a directory. It fails with EWOULDBLOCK if another process has it.
+func tryLockDir(dir string) (*os.File, error) {
+	lock, err := os.Open(dir)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer lock.Close()
-	if busy := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; busy {
-		return nil
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return lock, nil
+}
+
+// saveSnapshot does nothing while another machine is saving one.
+func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) error {
+	// The cache's lock keeps two machines from counting on the same free space. Litter looks at the shelf's.
+	cache := filepath.Dir(m.shelf)
+	for _, dir := range []string{cache, m.shelf} {
+		lock, err := tryLockDir(dir)
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		defer lock.Close()
 	}
 	if _, usable := s.usable(); usable {
 		return nil
 	}
+	if err := os.RemoveAll(string(s)); err != nil {
+		return err
+	}
+	if !trimCache(cache, maxCacheBytes-maxSnapshotBytes) {
+		return fmt.Errorf("%s has no room for another within its %d GiB", cache, maxCacheBytes>>30)
+	}
+	if err := m.writeSnapshot(ctx, api, s); err != nil {
+		return errors.Join(err, os.RemoveAll(string(s)))
+	}
+	return nil
+}
+
+func (m *machine) writeSnapshot(ctx context.Context, api *os.File, s snapshot) error {
 	for _, name := range []string{wire.StateFile, wire.MemoryFile} {
 		defer os.Remove(filepath.Join(m.root(), name))
 	}
-	if err := errors.Join(os.RemoveAll(string(s)), os.Mkdir(string(s), 0o755), os.Chmod(string(s), 0o755), m.runHelper(ctx, api, "snapshot", wire.Boot{})); err != nil {
+	if err := os.Mkdir(string(s), 0o755); err != nil {
+		return err
+	}
+	if err := os.Chmod(string(s), 0o755); err != nil {
+		return err
+	}
+	if err := m.runHelper(ctx, api, "snapshot", wire.Boot{}); err != nil {
 		return err
 	}
 	// They are copied, so that the Firecracker which wrote them has no hold on them once it runs a workload.
+	room := int64(maxSnapshotBytes)
 	for _, name := range []string{wire.DiskFile, wire.StateFile, wire.MemoryFile} {
-		if err := s.store(filepath.Join(m.root(), name)); err != nil {
-			return errors.Join(err, os.RemoveAll(string(s)))
+		size, err := s.store(filepath.Join(m.root(), name), room)
+		if err != nil {
+			return err
 		}
+		room -= size
 	}
 	data, err := json.Marshal(s.describe(nodeBoot(), m.patience))
-	return errors.Join(err, os.WriteFile(s.file(labelFile), data, 0o600))
-}
-
-// store copies a file into the snapshot, and to disk.
-func (s snapshot) store(from string) error {
-	target, err := os.OpenFile(s.file(filepath.Base(from)), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
 	if err != nil {
 		return err
 	}
+	return os.WriteFile(s.file(labelFile), data, 0o600)
+}
+
+// store copies a file of at most limit bytes into the snapshot, and to disk. It returns the size without holes.
+func (s snapshot) store(from string, limit int64) (int64, error) {
+	target, err := os.OpenFile(s.file(filepath.Base(from)), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
+	if err != nil {
+		return 0, err
+	}
 	defer target.Close()
-	return errors.Join(copySparse(target, from), target.Chmod(0o444), target.Sync())
+	size, err := copySparse(target, from, limit)
+	if err != nil {
+		return 0, err
+	}
+	if err := target.Chmod(0o444); err != nil {
+		return 0, err
+	}
+	return size, target.Sync()
 }

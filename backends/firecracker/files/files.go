@@ -20,19 +20,33 @@ import (
 // Main serves until a stream ends, and returns the exit status. It must be
 // started in mount, PID and network namespaces of its own. The streams are the
 // descriptors from 3 on, and the shares follow them. The first share is the image.
+// With -control, the shim's control socket comes last.
 func Main() int {
-	streams := flag.Int("streams", 0, "number of streams to the guest")
-	shares := flag.Int("shares", 0, "number of trees to serve")
+	var c config
+	flag.IntVar(&c.streams, "streams", 0, "number of streams to the guest")
+	flag.IntVar(&c.shares, "shares", 0, "number of trees to serve")
+	flag.IntVar(&c.snapshot, "snapshot", -1, "index of the share that the writable layer is written back to")
+	flag.Int64Var(&c.quota, "quota", 0, "bytes that the guest may add to that share")
+	flag.BoolVar(&c.control, "control", false, "serve a control socket")
 	flag.Parse()
-	if err := serve(*streams, *shares); err != nil && !errors.Is(err, io.EOF) {
+	if err := serve(c); err != nil && !errors.Is(err, io.EOF) {
 		fmt.Fprintln(os.Stderr, "bulkhead-files:", err)
 		return 1
 	}
 	return 0
 }
 
-func serve(streams, shares int) error {
+// config holds the flags. A shim of the first release passes only streams and shares.
+type config struct {
+	streams, shares int
+	snapshot        int
+	quota           int64
+	control         bool
+}
+
+func serve(c config) error {
 	const firstFD = 3
+	streams, shares := c.streams, c.shares
 	if os.Getpid() != 1 || streams == 0 {
 		return errors.New("the shim runs this program")
 	}
@@ -47,14 +61,25 @@ func serve(streams, shares int) error {
 	debug.SetGCPercent(25)
 	var trees []fileserver.Share
 	for i := range shares {
-		trees = append(trees, fileserver.Share{Root: firstFD + streams + i, Static: i == 0})
+		share := fileserver.Share{Root: firstFD + streams + i, Static: i == 0}
+		if i == c.snapshot {
+			share.Quota = c.quota
+		}
+		trees = append(trees, share)
 	}
 	const spare = 64
 	server, err := fileserver.New(trees, "/", maxOpen-streams-shares-spare)
 	if err != nil {
 		return err
 	}
-	ended := make(chan error, streams)
+	ended := make(chan error, streams+1)
+	if c.control {
+		go func() {
+			// However the socket ends, the shim has finished with the container.
+			_ = server.ServeControl(os.NewFile(uintptr(firstFD+streams+shares), "control"))
+			ended <- nil
+		}()
+	}
 	for i := range streams {
 		go func() { ended <- server.Serve(os.NewFile(uintptr(firstFD+i), "stream")) }()
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -54,7 +55,12 @@ type host struct {
 	client  *ttrpc.Client
 	streams string
 	lastKey wire.Key
+	// files is the file server of the latest container.
+	files *fileserver.Server
 }
+
+// snapshotQuota is how much a container may write back.
+const snapshotQuota = 4 << 20
 
 func startAgent(t *testing.T) *host {
 	if _, err := os.Stat("/dev/fuse"); os.Geteuid() != 0 || err != nil {
@@ -135,8 +141,10 @@ func (h *host) container(process *specs.Process) (c wire.Container, image, work 
 		require.NoError(h, err)
 		shares = append(shares, fileserver.Share{Root: fd, Static: i == 0})
 	}
+	shares[1].Quota = snapshotQuota
 	server, err := fileserver.New(shares, "/proc/self/fd/", 500)
 	require.NoError(h, err)
+	h.files = server
 	key, stream := h.stream()
 	go func() { _ = server.Serve(stream) }()
 	return wire.Container{
@@ -165,6 +173,37 @@ func TestAContainerRunsOnServedFilesAndItsLayerIsWrittenBack(t *testing.T) {
 	assert.NoFileExists(t, image+"/bin/yes")
 	_, err := wire.Signal.Call(t.Context(), h.client, wire.Signalling{Process: c.Key, Signal: 9})
 	assert.ErrorIs(t, err, os.ErrProcessDone)
+}
+
+func TestALayerThatFitsItsQuotaIsWrittenBackWholeAfterItsBindsAreRevoked(t *testing.T) {
+	h := startAgent(t)
+	// On ext4 these take 3 MiB and 200 blocks, which is 95% of the quota.
+	c, image, _ := h.container(shell("ls /work; head -c 3145728 /dev/zero >/large; for i in $(seq 200); do echo $i >/$i; done", 0))
+	must(h, wire.Run, c)
+	require.Zero(t, must(h, wire.Wait, c.Key).Status)
+	control := struct {
+		io.Reader
+		io.Writer
+	}{bytes.NewReader([]byte{wire.ControlRevokeBinds}), io.Discard}
+	require.ErrorIs(t, h.files.ServeControl(control), io.EOF)
+
+	must(h, wire.Finish, c.Key)
+	info, err := os.Stat(image + "/large")
+	require.NoError(t, err)
+	assert.EqualValues(t, 3<<20, info.Size())
+	assert.FileExists(t, image+"/200")
+}
+
+func TestALayerPastItsQuotaIsAnError(t *testing.T) {
+	h := startAgent(t)
+	c, image, _ := h.container(shell("head -c 5242880 /dev/zero >/large", 0))
+	must(h, wire.Run, c)
+	require.Zero(t, must(h, wire.Wait, c.Key).Status)
+	_, err := wire.Finish.Call(t.Context(), h.client, c.Key)
+	require.ErrorContains(t, err, "no space left on device")
+	info, err := os.Stat(image + "/large")
+	require.NoError(t, err)
+	assert.LessOrEqual(t, info.Size(), int64(snapshotQuota))
 }
 
 func TestExecsHaveTheirOwnUserAndTheGuestChecksPermissions(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"io"
 	"log"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -26,6 +27,9 @@ type Share struct {
 	Root int
 	// Static says that the tree does not change, so the guest may cache it for good.
 	Static bool
+	// Quota is set for the share that a writable layer is written back to. It is how many bytes the guest may add.
+	// A share that has none and is not static is a bind mount.
+	Quota int64
 }
 
 // Server serves some shares over any number of streams.
@@ -36,6 +40,11 @@ type Server struct {
 	// closing is held to close a descriptor, and shared to use one. Otherwise a
 	// guest could have one closed, and its number reused, in the middle of a request.
 	closing sync.RWMutex
+
+	// quotas is nil for each share that has none.
+	quotas       []*quota
+	progress     atomic.Uint64
+	bindsRevoked atomic.Bool
 }
 
 // New returns a Server that holds at most maxOpen descriptors for the guest.
@@ -50,6 +59,7 @@ func New(shares []Share, fdDir string, maxOpen int) (*Server, error) {
 			return nil, err
 		}
 		s.trees = append(s.trees, tree)
+		s.quotas = append(s.quotas, newQuota(share.Quota))
 		s.decoders = append(s.decoders, fuse.NewProtocolServer(tree, &fuse.MountOptions{
 			MaxWrite:             wire.MaxFileIO,
 			MaxBackground:        8,
@@ -106,7 +116,14 @@ func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
 	if int64(share) >= int64(len(s.trees)) || len(request) < inHeaderSize || int64(binary.NativeEndian.Uint32(request)) != int64(len(request)) {
 		return 0, errMalformed
 	}
+	quota := s.quotas[share]
+	if quota != nil && !quota.take(diskCost(request)) {
+		return len(wire.ErrorReply(reply[:0], request, syscall.ENOSPC)), nil
+	}
+	isBind := quota == nil && !s.trees[share].static
 	switch opcode := binary.NativeEndian.Uint32(request[4:]); {
+	case isBind && s.bindsRevoked.Load() && !allowedAfterRevoke(opcode):
+		return len(wire.ErrorReply(reply[:0], request, syscall.EIO)), nil
 	case opcode == opIoctl:
 		return len(wire.ErrorReply(reply[:0], request, syscall.ENOTTY)), nil
 	case served[opcode] == "":
@@ -125,6 +142,10 @@ func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
 	if size >= outHeaderSize {
 		// After an error go-fuse counts a payload that its header leaves out.
 		size = min(size, int(binary.NativeEndian.Uint32(reply)))
+		succeeded := binary.NativeEndian.Uint32(reply[4:]) == 0
+		if quota != nil && succeeded && isProgress(request) {
+			s.progress.Add(1)
+		}
 	}
 	return size, nil
 }

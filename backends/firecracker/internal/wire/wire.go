@@ -189,13 +189,16 @@ func (m Method[Request, Response]) Serve(methods map[string]ttrpc.Method, handle
 	}
 }
 
+// ErrNoAnswer is the error of a call that ended without a reply from the agent.
+var ErrNoAnswer = errors.New("the guest did not answer")
+
 // guestError passes on a guest's words, made short and safe, and never its
 // choice of code: containerd and its clients act on those.
 func guestError(err error) error {
 	answer, answered := status.FromError(err)
 	switch {
 	case !answered:
-		return fmt.Errorf("the guest did not answer: %w", err)
+		return fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	case answer.Code() == codes.NotFound:
 		return os.ErrProcessDone
 	}

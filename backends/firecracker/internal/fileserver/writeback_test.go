@@ -1,0 +1,88 @@
+package fileserver
+
+import (
+	"encoding/binary"
+	"net"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+)
+
+const opGetAttr, opFallocate = 3, 43
+
+// control sends one of the shim's requests, and returns the server's progress.
+func (g *guest) control(request byte) (progress uint64) {
+	shim, server := net.Pipe()
+	defer shim.Close()
+	go func() { _ = g.server.ServeControl(server) }()
+	_, err := shim.Write([]byte{request})
+	require.NoError(g, err)
+	require.NoError(g, binary.Read(shim, binary.LittleEndian, &progress))
+	return progress
+}
+
+func (g *guest) errno(request []byte) syscall.Errno {
+	errno, _ := g.send(request)
+	return errno
+}
+
+func TestAWriteBackCannotExceedItsQuota(t *testing.T) {
+	g := newGuest(t)
+	g.server.quotas[live] = newQuota(3 * blockSize)
+	file := g.lookup("file")
+	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	write := message(opWrite, file, readOf(handle, blockSize), strings.Repeat("x", blockSize-1))
+	for range 3 {
+		require.Zero(t, g.errno(write))
+	}
+	for _, request := range [][]byte{
+		write,
+		message(opMkdir, root, []uint32{0o755, 0}, "new"),
+		message(opCreate, root, []uint32{unix.O_RDWR, 0o644, 0, 0}, "new"),
+		message(opSymlink, root, nil, "new", "target"),
+		message(opFallocate, file, []uint32{uint32(handle), 0, 0, 0, 1 << 20, 0, 0, 0}),
+	} {
+		assert.Equal(t, syscall.ENOSPC, g.errno(request))
+	}
+	assert.NoFileExists(t, g.share+"/new")
+	assert.Zero(t, g.errno(message(opUnlink, root, nil, "fifo")), "removing needs no quota")
+}
+
+func TestOnlyChangesToTheSnapshotAreProgress(t *testing.T) {
+	g := newGuest(t)
+	require.Zero(t, g.errno(message(opMkdir, root, []uint32{0o755, 0}, "in a bind")))
+
+	g.server.quotas[live] = newQuota(1 << 20)
+	file := g.lookup("file")
+	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	require.Zero(t, g.errno(message(opRead, file, readOf(handle, 3))))
+	require.Zero(t, g.errno(message(opSetAttr, file, setAttr(fuse.FATTR_MODE, 0o600))))
+	require.Equal(t, syscall.ENOENT, g.errno(message(opUnlink, root, nil, "absent")))
+	assert.Zero(t, g.control(wire.ControlProgress))
+
+	require.Zero(t, g.errno(message(opWrite, file, readOf(handle, 3), "ne")))
+	require.Zero(t, g.errno(message(opUnlink, root, nil, "fifo")))
+	assert.EqualValues(t, 2, g.control(wire.ControlProgress))
+}
+
+func TestARevokedBindCanOnlyBeUnmounted(t *testing.T) {
+	g := newGuest(t)
+	file := g.lookup("file")
+	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	write := message(opWrite, file, readOf(handle, 3), "ne")
+	g.control(wire.ControlRevokeBinds)
+	assert.Equal(t, syscall.EIO, g.errno(write))
+	assert.Equal(t, syscall.EIO, g.errno(message(opRead, file, readOf(handle, 3))))
+	assert.Equal(t, syscall.EIO, g.errno(message(opUnlink, root, nil, "file")))
+	assert.Zero(t, g.errno(message(opGetAttr, root, make([]uint32, 4))))
+
+	g.server.quotas[live] = newQuota(1 << 20)
+	assert.Zero(t, g.errno(write), "the snapshot is not a bind")
+}
