@@ -233,7 +233,7 @@ func TestARefusalIsOneSafeLine(t *testing.T) {
 		}
 	})
 	assert.Len(t, d.Violations, 100)
-	assert.Regexp(t, `^[ !#-~]+; mount a narrower path \| and 84 more, which are in the audit log$`, d.Refusal())
+	assert.Regexp(t, `^[ !#-~]+; mount a narrower path \| and 84 more; see the audit log$`, d.Refusal())
 	assert.Less(t, len(d.Refusal()), 16<<10)
 }
 

@@ -93,7 +93,7 @@ func (v *Verdict) Refusal() string {
 			line.WriteString(" |")
 		}
 		if i == maxShown {
-			fmt.Fprintf(&line, " and %d more, which are in the audit log", len(v.Violations)-i)
+			fmt.Fprintf(&line, " and %d more; see the audit log", len(v.Violations)-i)
 			break
 		}
 		fmt.Fprintf(&line, " [%s]: %s", violation.Check, violation.Message)

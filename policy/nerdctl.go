@@ -100,11 +100,31 @@ func (a *admission) checkNerdctlHook(h stagedHook) {
 	if dir := nerdctlSetting(h, "--cni-netconfpath", "NETCONFPATH"); dir != "" && !withinAny(path.Clean(dir), cniConfigDirs) {
 		a.checkWrite("hook.program", "nerdctl's directory of CNI networks", dir)
 	}
+	if file := nerdctlSetting(h, "", "NERDCTL_TOML"); file != "" && !within(path.Clean(file), "/etc") {
+		a.refuse("hook.environment", "nerdctl's hook would take its settings from %s, which a workload could have written; "+
+			"move that file under /etc, or list %s in hooks.allow of profile %s", file, h.Path, a.profile.name)
+	}
 	dir := nerdctlSetting(h, "--cni-path", "CNI_PATH")
 	if plugin := path.Join(dir, "bridge"); dir != "" && !withinAny(plugin, cniPluginDirs) && !a.isInstalled(plugin) {
 		a.refuse("hook.program", "nerdctl's hook would run the CNI plugins in %s, where a workload could have put them; "+
 			"move them to /opt/cni/bin, or list %s in hooks.allow of profile %s", dir, h.Path, a.profile.name)
 	}
+}
+
+// nerdctlHookEnv returns what is left of the environment of whoever ran nerdctl. The hook runs iptables
+// as root, and variables such as PATH and XTABLES_LIBDIR would choose the code for that.
+func (a *admission) nerdctlHookEnv(asked []string) (env []string) {
+	var dirs []string
+	for _, variable := range asked {
+		name, value, _ := strings.Cut(variable, "=")
+		switch {
+		case name == "PATH":
+			dirs = slices.DeleteFunc(strings.Split(value, ":"), func(dir string) bool { return !a.isInstalled(dir + "/iptables") })
+		case name == "CNI_PATH" || name == "NETCONFPATH" || matchAny([]string{"NERDCTL_*", "CONTAINERD_*"}, name):
+			env = append(env, variable)
+		}
+	}
+	return append(env, "PATH="+strings.Join(append(dirs, systemPath), ":"))
 }
 
 // These are protected, and are where distributions keep CNI's files.

@@ -4,6 +4,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"unicode"
 )
 
 // A guard is a path of the node that no workload may mount.
@@ -22,6 +23,7 @@ func (g guard) opens(p string) bool {
 const (
 	runtimeSocket = "a runtime socket"
 	runtimeState  = "a container runtime's state"
+	auditLog      = "bulkhead's audit log"
 	systemFolder  = "a system folder"
 	credentials   = "a store of credentials" //nolint:gosec // It is a description.
 	startupCode   = "code that runs when its user logs in"
@@ -116,7 +118,7 @@ func (a *admission) protectedPaths() *guardSet {
 	for _, p := range a.host.Protected {
 		all = append(all, guard{path: p.Path, what: p.What})
 	}
-	all = append(all, guards("bulkhead's audit log", a.policy.auditPath)...)
+	all = append(all, guards(auditLog, a.policy.auditPath)...)
 	for _, name := range a.policy.backendNames() {
 		if program := a.policy.backends[name].Path; program != "" {
 			all = append(all, guards("a backend's program", program, path.Join(path.Dir(program), "gvisor-bin"))...)
@@ -213,6 +215,9 @@ func (s *guardSet) breachByName(p string) string {
 		if within(p, g.at.Path) && !g.opens(path.Join(g.path, strings.TrimPrefix(p, g.at.Path))) {
 			return g.relation(p, g.at.Path)
 		}
+		if g.what == auditLog && isRotationOf(p, g.at.Path) {
+			return ", a rotated file of " + auditLog
+		}
 	}
 	for _, g := range s.guards {
 		if within(g.at.Path, p) {
@@ -224,6 +229,17 @@ func (s *guardSet) breachByName(p string) string {
 		}
 	}
 	return breachByPattern(p)
+}
+
+// isRotationOf reports whether bulkhead audit could read p as a part of the log: audit.jsonl.1, or audit.1.jsonl.
+func isRotationOf(p, log string) bool {
+	const separators = "-._"
+	if rest, ok := strings.CutPrefix(p, log); ok && rest != "" && strings.Contains(separators, rest[:1]) {
+		return !strings.Contains(rest, "/")
+	}
+	rest, ok := strings.CutPrefix(p, strings.TrimSuffix(log, path.Ext(log)))
+	return ok && len(rest) > 1 && strings.Contains(separators, rest[:1]) && unicode.IsDigit(rune(rest[1])) &&
+		strings.Contains(rest, path.Ext(log)) && !strings.Contains(rest, "/")
 }
 
 // breachByPattern covers the users that the node does not list.

@@ -169,3 +169,36 @@ func TestAVolumeThatBindsAFolderIsHeldToMountsAllow(t *testing.T) {
 		assert.Equal(t, want, checksOf(p.Admit(r).Violations), origin)
 	}
 }
+
+func TestTheAuditLogsRotatedFilesAreProtected(t *testing.T) {
+	p, err := policy.Parse([]byte("version = 1\naudit.path = '/srv/audit.jsonl'"))
+	require.NoError(t, err)
+	for file, protected := range map[string]bool{
+		"/srv/audit.jsonl.1": true, "/srv/audit.jsonl-20261225.gz": true, "/srv/audit.1.jsonl": true,
+		"/srv/audit.jsonl.d/file": false, "/srv/audit-tool": false, "/srv/audit-2026": false, "/srv/other.jsonl.1": false,
+	} {
+		r := request(t, "ctr-plain")
+		r.Logs = []string{"file://" + file}
+		assert.Equal(t, protected, !p.Admit(r).Admitted(), file)
+	}
+}
+
+func TestToolAuthorityHoldsARootOnTheHost(t *testing.T) {
+	r := request(t, "ctr-plain")
+	r.Spec.Root.Path = "/srv/root"
+	assert.Equal(t, []string{"floor.mounts"}, checksOf(withProfile(t, "traits = ['tool-authority']").Admit(r).Violations))
+	assert.Empty(t, withProfile(t, "traits = ['tool-authority']\nmounts.allow = ['/srv/root']").Admit(r).Violations)
+}
+
+func TestNerdctlsHookRunsNoCodeThatItsEnvironmentNames(t *testing.T) {
+	r := request(t, "nerdctl-plain")
+	hook := &r.Spec.Hooks.CreateRuntime[0]
+	hook.Env = []string{"PATH=/srv/work:/usr/bin:bin:/usr/../srv", "XTABLES_LIBDIR=/srv/work", "CNI_PATH=/opt/cni/bin"}
+	d := policy.Default().Admit(r)
+	require.Empty(t, d.Violations)
+	want := []string{"CNI_PATH=/opt/cni/bin", "PATH=/usr/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+	assert.Equal(t, want, d.Spec.Hooks.CreateRuntime[0].Env)
+
+	hook.Env = []string{"NERDCTL_TOML=/srv/work/nerdctl.toml"}
+	assert.Equal(t, []string{"hook.environment"}, checksOf(policy.Default().Admit(r).Violations))
+}

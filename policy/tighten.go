@@ -95,18 +95,28 @@ func (a *admission) resolvedMounts() []specs.Mount {
 	return mounts
 }
 
-// isolateHooks gives an environment to each hook in the container's namespaces
-// that has none, because it would inherit the one that the image sets.
+const systemPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+// isolateHooks gives an environment to each hook in the container's namespaces that has none,
+// because it would inherit the one that the image sets. It also narrows that of nerdctl's hooks.
 func (a *admission) isolateHooks() *specs.Hooks {
 	if a.Spec.Hooks == nil {
 		return nil
 	}
 	hooks := *a.Spec.Hooks
-	hooks.CreateContainer = slices.Clone(hooks.CreateContainer)
 	var isolated []string
-	for i, h := range hooks.CreateContainer {
-		if len(h.Env) == 0 {
-			hooks.CreateContainer[i].Env = []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+	for _, stage := range hookStages(&hooks) {
+		list := slices.Clone(*stage.hooks)
+		*stage.hooks = list
+		for i, h := range list {
+			switch {
+			case isNerdctlHook(stagedHook{h, stage.name}) && !slices.Contains(a.profile.hooks, h.Path):
+				list[i].Env = a.nerdctlHookEnv(h.Env)
+			case stage.name == "createContainer" && len(h.Env) == 0:
+				list[i].Env = []string{"PATH=" + systemPath}
+			default:
+				continue
+			}
 			isolated = append(isolated, h.Path)
 		}
 	}

@@ -106,7 +106,8 @@ func (a *admission) checkFloorMounts() {
 		return
 	}
 	for _, b := range a.binds {
-		if b.index != RootFS && !a.clientOwns(b) && !b.isInit() && !a.allowListed(b) {
+		isImage := b.ownRoot && b.unlisted == ""
+		if !isImage && !a.clientOwns(b) && !b.isInit() && !a.allowListed(b) {
 			a.refuse("floor.mounts", "trait tool-authority rules out a host mount (%s); use a volume, or list the folder in mounts.allow of profile %s", b.subject(), a.profile.name)
 		}
 	}
