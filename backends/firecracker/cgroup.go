@@ -2,7 +2,6 @@ package firecracker
 
 import (
 	"fmt"
-	"os"
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -32,27 +31,11 @@ func newHostCgroup(inst *backends.Instance, machine size, asked *specs.LinuxReso
 
 // create makes the cgroup, with pid in it.
 func (g *hostCgroup) create(pid int) (err error) {
-	if err := g.Apply(pid); err != nil {
+	if err := cgroup.Join(g.Manager, pid); err != nil {
 		return fmt.Errorf("make the sandbox's cgroup: %w", err)
-	}
-	if err := g.joinDevices(pid); err != nil {
-		return fmt.Errorf("make the sandbox's devices cgroup: %w", err)
 	}
 	if g.group, err = cgroup.Of(pid); err != nil {
 		return err
 	}
 	return g.Set(g.resources)
-}
-
-// joinDevices puts pid in the sandbox's devices cgroup on cgroup v1. Apply leaves that controller out, since there are
-// no device rules, but AddPid and GetAllPids fail without it.
-func (g *hostCgroup) joinDevices(pid int) error {
-	dir := g.GetPaths()["devices"]
-	if dir == "" {
-		return nil
-	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	return cgroups.WriteCgroupProc(dir, pid)
 }

@@ -100,7 +100,7 @@ func (c *container) prepare(ctx context.Context) (err error) {
 	if c.manager, err = cgroup.Manager(&c.req.Instance, c.resources); err != nil {
 		return err
 	}
-	if err := c.manager.Apply(c.Pid()); err != nil {
+	if err := cgroup.Join(c.manager, c.Pid()); err != nil {
 		return fmt.Errorf("make the container's cgroup: %w", err)
 	}
 	if c.cgroup, err = cgroup.Of(c.Pid()); err != nil {

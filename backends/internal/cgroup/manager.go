@@ -3,6 +3,7 @@ package cgroup
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/opencontainers/cgroups"
@@ -32,6 +33,23 @@ func Manager(inst *backends.Instance, resources *cgroups.Resources) (cgroups.Man
 		return nil, fmt.Errorf("the cgroup path %s is not slice:prefix:name, as the systemd driver needs", inst.CgroupsPath)
 	}
 	return manager.New(&cgroups.Cgroup{Systemd: true, Parent: parts[0], ScopePrefix: parts[1], Name: parts[2], Resources: resources})
+}
+
+// Join makes a Manager's cgroup, with pid in it.
+func Join(m cgroups.Manager, pid int) error {
+	if err := m.Apply(pid); err != nil {
+		return err
+	}
+	// On cgroup v1, Apply leaves out the devices controller, since there are no device rules.
+	// Processes are listed and added by that one.
+	dir := m.GetPaths()["devices"]
+	if dir == "" {
+		return nil
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	return cgroups.WriteCgroupProc(dir, pid)
 }
 
 // Remove removes what a Manager made, unless someone else's processes are in it.
