@@ -18,7 +18,7 @@ type Limits struct {
 	Pids      int64
 }
 
-// Enforcer is implemented by every backend's container.
+// Enforcer is implemented by the container of every built-in backend.
 type Enforcer interface {
 	// EnforceLimits sets the limits where the runtime may not have, and reads them back from the kernel.
 	// It returns an error if one does not hold.

@@ -38,6 +38,9 @@ func examineLeftovers(ctx context.Context, all []backends.Backend, fix bool) (fi
 			return task.Remove(ctx, r, all)
 		})
 	}
+	if _, err := state.List(); err != nil {
+		findings = append(findings, Finding{"leftovers", Warning, err.Error(), "delete that container with its client"})
+	}
 	for _, b := range all {
 		if sweeper, ok := b.(backends.Sweeper); ok {
 			for _, dir := range sweeper.Litter() {

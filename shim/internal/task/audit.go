@@ -10,6 +10,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
@@ -63,6 +64,15 @@ func (c *container) judge(ctx context.Context, entry audit.Record, verdict polic
 	}
 	logger.Warn(verdict.Refusal())
 	return errdefs.ErrPermissionDenied.WithMessage(verdict.Refusal())
+}
+
+// checkSize refuses a request whose JSON would take too much memory to decode.
+func (c *container) checkSize(ctx context.Context, entry audit.Record, data []byte) error {
+	err := gate.CheckValueCount(data)
+	if err == nil {
+		return nil
+	}
+	return c.judge(ctx, entry, policy.Verdict{Violations: []policy.Violation{policy.Violationf("spec.limit", "%s", err.Error())}})
 }
 
 // recordExit puts a container's exit in the audit log, and notes in r that it is there.

@@ -99,11 +99,14 @@ func (s *Service) Resume(ctx context.Context, r *taskapi.ResumeRequest) (*emptyp
 
 // Update admits new resources for a container, and applies them.
 func (s *Service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
-	var asked specs.LinuxResources
-	if err := json.Unmarshal(r.GetResources().GetValue(), &asked); err != nil {
-		return nil, fmt.Errorf("an update needs OCI resources for Linux: %w", errdefs.ErrInvalidArgument)
-	}
 	return s.change(ctx, r.GetID(), "update", func(ctx context.Context, c *container) error {
+		if err := c.checkSize(ctx, audit.Record{Request: "update"}, r.GetResources().GetValue()); err != nil {
+			return err
+		}
+		var asked specs.LinuxResources
+		if err := json.Unmarshal(r.GetResources().GetValue(), &asked); err != nil {
+			return fmt.Errorf("an update needs OCI resources for Linux: %w", errdefs.ErrInvalidArgument)
+		}
 		admitted, verdict := c.decision.AdmitUpdate(&asked)
 		if err := c.judge(ctx, audit.Record{Request: "update"}, verdict); err != nil {
 			return err

@@ -29,6 +29,9 @@ func (s *Service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emp
 	if err := c.init.allows("exec in"); err != nil {
 		return nil, err
 	}
+	if err := c.checkSize(ctx, audit.Record{Request: "exec", ExecID: r.GetExecID()}, r.GetSpec().GetValue()); err != nil {
+		return nil, err
+	}
 	var asked specs.Process
 	if err := json.Unmarshal(r.GetSpec().GetValue(), &asked); err != nil || r.GetExecID() == "" {
 		return nil, fmt.Errorf("an exec needs an ID and an OCI process: %w", errdefs.ErrInvalidArgument)
