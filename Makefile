@@ -5,10 +5,20 @@ LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocatio
 # no_grpc keeps a gRPC server and net/http out of containerd's API packages.
 GO_FLAGS := -trimpath -tags no_grpc
 
-.PHONY: build guest stage install dist tools packages test-packages client-packages demo test test-vm test-clients test-vm-clients test-cri test-faults test-vm-faults test-soak test-race bench bench-vm lint clean
+.PHONY: build generate guest stage install dist tools packages test-packages client-packages demo test test-vm test-clients test-vm-clients test-cri test-faults test-vm-faults test-soak test-race bench bench-vm lint clean
 
 build:
 	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
+
+# The eBPF programs are checked in compiled, so that building bulkhead needs no clang.
+BPF := backends/internal/watch/bpfwatch/bpf
+
+generate:
+	@$(TOOL_SRC)/need-packages clang llvm libbpf-dev linux-libc-dev
+	clang -target bpfel -O2 -g -Wall -Werror -ffile-prefix-map=$(CURDIR)=. -I/usr/include/$$(uname -m)-linux-gnu \
+		-DSOURCE_HASH=\"$$(cat $(BPF)/*.c $(sort $(wildcard $(BPF)/*.h)) | sha256sum | cut -c1-64)\" \
+		-c $(BPF)/programs.c -o $(BPF)/programs.o
+	llvm-strip -g $(BPF)/programs.o
 
 include integration/tools/tools.mk
 
@@ -50,7 +60,7 @@ demo: build $(DEMO_TOOLS)
 
 # The tests wire networks, and do an agent's everyday work.
 test-packages:
-	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip
+	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip logrotate
 
 test: build tools test-packages
 	integration/run-tests

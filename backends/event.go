@@ -9,7 +9,7 @@ import (
 
 // Event is something that a workload did, or tried to. All its text is the workload's.
 type Event struct {
-	// Kind is one of the policy's events. It is empty if the Event only has Lost.
+	// Kind is one of the policy's events. With Lost it is the kind that was lost, or empty if that is not known.
 	Kind string
 	// Pid and Parent are as the sandbox numbers them. A parent outside it is 0.
 	Pid, Parent int
@@ -23,6 +23,8 @@ type Event struct {
 	Refused bool
 	// Lost counts events that the backend could not pass on.
 	Lost int
+	// FileUnknown and ArgsUnknown say that the backend could not read all of the file's path, or of the arguments.
+	FileUnknown, ArgsUnknown bool
 }
 
 // Spent is what a container, or the sandbox that it is in, has used of the node.

@@ -27,7 +27,7 @@ func (n *node) runScript(text string, opts ...oci.SpecOpts) (string, result) {
 
 func TestMonitorGivesTheSameEventsOnEveryBackend(t *testing.T) {
 	const profile = "monitor = { events = ['exec', 'connect', 'write'], paths = ['/etc'], redact = ['--token \\S+'] }"
-	onEachBackend(t, profile, func(t *testing.T, n *node) {
+	onEachMonitor(t, profile, func(t *testing.T, n *node) {
 		id, got := n.runScript(`cd /etc; /bin/true --token abc "$KEY" plain; echo new >file; /bin/cat file >/root/elsewhere
 			/probe tcp 127.0.0.1:9 2>/dev/null; /probe tcp 192.0.2.7:80 2>/dev/null; /bin/missing 2>/dev/null
 			printf '#!/bin/sh\n/bin/false\nexit' >/root/tool; /bin/chmod 755 /root /root/tool; /root/tool one

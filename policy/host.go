@@ -47,6 +47,9 @@ type Host struct {
 	Cgroup func(cgroupsPath string) (Cgroup, error)
 	// NerdctlDataRoot returns the data_root of nerdctl's configuration file, or nothing.
 	NerdctlDataRoot func() string
+	// DeniedBefore returns where a program that a rule denies led in an earlier run of the
+	// container, or nothing. It fails if that file is no longer there.
+	DeniedBefore func(program string) (string, error)
 
 	// Protected are closed to mounts, besides the paths that are on every node.
 	Protected []ProtectedPath
@@ -199,6 +202,9 @@ func (h *Host) complete(r *Request) *Host {
 	}
 	if c.NerdctlDataRoot == nil {
 		c.NerdctlDataRoot = func() string { return "" }
+	}
+	if c.DeniedBefore == nil {
+		c.DeniedBefore = func(string) (string, error) { return "", nil }
 	}
 	if c.Backend == nil {
 		c.Backend = func(Backend) BackendStatus {

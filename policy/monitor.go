@@ -48,6 +48,8 @@ type Monitor struct {
 	KillOnFlood bool
 	// Hidden are the files to cover, so that the programs which rules deny cannot run.
 	Hidden []string
+	// Denied has, for each program that a rule denies, the one of those files that it leads to now.
+	Denied map[string]string
 }
 
 // On reports whether anything is watched.
@@ -61,6 +63,16 @@ func (m *Monitor) Needs(event string) bool {
 // Reported returns the events that the backend must report.
 func (m *Monitor) Reported() []string {
 	return slices.DeleteFunc(slices.Clone(reportedEvents), func(event string) bool { return !m.Needs(event) })
+}
+
+// Monitors reports whether a profile that lists the backend needs it to report events.
+func (p *Policy) Monitors(backend string) bool {
+	for _, profile := range p.profiles {
+		if slices.Contains(profile.backends, backend) && len(profile.monitor.Reported()) > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // LogsWrite reports whether a write to the file is logged without a rule.
@@ -129,14 +141,8 @@ func (a *admission) settleMonitor() {
 			if found.err == nil && found.path != program {
 				r.Files = append(slices.Clone(r.Files), globEscaper.Replace(found.path))
 			}
-			if r.Action != ActionDeny {
-				continue
-			}
-			if entry, _, _ := a.files.entry(found.path); found.err != nil || found.parent != RootFS || entry.Mode&fs.ModeType != 0 {
-				a.unmonitorable = fmt.Sprintf("it cannot deny %s, which is a folder or lies in a mount; name a file of the image, or use the action kill", program)
-			}
-			if !slices.Contains(m.Hidden, found.path) {
-				m.Hidden = append(m.Hidden, found.path)
+			if r.Action == ActionDeny {
+				a.deny(&m, r, program, found)
 			}
 		}
 	}
@@ -144,6 +150,35 @@ func (a *admission) settleMonitor() {
 		a.unmonitorable = "it cannot deny a program to a workload with CAP_SYS_ADMIN; drop that, or use the action kill"
 	}
 	a.out.Monitor = m
+}
+
+// deny has the file covered that a program leads to, and the one that it led to in an earlier run.
+// The workload may have removed a symlink on the way since then.
+func (a *admission) deny(m *Monitor, r *MonitorRule, program string, found resolution) {
+	a.hide(m, program, found)
+	if m.Denied == nil {
+		m.Denied = map[string]string{}
+	}
+	m.Denied[program] = found.path
+
+	before, err := a.host.DeniedBefore(program)
+	if err != nil {
+		a.unmonitorable = fmt.Sprintf("it cannot deny %s, since %v; create a new container, with another name", program, err)
+	}
+	if before != "" && before != found.path {
+		a.hide(m, program, a.files.resolve(before))
+		r.Files = append(slices.Clone(r.Files), globEscaper.Replace(before))
+	}
+}
+
+func (a *admission) hide(m *Monitor, program string, file resolution) {
+	entry, _, _ := a.files.entry(file.path)
+	if file.err != nil || file.parent != RootFS || entry.Mode&fs.ModeType != 0 {
+		a.unmonitorable = fmt.Sprintf("it cannot deny %s, which is a directory or lies in a mount; name a file of the image, or use the action kill", program)
+	}
+	if !slices.Contains(m.Hidden, file.path) {
+		m.Hidden = append(m.Hidden, file.path)
+	}
 }
 
 var globEscaper = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`)

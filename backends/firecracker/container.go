@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"sync"
 	"syscall"
@@ -32,7 +33,8 @@ type container struct {
 	fileControl *os.File
 	execs       sync.WaitGroup
 	oom         chan struct{}
-	// eventsEnded is nil unless the container is watched.
+	// events and eventsEnded are nil unless the container is watched.
+	events      io.Closer
 	eventsEnded chan struct{}
 
 	// started is closed when the container runs, or never will. running says which.

@@ -114,7 +114,9 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	if err := configure(c.runsc.Config, req); err != nil {
 		return nil, err
 	}
-	if err := oci.WriteSpec(req.Bundle, withOwnUsers(*req.Decision.Spec)); err != nil {
+	spec := withOwnUsers(*req.Decision.Spec)
+	failUntraceableCalls(spec, c.runsc.Config, req.Decision)
+	if err := oci.WriteSpec(req.Bundle, spec); err != nil {
 		return nil, err
 	}
 	if req.ID == req.SandboxID {

@@ -1,32 +1,29 @@
 package gvisor
 
 import (
-	"cmp"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"net"
 	"os"
-	"path"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	pb "gvisor.dev/gvisor/pkg/sentry/seccheck/points/points_go_proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/tap"
-	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
 
 // trace receives what a sandbox's kernel reports through its seccheck sink. A nil one does nothing.
 type trace struct {
 	listener *net.UnixListener
 	done     chan struct{}
+	decoder  *decoder
+	budget   *pace.Budget
 	// first gets what belongs to no container.
 	first func(backends.Event)
 
@@ -34,27 +31,6 @@ type trace struct {
 	reports map[string]func(backends.Event) // by container
 	// hidden are the programs that a rule denies, in any of the containers.
 	hidden []string
-}
-
-type tracePoint struct {
-	Name     string   `json:"name"`
-	Optional []string `json:"optional_fields,omitempty"`
-	Context  []string `json:"context_fields"`
-}
-
-func tracePoints(m *policy.Monitor) (points []tracePoint) {
-	add := func(needed bool, name string, optional ...string) {
-		if needed {
-			points = append(points, tracePoint{name, optional, []string{"container_id", "group_id", "parent_thread_group_id", "credentials", "cwd"}})
-		}
-	}
-	add(m.Needs(policy.EventExec), "sentry/execve")
-	add(slices.ContainsFunc(m.Rules, func(r policy.MonitorRule) bool { return r.Action == policy.ActionDeny }), "syscall/execve/enter") // its exit comes before the file is opened
-	add(m.Needs(policy.EventConnect), "syscall/connect/enter")
-	add(m.Needs(policy.EventWrite), "syscall/openat/enter", "fd_path")
-	add(m.Needs(policy.EventWrite) && runtime.GOARCH == "amd64", "syscall/open/enter")
-	add(m.Needs(policy.EventWrite) && runtime.GOARCH == "amd64", "syscall/creat/enter")
-	return points
 }
 
 // startTrace listens for a new sandbox, and adds the flag that makes it report.
@@ -71,6 +47,7 @@ func startTrace(c *container, req *backends.CreateRequest) (*trace, error) {
 		return nil, err
 	}
 	t := &trace{done: make(chan struct{}), first: req.Report, hidden: req.Decision.Monitor.Hidden, reports: map[string]func(backends.Event){}}
+	t.decoder, t.budget = newDecoder(&req.Decision.Monitor), pace.For(req.Decision.Spec)
 	if t.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: socket}); err != nil {
 		return nil, err
 	}
@@ -94,7 +71,7 @@ func (t *trace) follow(id string, report func(backends.Event), hidden ...string)
 
 func (t *trace) receive() {
 	defer close(t.done)
-	conn, err := t.listener.Accept()
+	conn, err := listen.Retrying(t.listener).Accept()
 	if _ = t.listener.Close(); err != nil {
 		return
 	}
@@ -105,16 +82,20 @@ func (t *trace) receive() {
 		return
 	}
 	_, _ = conn.Write(hello)
-	var dropped uint32
+	meter := t.budget.Meter()
+	defer meter.Stop()
 	for {
+		meter.Charge()
 		n, err := conn.Read(packet)
 		if err != nil {
 			return
 		}
-		id, event, droppedNow := decodePacket(packet[:n])
-		if droppedNow > dropped {
-			t.first(backends.Event{Lost: int(droppedNow - dropped)})
-			dropped = droppedNow
+		id, event, lost := t.decoder.decode(packet[:n])
+		if lost > 0 {
+			t.first(backends.Event{Lost: lost})
+		}
+		if event.Kind == "" {
+			continue
 		}
 		t.mu.Lock()
 		report, hidden := t.reports[id], t.hidden
@@ -122,10 +103,7 @@ func (t *trace) receive() {
 		if report == nil {
 			report = t.first
 		}
-		if event.Refused && !slices.Contains(hidden, event.File) {
-			continue
-		}
-		if event.Kind != "" || event.Lost > 0 {
+		if !event.Refused || slices.Contains(hidden, event.Resolved) {
 			report(event)
 		}
 	}
@@ -137,62 +115,9 @@ func (t *trace) close() {
 		return
 	}
 	_ = t.listener.Close()
+	t.budget.Lift()
 	select {
 	case <-t.done:
 	case <-time.After(5 * time.Second):
 	}
-}
-
-// decodePacket also returns how many the sandbox has dropped so far.
-func decodePacket(packet []byte) (id string, e backends.Event, dropped uint32) {
-	const headerSize = 8
-	if len(packet) < headerSize || int(binary.NativeEndian.Uint16(packet)) > len(packet) {
-		return "", backends.Event{Lost: 1}, 0
-	}
-	payload, dropped := packet[binary.NativeEndian.Uint16(packet):], binary.NativeEndian.Uint32(packet[4:])
-	var from *pb.ContextData
-	var err error
-	switch pb.MessageType(binary.NativeEndian.Uint16(packet[2:])) {
-	case pb.MessageType_MESSAGE_SENTRY_EXEC:
-		var m pb.ExecveInfo
-		err = proto.Unmarshal(payload, &m)
-		from = m.GetContextData()
-		e = execEvent(&m)
-	case pb.MessageType_MESSAGE_SYSCALL_EXECVE:
-		var m pb.Execve
-		err = proto.Unmarshal(payload, &m)
-		from = m.GetContextData()
-		// receive keeps it only if it names a covered program.
-		e = backends.Event{Kind: policy.EventExec, File: tap.Absolute(from.GetCwd(), m.GetPathname()), Args: m.GetArgv(), Refused: true}
-	case pb.MessageType_MESSAGE_SYSCALL_CONNECT:
-		var m pb.Connect
-		if err = proto.Unmarshal(payload, &m); tap.ParseAddress(m.GetAddress()).IsValid() {
-			from, e = m.GetContextData(), backends.Event{Kind: policy.EventConnect, Address: tap.ParseAddress(m.GetAddress())}
-		}
-	case pb.MessageType_MESSAGE_SYSCALL_OPEN:
-		var m pb.Open
-		if err = proto.Unmarshal(payload, &m); m.GetFlags()&unix.O_ACCMODE != unix.O_RDONLY {
-			from = m.GetContextData()
-			base := from.GetCwd()
-			if m.GetFd() != unix.AT_FDCWD {
-				base = m.GetFdPath()
-			}
-			e = backends.Event{Kind: policy.EventWrite, File: tap.Absolute(base, m.GetPathname())}
-		}
-	}
-	if err != nil {
-		return "", backends.Event{Lost: 1}, dropped
-	}
-	e.Pid, e.Parent, e.UID, e.Cwd = int(from.GetThreadGroupId()), int(from.GetParentThreadGroupId()), from.GetCredentials().GetRealUid(), from.GetCwd()
-	return from.GetContainerId(), e, dropped
-}
-
-func execEvent(m *pb.ExecveInfo) backends.Event {
-	named := cmp.Or(m.GetExecfn(), m.GetBinaryPath())
-	e := backends.Event{Kind: policy.EventExec, File: tap.Absolute(m.GetContextData().GetCwd(), named), Resolved: m.GetBinaryPath(), Args: m.GetArgv()}
-	// For a script, the kernel has put the interpreter and its argument in front by now.
-	if i := slices.Index(e.Args, named); i > 0 && i <= 2 && path.IsAbs(e.Args[0]) && path.Base(e.Args[0]) != path.Base(named) {
-		e.Args, e.Resolved = e.Args[i:], ""
-	}
-	return e
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/tap"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
 )
 
 type container struct {
@@ -23,10 +23,10 @@ type container struct {
 	inst backends.Instance
 	runc *gorunc.Runc
 	// loaded is nil if everything must go through the program.
-	loaded *libcontainer.Container
-	cgroup *cgroup.Group
-	oom    *cgroup.OOMWatch
-	tap    *tap.Tap
+	loaded  *libcontainer.Container
+	cgroup  *cgroup.Group
+	oom     *cgroup.OOMWatch
+	watcher *watch.Watcher
 }
 
 func (c *container) Start(ctx context.Context) error {
@@ -40,7 +40,11 @@ func (c *container) Wait() backends.Exit {
 	exit := c.Process.Wait()
 	c.oom.Check()
 	c.oom.Close()
-	c.tap.Close()
+	if c.watcher != nil {
+		// Without a PID namespace of its own, other processes outlive init, and must not go on unwatched.
+		_ = c.SignalAll(context.Background(), syscall.SIGKILL)
+		c.watcher.Close()
+	}
 	return exit
 }
 

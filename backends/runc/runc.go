@@ -25,7 +25,8 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/tap"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -47,6 +48,12 @@ func (backend) Probe(ctx context.Context, settings policy.Backend) (string, poli
 	}
 	return program, policy.BackendStatus{Version: version, Egress: egress.Modes(), Events: backends.AllEvents()}
 }
+
+// sharedWatchDir is where the shims tell one another of the eBPF programs that they share.
+const sharedWatchDir = backends.RunDir + "/.bpf"
+
+// MonitorShortfall tells doctor what monitoring loses on this host's kernel, if anything.
+func (backend) MonitorShortfall() string { return watch.Shortfall(sharedWatchDir) }
 
 func client(inst *backends.Instance) *gorunc.Runc {
 	return &gorunc.Runc{
@@ -83,10 +90,14 @@ func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backend
 		return nil, err
 	}
 	c := &container{inst: req.Instance, runc: client(&req.Instance)}
-	if c.tap, err = tap.Open(&spec, req.Bundle, req.Decision.Monitor.Reported(), req.Report); err != nil {
+	c.watcher, err = watch.Open(&spec, watch.Config{
+		Events: req.Decision.Monitor.Reported(), Report: req.Report, Budget: pace.For(&spec),
+		Dir: req.Bundle, SharedDir: sharedWatchDir,
+	})
+	if err != nil {
 		return nil, err
 	}
-	undo := cleanup.Make(c.tap.Close)
+	undo := cleanup.Make(c.watcher.Close)
 	defer undo.Clean()
 	if err := oci.WriteSpec(req.Bundle, &spec); err != nil {
 		return nil, err
@@ -100,6 +111,9 @@ func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backend
 		return nil, err
 	}
 	if c.cgroup, err = cgroup.Of(c.Pid()); err != nil {
+		return nil, errors.Join(err, c.Console().Close())
+	}
+	if err := c.watcher.Attach(c.Pid()); err != nil {
 		return nil, errors.Join(err, c.Console().Close())
 	}
 	c.oom = c.cgroup.WatchOOM()
@@ -116,8 +130,8 @@ func spawn(ctx context.Context, stdio backends.Stdio, terminal bool, pidFile str
 		return nil, err
 	}
 	defer io.Close()
-	watch := child.NewWatch()
-	defer watch.Close()
+	children := child.NewWatch()
+	defer children.Close()
 	if err := call(io, pidFile); err != nil {
 		return nil, err
 	}
@@ -126,7 +140,7 @@ func spawn(ctx context.Context, stdio backends.Stdio, terminal bool, pidFile str
 		return nil, err
 	}
 	console, err := io.Console(ctx)
-	process := watch.Adopt(pid, console)
+	process := children.Adopt(pid, console)
 	if err != nil {
 		return nil, errors.Join(err, process.Signal(ctx, syscall.SIGKILL))
 	}

@@ -6,6 +6,7 @@
 //	probe ping HOST
 //	probe dns SERVER:PORT NAME    prints the addresses, asked over TCP
 //	probe flood KIND TIMES
+//	probe call NAME TARGET        one of the system calls in calls.go; it exits with 1 if that fails
 package main
 
 import (
@@ -38,6 +39,8 @@ func main() {
 	case "flood":
 		times, _ := strconv.Atoi(os.Args[3])
 		err = flood(target, times)
+	case "call":
+		err = call(target, os.Args[3])
 	case "raw":
 		err = echo("udp", target, sendFrame)
 	default:

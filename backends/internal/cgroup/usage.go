@@ -26,8 +26,8 @@ func (u Usage) Metrics() proto.Message {
 		}
 	}
 	return &v1.Metrics{
-		Pids:   &v1.PidsStat{Current: u.Pids, Limit: u.PidsLimit},
-		CPU:    &v1.CPUStat{Usage: &v1.CPUUsage{Total: u.CPU, User: u.UserCPU, Kernel: u.KernelCPU}},
+		Pids: &v1.PidsStat{Current: u.Pids, Limit: u.PidsLimit},
+		CPU:  &v1.CPUStat{Usage: &v1.CPUUsage{Total: u.CPU, User: u.UserCPU, Kernel: u.KernelCPU}},
 		Memory: &v1.MemoryStat{
 			// Docker reads a cgroup's own counters, and CRI and ctr the hierarchy's totals.
 			Cache: u.Cache, TotalCache: u.Cache, InactiveFile: u.InactiveCache, TotalInactiveFile: u.InactiveCache,

@@ -83,6 +83,7 @@ func Examine(ctx context.Context, o Options) []Finding {
 		}
 		findings = append(findings, examineAuditLog(loaded.AuditPath()))
 		findings = append(findings, examineBackends(ctx, loaded.Policy, front, o.Backends)...)
+		findings = append(findings, examineMonitoring(loaded.Policy, o.Backends)...)
 	}
 	return findings
 }

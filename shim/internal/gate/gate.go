@@ -47,6 +47,8 @@ type Ticket struct {
 	node       mounts.Node
 	sources    map[int]*mounts.Source
 	namespaces namespaces
+	// namespace and id are the container's.
+	namespace, id string
 	// pins is made on first use.
 	pins *mounts.Pins
 	// ownRoot is whether the root is the bundle's, which only containerd can change.
@@ -58,6 +60,8 @@ func (g *Gate) Admit(ctx context.Context, req policy.Request, pod *state.Record)
 	t := &Ticket{sources: map[int]*mounts.Source{}}
 	host := g.host(t, req.Bundle)
 	host.Source = func(mount int) (policy.Source, error) { return t.open(&req, mount) }
+	t.namespace, t.id = req.Namespace, req.ID
+	host.DeniedBefore = t.deniedBefore
 	t.namespaces.pod = pod
 	host.Namespace = t.namespaces.describe
 	host.Cgroup = func(path string) (policy.Cgroup, error) { return describeCgroup(path, req.ID, req.Bundle) }

@@ -51,6 +51,9 @@ func (t *Ticket) HideDenied(bundle string) error {
 	if len(t.Monitor.Hidden) == 0 {
 		return nil
 	}
+	if err := t.rememberDenied(); err != nil {
+		return err
+	}
 	cover, err := makeStandIn(bundle, "denied")
 	if err != nil {
 		return err

@@ -18,7 +18,10 @@ func (m *Monitor) WatchUse(spent func() backends.Spent) {
 		return
 	}
 	// systemd removes a cgroup with its last process, and then the peaks are those last seen here.
-	go m.every(5*time.Second, func() { m.note(spent()) })
+	go m.every(5*time.Second, func() {
+		m.note(spent())
+		m.saveLogged()
+	})
 	for i := range m.Rules {
 		rule := &m.Rules[i]
 		if rule.Event != policy.EventCPU {
@@ -43,7 +46,7 @@ func (m *Monitor) WatchUse(spent func() backends.Spent) {
 			record.Detail = fmt.Sprintf("%.2f CPUs for %s", used, rule.Within)
 			m.mu.Lock()
 			defer m.mu.Unlock()
-			m.act(rule, record)
+			m.act(rule, func() audit.Record { return record })
 		})
 	}
 }

@@ -5,9 +5,11 @@ package monitor
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/containerd/log"
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
@@ -25,6 +27,12 @@ const (
 type Sandbox struct {
 	// Log returns the size of the line that it wrote.
 	Log func(audit.Record) (int, error)
+	// Keep is for a record that must not be lost. If the audit log cannot take it, it goes elsewhere.
+	Keep func(audit.Record)
+	// Logged is how many bytes of events the container's earlier runs have logged.
+	Logged int64
+	// SaveLogged stores that count for its next run. It may be nil.
+	SaveLogged func(int64)
 	// Kill must not wait for the workload.
 	Kill func(reason string)
 }
@@ -40,8 +48,9 @@ type Monitor struct {
 	limit *rate.Limiter
 	// windows has, for each rule with a count, the times of its latest matches.
 	windows map[int][]time.Time
-	logged  int64
-	dropped int
+	// logged counts against MaxLog, and saved is its value when it was last stored.
+	logged, saved int64
+	dropped       int
 	// tellDropped is set while a record of dropped events is due, after dropDelay.
 	tellDropped *time.Timer
 	dropDelay   time.Duration
@@ -57,6 +66,7 @@ func New(settings *policy.Monitor, env []string, sandbox Sandbox) *Monitor {
 	m := &Monitor{
 		Monitor: settings, sandbox: sandbox, redactor: redactor{patterns: settings.Redact}, stop: make(chan struct{}),
 		limit: rate.NewLimiter(eventsPerSecond, eventBurst), windows: map[int][]time.Time{}, dropDelay: time.Second,
+		logged: sandbox.Logged, saved: sandbox.Logged,
 	}
 	m.Conceal(env)
 	return m
@@ -80,17 +90,46 @@ func (m *Monitor) Report(e backends.Event) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if e.Lost > 0 {
-		m.drop(e.Lost)
+		m.lose(e)
 		return
 	}
 	if !slices.Contains(m.Reported(), e.Kind) {
 		return
 	}
 	rule := m.match(e, 1)
-	if rule == nil && (!slices.Contains(m.Events, e.Kind) || e.Kind == policy.EventWrite && !m.LogsWrite(e.File) && !m.LogsWrite(e.Resolved)) {
+	if rule == nil && !m.logs(e) {
 		return
 	}
-	m.act(rule, m.redactor.record(e))
+	// A record is costly to make, so that waits until it is known to be needed.
+	m.act(rule, func() audit.Record {
+		record := m.redactor.record(e)
+		if e.FileUnknown || e.ArgsUnknown {
+			record.Detail = unreadable
+		}
+		return record
+	})
+}
+
+// unreadable is the detail of an event whose path or arguments the backend could not read whole.
+const unreadable = "could not be read whole"
+
+// logs reports whether an event goes to the log without a rule.
+func (m *Monitor) logs(e backends.Event) bool {
+	if !slices.Contains(m.Events, e.Kind) {
+		return false
+	}
+	return e.Kind != policy.EventWrite || e.FileUnknown || m.LogsWrite(e.File) || m.LogsWrite(e.Resolved)
+}
+
+// lose counts events that the backend could not pass on. Any of them may be the one that a kill rule is for.
+func (m *Monitor) lose(e backends.Event) {
+	for _, r := range m.Rules {
+		watchesThem := r.Event == e.Kind || e.Kind == "" && slices.Contains(m.Reported(), r.Event)
+		if watchesThem && r.Action == policy.ActionKill {
+			m.kill(fmt.Sprintf("killed by the rule '%s': events were lost before it could judge them", r.Name))
+		}
+	}
+	m.drop(e.Lost)
 }
 
 // Blocked takes a number of attempts that the egress mode has blocked.
@@ -101,7 +140,7 @@ func (m *Monitor) Blocked(attempts int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if rule := m.match(backends.Event{Kind: policy.EventEgress}, attempts); rule != nil {
-		m.act(rule, audit.Record{Event: audit.Threshold})
+		m.act(rule, func() audit.Record { return audit.Record{Event: audit.Threshold} })
 	}
 }
 
@@ -111,7 +150,7 @@ var severity = map[string]int{policy.ActionLog: 1, policy.ActionDeny: 2, policy.
 func (m *Monitor) match(e backends.Event, times int) (strictest *policy.MonitorRule) {
 	for i := range m.Rules {
 		r := &m.Rules[i]
-		if r.Event != e.Kind || !r.Matches([]string{e.File, e.Resolved}, e.Args, e.Address) {
+		if r.Event != e.Kind || !couldMatch(*r, e) {
 			continue
 		}
 		// A program that has taken a denied one's name was not stopped.
@@ -128,6 +167,18 @@ func (m *Monitor) match(e backends.Event, times int) (strictest *policy.MonitorR
 	return strictest
 }
 
+// couldMatch reports whether an event meets a rule's conditions. One on something that could not be read
+// holds, or a workload could hide from the rule behind a path or command line that is too long.
+func couldMatch(r policy.MonitorRule, e backends.Event) bool {
+	if e.FileUnknown {
+		r.Files = nil
+	}
+	if e.ArgsUnknown {
+		r.Args = nil
+	}
+	return r.Matches([]string{e.File, e.Resolved}, e.Args, e.Address)
+}
+
 // reaches counts matches of a rule, and starts afresh once it has its count.
 func (m *Monitor) reaches(rule, matches int) bool {
 	now, r, window := time.Now(), &m.Rules[rule], m.windows[rule]
@@ -142,31 +193,46 @@ func (m *Monitor) reaches(rule, matches int) bool {
 	return false
 }
 
-// act must be called with mu held. rule may be nil.
-func (m *Monitor) act(rule *policy.MonitorRule, record audit.Record) {
-	fatal := false
+// act logs an event, and carries out the rule that it set off, if any. The caller must hold mu.
+func (m *Monitor) act(rule *policy.MonitorRule, makeRecord func() audit.Record) {
+	fatal := rule != nil && rule.Action == policy.ActionKill && !m.killed
+	if !fatal && (m.logged >= m.MaxLog || !m.limit.Allow()) {
+		m.drop(1)
+		return
+	}
+	record := makeRecord()
 	if rule != nil {
-		record.Rule, record.Action, fatal = rule.Name, rule.Action, rule.Action == policy.ActionKill && !m.killed
+		record.Rule, record.Action = rule.Name, rule.Action
 		if rule.Count > 0 {
 			record.Detail = fmt.Sprintf("%d %s events within %s", rule.Count, rule.Event, rule.Within)
 		}
 	}
 	if fatal {
-		what := record.Detail
-		if what == "" {
-			what = record.Event + " " + record.Subject()
-		}
-		m.kill(fmt.Sprintf("killed by the rule '%s': %s", rule.Name, what))
-	}
-	if !fatal && (m.logged >= m.MaxLog || !m.limit.Allow()) {
-		m.drop(1)
+		m.kill(fmt.Sprintf("killed by the rule '%s': %s", rule.Name, cause(record)))
+		m.sandbox.Keep(record)
 		return
 	}
 	size, err := m.sandbox.Log(record)
-	if m.logged += int64(size); err != nil {
+	if err != nil {
 		m.drop(1)
+		return
 	}
+	m.logged += int64(size)
 }
+
+// cause says what a record is of, for the reason of a kill.
+func cause(record audit.Record) string {
+	what := strings.TrimSpace(record.Event + " " + record.Subject())
+	switch {
+	case record.Detail == unreadable:
+		return what + ", which " + unreadable
+	case record.Detail != "" && record.Detail != permissionDenied:
+		return record.Detail
+	}
+	return what
+}
+
+const permissionDenied = "permission denied"
 
 func (m *Monitor) kill(reason string) {
 	if !m.killed {
@@ -179,25 +245,45 @@ func (m *Monitor) drop(events int) {
 	if m.dropped += events; m.KillOnFlood {
 		m.kill("killed because not all its events could be logged")
 	}
+	m.scheduleFlush()
+}
+
+func (m *Monitor) scheduleFlush() {
 	if m.tellDropped == nil {
 		m.tellDropped = time.AfterFunc(m.dropDelay, m.flush)
 		m.dropDelay = min(2*m.dropDelay, time.Hour) // or these records would be a flood too
 	}
 }
 
+func (m *Monitor) droppedRecord() audit.Record {
+	record := audit.Record{Event: audit.Dropped}
+	record.Dropped = m.dropped
+	return record
+}
+
+// flush logs the count of dropped events. While the log's disk is full it keeps the count, and tries again later.
 func (m *Monitor) flush() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.tellDropped != nil {
-		m.tellDropped.Stop()
-	}
-	if m.tellDropped = nil; m.dropped == 0 {
+	m.tellDropped = nil
+	if m.dropped == 0 {
 		return
 	}
-	record := audit.Record{Event: audit.Dropped}
-	record.Dropped = m.dropped
-	if _, err := m.sandbox.Log(record); err == nil {
-		m.dropped = 0
+	if _, err := m.sandbox.Log(m.droppedRecord()); err != nil {
+		log.L.WithError(err).Warnf("%d events are missing from the audit log so far", m.dropped)
+		m.scheduleFlush()
+		return
+	}
+	m.dropped = 0
+}
+
+// saveLogged stores how much of MaxLog has been used, if that has changed.
+func (m *Monitor) saveLogged() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.logged != m.saved && m.sandbox.SaveLogged != nil {
+		m.sandbox.SaveLogged(m.logged)
+		m.saved = m.logged
 	}
 }
 
@@ -208,6 +294,13 @@ func (m *Monitor) Close(spent func() backends.Spent) backends.Spent {
 		return backends.Spent{}
 	}
 	close(m.stop)
-	m.flush()
+	m.saveLogged()
+
+	m.mu.Lock()
+	if m.dropped > 0 {
+		m.sandbox.Keep(m.droppedRecord())
+		m.dropped = 0
+	}
+	m.mu.Unlock()
 	return m.note(spent())
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -21,23 +22,30 @@ type outcome struct {
 	logged, dropped, bytes int
 	last                   audit.Record
 	reasons                []string
+	elsewhere              []audit.Record
 	diskFull               bool
 }
 
 func watch(settings policy.Monitor, env ...string) (*Monitor, *outcome) {
 	o := &outcome{}
 	settings.Events, settings.MaxLog = []string{policy.EventExec}, 256<<20
+	logRecord := func(r audit.Record) (int, error) {
+		if o.diskFull {
+			return 0, errors.New("full")
+		}
+		if o.last, o.dropped = r, o.dropped+r.Dropped; r.Event != audit.Dropped {
+			o.logged++
+		}
+		line, err := json.Marshal(r)
+		o.bytes += len(line)
+		return len(line), err
+	}
 	return New(&settings, env, Sandbox{
-		Log: func(r audit.Record) (int, error) {
-			if o.diskFull {
-				return 0, errors.New("full")
+		Log: logRecord,
+		Keep: func(r audit.Record) {
+			if _, err := logRecord(r); err != nil {
+				o.elsewhere = append(o.elsewhere, r)
 			}
-			if o.last, o.dropped = r, o.dropped+r.Dropped; r.Event != audit.Dropped {
-				o.logged++
-			}
-			line, err := json.Marshal(r)
-			o.bytes += len(line)
-			return len(line), err
 		},
 		Kill: func(reason string) { o.reasons = append(o.reasons, reason) },
 	}), o
@@ -69,6 +77,54 @@ func TestASteadyRateIsLoggedWholeAndAFloodIsCounted(t *testing.T) {
 		assert.Equal(t, steady+eventBurst, o.logged)
 		assert.Equal(t, steady+flood+1, o.logged+o.dropped)
 	})
+}
+
+func TestEventsThatAFullDiskRefusesAreCounted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, o := watch(policy.Monitor{})
+		o.diskFull = true
+		m.Report(exec("/bin/true"))
+		time.Sleep(time.Minute)
+		synctest.Wait()
+		m.mu.Lock()
+		o.diskFull = false
+		m.mu.Unlock()
+		time.Sleep(2 * time.Minute)
+		synctest.Wait()
+		assert.Equal(t, 1, o.dropped, "the count is logged once there is room, with no further event")
+
+		o.diskFull = true
+		m.Report(exec("/bin/true"))
+		m.Report(exec("/bin/true"))
+		m.Close(nothingSpent)
+		require.Len(t, o.elsewhere, 1)
+		assert.Equal(t, 2, o.elsewhere[0].Dropped)
+	})
+}
+
+func TestAKillRuleFailsClosed(t *testing.T) {
+	noPush := policy.MonitorRule{Name: "r", Event: policy.EventExec, Action: policy.ActionKill, Files: []string{"git"}, Args: []string{"*push*"}}
+	const lost = "killed by the rule 'r': events were lost before it could judge them"
+	for name, c := range map[string]struct {
+		event  backends.Event
+		reason string
+	}{
+		"its program with unread arguments": {
+			backends.Event{Kind: policy.EventExec, File: "/bin/git", ArgsUnknown: true},
+			"killed by the rule 'r': exec /bin/git, which could not be read whole",
+		},
+		"another program with unread arguments":  {backends.Event{Kind: policy.EventExec, File: "/bin/ld", ArgsUnknown: true}, ""},
+		"an unread program with other arguments": {backends.Event{Kind: policy.EventExec, FileUnknown: true, Args: []string{"x", "pull"}}, ""},
+		"lost execs":                             {backends.Event{Kind: policy.EventExec, Lost: 3}, lost},
+		"lost events of no known kind":           {backends.Event{Lost: 3}, lost},
+		"lost writes":                            {backends.Event{Kind: policy.EventWrite, Lost: 3}, ""},
+	} {
+		m, o := watch(policy.Monitor{Rules: []policy.MonitorRule{noPush}})
+		m.Report(c.event)
+		m.Close(nothingSpent)
+		assert.Equal(t, c.reason, strings.Join(o.reasons, ""), name)
+		assert.Equal(t, c.event.Lost, o.dropped, name)
+	}
 }
 
 func TestAFloodDoesNotHideAKill(t *testing.T) {

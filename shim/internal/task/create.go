@@ -54,7 +54,7 @@ func (s *Service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 		return nil, err
 	}
 	undo.Add(func() { c.abandon(ctx) })
-	s.watch(ctx, c)
+	s.watch(ctx, c, ticket)
 	if err := c.create(ctx, ticket, s.Containerd); err != nil {
 		return nil, err
 	}

@@ -54,14 +54,16 @@ type Service struct {
 	mu sync.Mutex
 	// containers has nil for one that is being created.
 	containers map[string]*container
-	idle       *time.Timer
-	stopped    bool
+	// loggedInPod has how much of monitor.max_log each container of the pod has used, by its name.
+	loggedInPod map[string]int64
+	idle        *time.Timer
+	stopped     bool
 }
 
 // New returns a Service with no containers.
 func New(config Config) *Service {
 	config.Backends = withEnforcedLimits(config.Backends)
-	s := &Service{Config: config, containers: map[string]*container{}}
+	s := &Service{Config: config, containers: map[string]*container{}, loggedInPod: map[string]int64{}}
 	s.idle = time.AfterFunc(createTimeout, func() { s.StopIfIdle(context.Background()) })
 	return s
 }

@@ -24,11 +24,11 @@ import (
 
 type container struct {
 	*libcontainer.Container
-	first      *process
-	files      *files
-	cgroup     *cgroup.Group
-	oom        *cgroup.OOMWatch
-	stopEvents func()
+	first  *process
+	files  *files
+	cgroup *cgroup.Group
+	oom    *cgroup.OOMWatch
+	events events
 	// limits is held to change them.
 	limits sync.Mutex
 }
@@ -44,10 +44,10 @@ func (a *Agent) run(ctx context.Context, r wire.Container) (err error) {
 	if err := errors.Join(a.joinPod(&r), applyNetworkSysctls(r.Spec.Linux.Sysctl)); err != nil {
 		return err
 	}
-	if c.stopEvents, err = a.sendEvents(ctx, &r, c.files.dir); err != nil {
+	if c.events, err = a.sendEvents(ctx, &r, c.files.dir); err != nil {
 		return err
 	}
-	undo.Add(c.stopEvents)
+	undo.Add(c.events.stop)
 	r.Spec.Linux.CgroupsPath = filepath.Join("/", a.Cgroup, name)
 	config, err := specconv.CreateLibcontainerConfig(&specconv.CreateOpts{CgroupName: name, Spec: r.Spec})
 	if err != nil {
@@ -61,6 +61,9 @@ func (a *Agent) run(ctx context.Context, r wire.Container) (err error) {
 		return err
 	}
 	if c.cgroup, err = cgroup.Of(c.first.pid); err != nil {
+		return err
+	}
+	if err := c.events.Attach(c.first.pid); err != nil {
 		return err
 	}
 	c.oom = c.cgroup.WatchOOM()
@@ -197,6 +200,6 @@ func (a *Agent) finish(ctx context.Context, key wire.Key) error {
 	delete(a.processes, key)
 	a.mu.Unlock()
 	c.oom.Close()
-	c.stopEvents()
+	c.events.stop()
 	return errors.Join(c.Destroy(), c.files.writeBack(), c.files.remove())
 }

@@ -1,8 +1,7 @@
-// Package tap reports what a container does on a Linux kernel, the node's or a
-// guest's. It adds to the container's seccomp filter, which is in place before
-// the first instruction and which no process can shed. The kernel holds each call
-// until it has been looked at, so a short life hides nothing.
-package tap
+// Package seccompnotify sees a container's execs, connections and writes through seccomp's user
+// notifications, on a kernel that cannot run the eBPF programs. The kernel holds each call until it
+// has been looked at, and a signal that comes meanwhile makes it fail with EINTR.
+package seccompnotify
 
 import (
 	"errors"
@@ -19,52 +18,49 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/seccompprofile"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// Tap listens to one container. A nil one does nothing.
-type Tap struct {
+// Listener serves the seccomp filters of one container.
+type Listener struct {
 	dir      *os.File
 	listener *net.UnixListener
-	idMap    []specs.LinuxIDMapping
+	budget   *pace.Budget
 	report   func(backends.Event)
 	serving  sync.WaitGroup
 }
 
-// Open gives spec a seccomp profile that leads to a new Tap, whose socket is in
-// dir. With no events it returns nil, and changes nothing.
-func Open(spec *specs.Spec, dir string, events []string, report func(backends.Event)) (_ *Tap, err error) {
-	if len(events) == 0 {
-		return nil, nil
-	}
-	t := &Tap{idMap: spec.Linux.UIDMappings, report: report}
-	if t.dir, err = os.Open(dir); err != nil {
+// Listen sets spec.Linux.Seccomp to a profile that leads to a new Listener, whose socket is in dir.
+func Listen(spec *specs.Spec, dir string, events []string, budget *pace.Budget, report func(backends.Event)) (_ *Listener, err error) {
+	l := &Listener{budget: budget, report: report}
+	if l.dir, err = os.Open(dir); err != nil {
 		return nil, err
 	}
 	// The folder's own path may be too long for a socket.
-	socket := fmt.Sprintf("/proc/%d/fd/%d/monitor.sock", os.Getpid(), t.dir.Fd())
-	spec.Linux = new(*spec.Linux)
-	if spec.Linux.Seccomp, err = filter(spec.Linux.Seccomp, events, socket); err == nil {
-		t.listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: socket})
+	socket := fmt.Sprintf("/proc/%d/fd/%d/monitor.sock", os.Getpid(), l.dir.Fd())
+	if spec.Linux.Seccomp, err = seccompprofile.Notifying(spec.Linux.Seccomp, events, socket); err == nil {
+		l.listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: socket})
 	}
 	if err != nil {
-		return nil, errors.Join(err, t.dir.Close())
+		return nil, errors.Join(err, l.dir.Close())
 	}
-	t.serving.Go(t.accept)
-	return t, nil
+	l.serving.Go(l.accept)
+	return l, nil
 }
 
 // accept takes a filter's descriptor from the runtime, for the first process and for each exec.
-func (t *Tap) accept() {
+func (l *Listener) accept() {
 	for {
-		conn, err := t.listener.AcceptUnix()
+		conn, err := l.listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
 			time.Sleep(10 * time.Millisecond) // out of descriptors
 			continue
 		}
-		t.serving.Go(func() {
+		l.serving.Go(func() {
 			control := make([]byte, unix.CmsgSpace(4))
 			_, n, _, _, _ := conn.ReadMsgUnix(make([]byte, 1), control)
 			_, _ = io.Copy(io.Discard, conn)
@@ -73,7 +69,7 @@ func (t *Tap) accept() {
 			for _, message := range messages {
 				fds, _ := unix.ParseUnixRights(&message)
 				for _, fd := range fds {
-					t.serve(fd)
+					l.serve(fd)
 				}
 			}
 		})
@@ -105,11 +101,14 @@ func ioctl[T notification | response](fd int, request uintptr, argument *T) erro
 }
 
 // serve returns when no process has the filter any more.
-func (t *Tap) serve(fd int) {
+func (l *Listener) serve(fd int) {
 	defer unix.Close(fd)
 	// From Linux 6.6 on, this hands the processor straight back and forth.
 	_ = unix.IoctlSetInt(fd, unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
+	meter := l.budget.Meter()
+	defer meter.Stop()
 	for first := true; ; {
+		meter.Charge()
 		ready := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}} //nolint:gosec // It is a descriptor.
 		if _, err := unix.Poll(ready, -1); errors.Is(err, unix.EINTR) {
 			continue
@@ -120,7 +119,7 @@ func (t *Tap) serve(fd int) {
 		if ioctl(fd, unix.SECCOMP_IOCTL_NOTIF_RECV, &call) != nil {
 			continue // the caller got a signal
 		}
-		event, errno := t.describe(&call)
+		event, errno := describe(&call)
 		answer := response{id: call.id, errno: -int32(errno)} //nolint:gosec // It is small.
 		if errno == 0 {
 			answer.flags = unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE
@@ -132,7 +131,7 @@ func (t *Tap) serve(fd int) {
 		// If that failed, the call never went on, and its PID may have been another's by then.
 		if err == nil && event.Kind != "" {
 			if !first || !startFIFO(event) {
-				t.report(event)
+				l.report(event)
 			}
 			first = false
 		}
@@ -147,14 +146,12 @@ func startFIFO(e backends.Event) bool {
 }
 
 // Close waits a moment for the container's last events.
-func (t *Tap) Close() {
-	if t == nil {
-		return
-	}
-	_, _ = t.listener.Close(), t.dir.Close()
+func (l *Listener) Close() {
+	l.budget.Lift()
+	_, _ = l.listener.Close(), l.dir.Close()
 	done := make(chan struct{})
 	go func() {
-		t.serving.Wait()
+		l.serving.Wait()
 		close(done)
 	}()
 	select {

@@ -1,0 +1,10 @@
+package syscallarg
+
+import "golang.org/x/sys/unix"
+
+// The numbers of the system calls that newer architectures lack.
+const (
+	SysOpen  = unix.SYS_OPEN
+	SysCreat = unix.SYS_CREAT
+	SysDup2  = unix.SYS_DUP2
+)
