@@ -78,9 +78,11 @@ func TestADamagedRecordAffectsOnlyItsOwnNamespaces(t *testing.T) {
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		damaged := n.define(newID(), "true", networkAt(taken))
 		require.NoError(t, damaged.create(nil))
-		file := damaged.bundle() + "/bulkhead.json"
-		defer write(t, file, read(file))
-		write(t, file, "{")
+		for _, dir := range []string{damaged.bundle(), "/run/bulkhead/default/" + damaged.ID()} {
+			file := dir + "/bulkhead.json"
+			defer write(t, file, read(file))
+			write(t, file, "{")
+		}
 		assert.Equal(t, result{stdout: "ran\n"}, n.run("echo ran", networkAt(free)))
 		n.refusal("namespace.join", networkAt(taken))
 	})
@@ -162,4 +164,16 @@ func TestACgroupThatOthersUseIsRefused(t *testing.T) {
 		cgroupMadeByHand(t, cgroupRoot+"/"+id)
 		assert.Equal(t, result{stdout: "ran\n"}, n.define(id, "echo ran").start(nil).finish())
 	})
+}
+
+func TestACgroupInsideANeighboursIsRefused(t *testing.T) {
+	needBackend(t, "runc") // admission is the same for all
+	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", "")
+	neighbour := n.serve()
+	refusal := n.refusal("cgroup.path", oci.WithCgroup(cgroupRoot+"/"+neighbour.ID()+"/below"))
+	assert.Contains(t, refusal, "lies in that of container "+neighbour.ID())
+
+	spec := write(t, t.TempDir()+"/spec.json", n.ctr(nil, "container", "info", "--spec", neighbour.ID()).stdout)
+	checked := command(nil, "bulkhead", "check", "--policy", n.policy, spec)
+	assert.Zero(t, checked.code, "a running container's own cgroup is not held against it: %s", checked.stdout)
 }

@@ -252,3 +252,13 @@ func TestTheResolvConfThatBulkheadMountsIsBounded(t *testing.T) {
 		assert.Contains(t, n.run(edits, oci.WithRootFSReadonly(), bind(clients, "/etc/resolv.conf")).stderr, "Read-only")
 	})
 }
+
+func TestAnOverlayThatHidesItsLayersNameIsRefused(t *testing.T) {
+	needBackend(t, "runc") // admission is the same for all
+	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", "")
+	dir := t.TempDir()
+	shell(t, fmt.Sprintf(`cd %s; mkdir -p merged upper/link work; ln -s %s merged/link
+		mount -t overlay -o lowerdir=$PWD/merged/link,upperdir=$PWD/upper,workdir=$PWD/work overlay merged`, dir, canaryFolder(t)))
+	defer shell(t, "umount "+dir+"/merged")
+	assert.Contains(t, n.refusal("mount.protected", bind(dir+"/merged", "/data")), "mounted over that layer")
+}

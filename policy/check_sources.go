@@ -142,7 +142,7 @@ func (a *admission) checkProtectedSources() {
 			if b.index == RootFS {
 				check = "rootfs.protected"
 			}
-			a.refuse(check, "%s%s; mount it again as an overlay whose layers are named by their absolute paths", b.named(), breach)
+			a.refuse(check, "%s%s; mount it again as an overlay whose layers are named by their absolute paths, outside its mount point", b.named(), breach)
 		case b.index == RootFS:
 			a.refuse("rootfs.protected", "the root %s%s; use an image, or a folder made for it", b.describe(), breach)
 		case !b.readOnly && withinAny(path.Clean(b.written), readOnlyHabits):

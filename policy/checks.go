@@ -76,7 +76,7 @@ var catalogue = []Check{
 	{"namespace.host-mount", true, "the node's mount namespace"},
 	{"namespace.join", true, "a namespace of a process that bulkhead did not start, or of a sandbox under other terms"},
 	{"sysctl.host", true, "a sysctl that reaches beyond the container's own namespaces"},
-	{"cgroup.path", true, "a cgroup path that is the root, climbs out of its parent, or already holds processes or other cgroups"},
+	{"cgroup.path", true, "a cgroup path that is the root, climbs out of its parent, is a slice or a client's parent cgroup, lies in another container's, or already holds processes or other cgroups"},
 	{"cgroup.setting", true, "a cgroup v2 file that is not a limit on the container alone, or a network class or priority, on update too"},
 	{"resource.priority", true, "realtime scheduling, or a raised CPU or I/O priority, on exec and update too"},
 	{"resource.oom", true, "an OOM score adjustment of -1000, on exec too"},

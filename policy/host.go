@@ -47,6 +47,8 @@ type Host struct {
 	Cgroup func(cgroupsPath string) (Cgroup, error)
 	// NerdctlDataRoot returns the data_root of nerdctl's configuration file, or nothing.
 	NerdctlDataRoot func() string
+	// NerdctlLogConfig returns the log-config.json in nerdctl's directory for a container, or nothing if it has none.
+	NerdctlLogConfig func(stateDir string) ([]byte, error)
 	// DeniedBefore returns where a program that a rule denies led in an earlier run of the
 	// container, or nothing. It fails if that file is no longer there.
 	DeniedBefore func(program string) (string, error)
@@ -115,6 +117,8 @@ type File struct {
 // Cgroup is a cgroup of the host. On cgroup v1 it stands for every hierarchy.
 type Cgroup struct {
 	HasProcesses, HasChildren bool
+	// Inside is the ID of a container whose cgroup this one lies below, if there is one.
+	Inside string
 }
 
 // Entry is one name in a container's files.

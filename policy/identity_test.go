@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 	"strings"
 	"testing"
 
@@ -73,6 +74,13 @@ func TestAClientsHookAndLoggerAreJudgedByWhatTheyAreToldToDo(t *testing.T) {
 	}
 	logger := logTo("binary:///usr/bin" + nerdctlLogger)
 	logPath := func(file string) change { return annotate("nerdctl/log-config", `{"opts":{"log-path":"`+file+`"}}`) }
+	storedLogPath := func(file string) change {
+		return func(r *policy.Request) {
+			host(r).NerdctlLogConfig = func(string) ([]byte, error) { return []byte(`{"opts":{"log-path":"` + file + `"}}`), nil }
+		}
+	}
+	noMounts := func(r *policy.Request) { r.Spec.Mounts = slices.DeleteFunc(r.Spec.Mounts, policy.IsBind) }
+	const volume = "/var/lib/nerdctl/1935db59/volumes/default/v/_data"
 	assertVerdicts(t, []verdictCase{
 		{"a PID file", "nerdctl-plain", onlyWork, annotate("nerdctl/pid-file", "/srv/work/pid"), ""},
 		{"a protected PID file", "nerdctl-plain", "", annotate("nerdctl/pid-file", "/etc/nologin"), "hook.program"},
@@ -86,6 +94,11 @@ func TestAClientsHookAndLoggerAreJudgedByWhatTheyAreToldToDo(t *testing.T) {
 
 		{"a log path", "nerdctl-plain", onlyWork, all(logger, logPath("/srv/work/log")), ""},
 		{"a protected log path", "nerdctl-plain", "", all(logger, logPath("/etc/cron.d/x")), "log.uri"},
+		{"a log path that the annotation hides", "nerdctl-plain", "", all(logger, logPath("/srv/work/log"), storedLogPath("/etc/cron.d/x")), "log.uri"},
+		{"logger settings in a volume", "nerdctl-plain", "", logTo("binary:///usr/bin/nerdctl?_NERDCTL_INTERNAL_LOGGING=" + volume), "log.uri"},
+		{"a state directory in a volume", "nerdctl-hardened", "", all(annotate("nerdctl/state-dir", volume), noMounts), "hook.program"},
+		{"a workload's networks", "nerdctl-plain", onlyWork, nerdctlFlag("--cni-netconfpath=/srv/work/net"), "hook.program"},
+		{"networks by way of a symlink", "nerdctl-plain", "", nerdctlFlag("--cni-netconfpath=/srv/link/../../etc/cni"), "hook.program"},
 		{"a workload's logger settings", "nerdctl-plain", "", logTo("binary:///usr/bin/nerdctl?_NERDCTL_INTERNAL_LOGGING=/srv/work"), "log.uri"},
 
 		{"NVIDIA's hook", "ctr-plain", "gpu = true", gpuHook("hook", "update-ldcache", "--ldconfig-path", "/sbin/ldconfig"), ""},

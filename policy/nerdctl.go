@@ -2,10 +2,13 @@ package policy
 
 import (
 	"encoding/json"
+	"fmt"
 	"path"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
 // nerdctl's hook and logger run on the host as root, and act on what their arguments and the
@@ -59,20 +62,28 @@ func (a *admission) isNerdctlStore(dir string) bool {
 	return i >= 0 && isParent(nerdctlSetting(hooks[i], "--data-root", ""))
 }
 
-// inNerdctlStore reports whether dir is in this container's store, or in the default data root.
-func (a *admission) inNerdctlStore(dir string) bool {
+// isOwnStore reports whether dir is one of nerdctl's stores, in a place where that could be.
+func (a *admission) isOwnStore(dir string) bool {
 	l := a.host.Locate(dir)
-	if !path.IsAbs(dir) || a.clientStateBreach(l) != "" {
-		return false
+	return path.IsAbs(dir) && a.isNerdctlStore(l.Path) && a.clientStateBreach(l) == ""
+}
+
+// checkStateDir wants STORE/containers/NAMESPACE/ID. The hook follows any symlink in it, so
+// another directory of the store will not do: a volume is one.
+func (a *admission) checkStateDir(dir string) {
+	containers := path.Dir(path.Dir(dir))
+	if dir != path.Clean(dir) || path.Base(containers) != "containers" {
+		a.refuse("hook.program", "nerdctl's hook would write to %s, which is not a container's directory in nerdctl's state; "+
+			"leave the annotation %s to nerdctl", dir, nerdctlStateDir)
+	} else if !a.isOwnStore(path.Dir(containers)) {
+		a.checkWrite("hook.program", "nerdctl's state directory", dir)
 	}
-	store := a.identifyClient().nerdctlStore // an exec has no client yet
-	return store != "" && within(l.Path, store) || within(l.Path, a.host.Locate(nerdctlDataRoot).Path)
 }
 
 func (a *admission) checkNerdctlAnnotations() {
 	annotations := a.Spec.Annotations
-	if dir := annotations[nerdctlStateDir]; dir != "" && !a.inNerdctlStore(dir) {
-		a.checkWrite("hook.program", "nerdctl's state directory", dir)
+	if dir := annotations[nerdctlStateDir]; dir != "" {
+		a.checkStateDir(dir)
 	}
 	if file := annotations["nerdctl/pid-file"]; file != "" {
 		a.checkWrite("hook.program", "nerdctl's PID file", file)
@@ -87,67 +98,88 @@ func (a *admission) checkNerdctlAnnotations() {
 }
 
 func (a *admission) checkNerdctlHook(h stagedHook) {
+	orList := fmt.Sprintf("or list %s in hooks.allow of profile %s", h.Path, a.profile.name)
 	if root := nerdctlSetting(h, "--data-root", ""); root != "" {
-		store := a.client.nerdctlStore
-		isOwn := store != "" && a.host.Locate(root).Path == path.Dir(store) && a.inNerdctlStore(store)
-		if !isOwn && !a.inNerdctlStore(root) {
+		store, located := a.client.nerdctlStore, a.host.Locate(root).Path
+		isOwn := store != "" && located == path.Dir(store) && a.isOwnStore(store)
+		if !isOwn && located != a.host.Locate(nerdctlDataRoot).Path {
 			a.checkWrite("hook.program", "nerdctl's data root", root)
 		}
 	}
 	if file := nerdctlSetting(h, "--log-file", "NERDCTL_LOG_FILE"); file != "" {
 		a.checkWrite("hook.program", "nerdctl's log file", file)
 	}
-	if dir := nerdctlSetting(h, "--cni-netconfpath", "NETCONFPATH"); dir != "" && !withinAny(path.Clean(dir), cniConfigDirs) {
-		a.checkWrite("hook.program", "nerdctl's directory of CNI networks", dir)
+	// A network's configuration names the plugins to run, and the directories that they write to.
+	if dir := nerdctlSetting(h, "--cni-netconfpath", "NETCONFPATH"); dir != "" && !plainlyWithin(dir, configDirs) {
+		a.refuse("hook.program", "nerdctl's hook would take its networks from %s, where a workload could have put them; "+
+			"move them to /etc/cni/net.d, %s", dir, orList)
 	}
-	if file := nerdctlSetting(h, "", "NERDCTL_TOML"); file != "" && !within(path.Clean(file), "/etc") {
+	if file := nerdctlSetting(h, "", "NERDCTL_TOML"); file != "" && !plainlyWithin(file, configDirs) {
 		a.refuse("hook.environment", "nerdctl's hook would take its settings from %s, which a workload could have written; "+
-			"move that file under /etc, or list %s in hooks.allow of profile %s", file, h.Path, a.profile.name)
+			"move that file under /etc, %s", file, orList)
 	}
-	dir := nerdctlSetting(h, "--cni-path", "CNI_PATH")
-	if plugin := path.Join(dir, "bridge"); dir != "" && !withinAny(plugin, cniPluginDirs) && !a.isInstalled(plugin) {
+	dir := strings.TrimSuffix(nerdctlSetting(h, "--cni-path", "CNI_PATH"), "/")
+	if dir != "" && !plainlyWithin(dir, cniPluginDirs) && !a.isInstalled(dir+"/bridge") {
 		a.refuse("hook.program", "nerdctl's hook would run the CNI plugins in %s, where a workload could have put them; "+
-			"move them to /opt/cni/bin, or list %s in hooks.allow of profile %s", dir, h.Path, a.profile.name)
+			"move them to /opt/cni/bin, %s", dir, orList)
 	}
+}
+
+// plainlyWithin reports whether p is in one of dirs as it is written. After a symlink, .. leads anywhere.
+func plainlyWithin(p string, dirs []string) bool {
+	return strings.TrimSuffix(p, "/") == path.Clean(p) && withinAny(path.Clean(p), dirs)
 }
 
 // nerdctlHookEnv returns what is left of the environment of whoever ran nerdctl. The hook runs iptables
 // as root, and variables such as PATH and XTABLES_LIBDIR would choose the code for that.
 func (a *admission) nerdctlHookEnv(asked []string) (env []string) {
-	var dirs []string
 	for _, variable := range asked {
-		name, value, _ := strings.Cut(variable, "=")
-		switch {
-		case name == "PATH":
-			dirs = slices.DeleteFunc(strings.Split(value, ":"), func(dir string) bool { return !a.isInstalled(dir + "/iptables") })
-		case name == "CNI_PATH" || name == "NETCONFPATH" || matchAny([]string{"NERDCTL_*", "CONTAINERD_*"}, name):
+		name, _, _ := strings.Cut(variable, "=")
+		if name == "CNI_PATH" || name == "NETCONFPATH" || matchAny([]string{"NERDCTL_*", "CONTAINERD_*"}, name) {
 			env = append(env, variable)
+		}
+	}
+	var dirs []string
+	written := strings.SplitN(searchPath(&specs.Process{Env: asked}), ":", maxSearchPath+1)
+	for _, dir := range written[:min(len(written), maxSearchPath)] {
+		if len(dir) < MaxPathLength && a.isInstalled(dir+"/iptables") {
+			dirs = append(dirs, dir)
 		}
 	}
 	return append(env, "PATH="+strings.Join(append(dirs, systemPath), ":"))
 }
 
-// These are protected, and are where distributions keep CNI's files.
+// These are protected, and are where distributions keep nerdctl's and CNI's files.
 var (
-	cniConfigDirs = []string{"/etc/cni", "/var/lib/rancher/k3s/agent/etc/cni", "/var/snap"}
+	configDirs    = []string{"/etc", "/var/lib/rancher/k3s/agent/etc/cni", "/var/snap"}
 	cniPluginDirs = []string{"/opt/cni", "/var/lib/rancher/k3s/data", "/var/snap"}
 )
 
 func (a *admission) checkNerdctlLogger(program, store string) {
-	// The logger reads from the store where it is to write.
-	if !a.inNerdctlStore(store) && !slices.Contains(a.profile.loggers, program) {
-		a.refuse("log.uri", "nerdctl's logger would take its settings from %s, which is not nerdctl's state; "+
+	// The logger takes its settings from the store, by the ID of the process, which for an exec is its client's choice.
+	isExec := a.client == nil
+	if !slices.Contains(a.profile.loggers, program) && (isExec || store != nerdctlDataRoot && !a.isOwnStore(store)) {
+		a.refuse("log.uri", "nerdctl's logger would take its settings from %s, which is not nerdctl's state for this process; "+
 			"set data_root in /etc/nerdctl/nerdctl.toml, or list %s in loggers.allow of profile %s", store, program, a.profile.name)
+		return
 	}
-	text := a.Spec.Annotations["nerdctl/log-config"]
-	if text == "" {
+	// The annotation only repeats the settings, and the author can replace it. It is all there is without a host.
+	settings := []byte(a.Spec.Annotations["nerdctl/log-config"])
+	if a.host.NerdctlLogConfig != nil {
+		var err error
+		settings, err = a.host.NerdctlLogConfig(path.Join(store, "containers", a.Namespace, a.ID))
+		if err != nil {
+			a.refuse("log.uri", "the settings of nerdctl's logger cannot be read (%s); create the container again", err.Error())
+		}
+	}
+	if len(settings) == 0 {
 		return
 	}
 	var config struct {
 		Opts map[string]string `json:"opts"`
 	}
-	if err := json.Unmarshal([]byte(text), &config); err != nil {
-		a.refuse("log.uri", "the annotation nerdctl/log-config cannot be read (%s); leave it to nerdctl", err.Error())
+	if err := json.Unmarshal(settings, &config); err != nil {
+		a.refuse("log.uri", "the settings of nerdctl's logger cannot be read (%s); leave them to nerdctl", err.Error())
 	} else if file := config.Opts["log-path"]; file != "" {
 		a.checkWrite("log.uri", "the log file", file)
 	}

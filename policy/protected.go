@@ -51,6 +51,7 @@ var builtinGuards = slices.Concat(
 	guards(systemFolder,
 		"/etc", "/boot", "/proc", "/sys", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/snap", "/nix/store",
 		"/run/systemd", "/run/dbus", "/run/udev", "/run/user", "/run/credentials", "/run/initctl",
+		"/run/tmpfiles.d", "/run/sysctl.d", "/run/sysusers.d", "/run/binfmt.d", "/run/modprobe.d", "/run/modules-load.d", "/run/environment.d",
 		"/var/spool/cron", "/var/lib/dpkg", "/var/lib/rpm", "/var/lib/systemd", "/var/lib/cloud", "/var/snap"),
 	[]guard{
 		{path: "/usr", what: systemFolder, except: sourceFolders},
@@ -71,7 +72,7 @@ var homeGuards = slices.Concat(
 	guards(startupCode,
 		".profile", ".bashrc", ".bashrc.d", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases",
 		".zshenv", ".zprofile", ".zshrc", ".zlogin", ".zlogout", ".kshrc", ".cshrc", ".tcshrc", ".login", ".config/fish",
-		".pam_environment", ".xprofile", ".xsessionrc", ".config/autostart",
+		".pam_environment", ".xprofile", ".xsession", ".xsessionrc", ".xinitrc", ".config/autostart",
 		".config/systemd", ".config/environment.d", ".local/share/systemd"),
 )
 

@@ -202,3 +202,14 @@ func TestNerdctlsHookRunsNoCodeThatItsEnvironmentNames(t *testing.T) {
 	hook.Env = []string{"NERDCTL_TOML=/srv/work/nerdctl.toml"}
 	assert.Equal(t, []string{"hook.environment"}, checksOf(policy.Default().Admit(r).Violations))
 }
+
+func TestACgroupForOthersIsRefusedEvenWhileItIsEmpty(t *testing.T) {
+	for cgroup, refused := range map[string]bool{
+		"/system.slice": true, "/system.slice/": true, "system.slice:x:other.slice": true, "//docker": true, "/kubepods/burstable": true,
+		"/system.slice/mine": false, "system.slice:docker:mine": false, "/docker/mine": false, "/mine": false, "": false,
+	} {
+		r := request(t, "ctr-plain")
+		r.Spec.Linux.CgroupsPath = cgroup
+		assert.Equal(t, refused, !policy.Default().Admit(r).Admitted(), cgroup)
+	}
+}

@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/cgroups/systemd"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
@@ -20,9 +21,10 @@ import (
 const cgroupRoot = "/sys/fs/cgroup"
 
 // describeCgroup says what is in the cgroup that a backend would take cgroupsPath for.
-func describeCgroup(cgroupsPath, id, bundle string) (found policy.Cgroup, err error) {
-	if r, err := state.Load(bundle); err == nil && r.CgroupsPath == cgroupsPath && r.Claimed() {
-		return found, nil // bulkhead check was given a running container, whose cgroup is its own
+func describeCgroup(cgroupsPath, namespace, id string) (found policy.Cgroup, err error) {
+	// bulkhead check may be given a running container, whose cgroup is its own. No second one can take its name.
+	if r, err := state.Load(filepath.Join(backends.RunDir, namespace, id)); err == nil && r.CgroupsPath == cgroupsPath && r.Shim.Alive() {
+		return found, nil
 	}
 	var dirs []string
 	for _, name := range cgroupNames(cgroupsPath, id) {
@@ -31,6 +33,7 @@ func describeCgroup(cgroupsPath, id, bundle string) (found policy.Cgroup, err er
 			return found, err
 		}
 		dirs = append(dirs, more...)
+		found.Inside = cmp.Or(found.Inside, enclosingContainer(name))
 	}
 	for _, dir := range dirs {
 		entries, err := os.ReadDir(dir)
@@ -48,6 +51,32 @@ func describeCgroup(cgroupsPath, id, bundle string) (found policy.Cgroup, err er
 		found.HasChildren = found.HasChildren || slices.ContainsFunc(entries, fs.DirEntry.IsDir)
 	}
 	return found, nil
+}
+
+// enclosingContainer returns the ID of the container whose cgroup the named one lies below, or nothing.
+func enclosingContainer(name string) string {
+	if !filepath.IsAbs(name) {
+		return ""
+	}
+	hierarchy := cgroupRoot
+	if !cgroups.IsCgroup2UnifiedMode() {
+		hierarchy = filepath.Join(cgroupRoot, "devices")
+	}
+	for parent := filepath.Dir(filepath.Clean(name)); parent != "/"; parent = filepath.Dir(parent) {
+		// The clients' own parents have no processes, so an ordinary start reads no records.
+		pids, _ := os.ReadFile(filepath.Join(hierarchy, parent, "cgroup.procs"))
+		if len(pids) == 0 {
+			continue
+		}
+		records, _ := state.List()
+		for _, r := range records {
+			isParent := func(other string) bool { return filepath.Clean(other) == parent }
+			if slices.ContainsFunc(cgroupNames(r.CgroupsPath, r.ID), isParent) {
+				return r.ID
+			}
+		}
+	}
+	return ""
 }
 
 // isNoCgroup includes ENODEV, which the files of a cgroup give while it is being removed.

@@ -64,7 +64,7 @@ func (g *Gate) Admit(ctx context.Context, req policy.Request, pod *state.Record)
 	host.DeniedBefore = t.deniedBefore
 	t.namespaces.pod = pod
 	host.Namespace = t.namespaces.describe
-	host.Cgroup = func(path string) (policy.Cgroup, error) { return describeCgroup(path, req.ID, req.Bundle) }
+	host.Cgroup = func(path string) (policy.Cgroup, error) { return describeCgroup(path, req.Namespace, req.ID) }
 	host.Backend = func(settings policy.Backend) (status policy.BackendStatus) {
 		t.Program, status = Probe(ctx, g.Backends, settings)
 		t.Version = status.Version

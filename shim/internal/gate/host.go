@@ -30,13 +30,14 @@ func (g *Gate) host(t *Ticket, bundle string) *policy.Host {
 		Homes:     homes(),
 		GPU:       unix.Access("/dev/nvidiactl", unix.F_OK) == nil,
 
-		Layers:          t.node.Layers,
-		VerifyLayers:    t.node.VerifyLayers,
-		File:            mounts.File,
-		Drivers:         charDrivers(),
-		NerdctlDataRoot: nerdctlDataRoot,
-		ContainerdDirs:  containerdDirs(bundle),
-		InUserNamespace: userns.RunningInUserNS(),
+		Layers:           t.node.Layers,
+		VerifyLayers:     t.node.VerifyLayers,
+		File:             mounts.File,
+		Drivers:          charDrivers(),
+		NerdctlDataRoot:  nerdctlDataRoot,
+		NerdctlLogConfig: nerdctlLogConfig,
+		ContainerdDirs:   containerdDirs(bundle),
+		InUserNamespace:  userns.RunningInUserNS(),
 
 		Entry: func(mount int, path string) (policy.Entry, error) {
 			if source := t.sources[mount]; source != nil {
@@ -103,6 +104,15 @@ func nerdctlDataRoot() string {
 	text, _ := os.ReadFile("/etc/nerdctl/nerdctl.toml")
 	_ = toml.Unmarshal(text, &config)
 	return config.DataRoot
+}
+
+func nerdctlLogConfig(stateDir string) ([]byte, error) {
+	const maxSize = 1 << 20
+	data, _, err := readFile(filepath.Join(stateDir, "log-config.json"), maxSize)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return data, err
 }
 
 // charDrivers reads /proc/devices on first use. If that fails, no driver is known.

@@ -66,10 +66,11 @@ func (n *Node) setLayers(l policy.Location, names []string, err error) {
 	list := layerList{err: err}
 	for _, name := range names {
 		layer := n.openLayer(name)
-		// A filesystem that is mounted over its own layer shows what was at that path anyway.
-		if layer.Device != l.Device {
-			list.layers = append(list.layers, layer)
+		// The name may have been a symlink to anywhere, which the filesystem now hides.
+		if layer.Device == l.Device {
+			layer = policy.Layer{Location: policy.Location{Path: name}, Err: errors.New("the filesystem is mounted over that layer")}
 		}
+		list.layers = append(list.layers, layer)
 	}
 	if n.layers == nil {
 		n.layers = map[string]layerList{}
@@ -209,8 +210,8 @@ func (n *Node) VerifyLayers(l policy.Location) error {
 		return nil // its top cannot be seen
 	}
 	list := n.layers[l.Device]
-	if named, _ := layerNames(m); list.verified || len(named) != len(list.layers) {
-		return nil // or it hides one of its layers
+	if list.verified {
+		return nil
 	}
 	top, err := os.Open(m.Mountpoint)
 	if err != nil {
