@@ -46,10 +46,18 @@ func (n *node) needEBPF(t *testing.T) {
 	}
 }
 
+// manyEvents is count, with a fifth on gVisor, where each event takes many times as long.
+func (n *node) manyEvents(full, reduced int) int {
+	if n.backend == "gvisor" {
+		full /= 5
+	}
+	return count(full, reduced)
+}
+
 func TestMonitorChangesNoResult(t *testing.T) {
 	onEachBackend(t, "", func(t *testing.T, n *node) {
 		n.needEBPF(t)
-		calls, lines := count(20_000, 100), count(500, 20)
+		calls, lines := n.manyEvents(20_000, 100), n.manyEvents(500, 20)
 		script := fmt.Sprintf(`/probe call signals %d
 			for i in $(seq %d); do /bin/true & echo $i >>/dev/shm/out; done; wait; wc -l </dev/shm/out`, calls, lines)
 		_, unwatched := n.runScript(script)
@@ -121,7 +129,8 @@ func TestMonitorSeesACallHoweverItIsMade(t *testing.T) {
 
 		id, got := n.runScript(`cat /etc/passwd >/proc/self/root/root/copy; ln -s /root /link; echo >/link/file; echo >/dev/stderr
 			exec 3>/root/file; exec 3</etc/passwd; exec 3<&-; /probe call open-trunc /root/file
-			a=$(printf %0100000d 0); /bin/true $a pull; /probe tcp 127.0.0.1:10 2>/dev/null; sleep 0.2`)
+			a=$(printf %0100000d 0); /bin/true $a pull; /probe tcp 127.0.0.1:10 2>/dev/null
+			/bin/echo "$(printf '\377')" push $a $a $a >/dev/null; sleep 0.2`)
 		assert.Equal(t, result{stderr: "\n"}, got, "near misses set off no rule: %s", n.exitRecord(id).Reason)
 	})
 }
@@ -134,7 +143,10 @@ func TestMonitorSeesACallThatAProfileLeavesToATracer(t *testing.T) {
 		}
 	})
 	const profile = "waive = ['harden.seccomp']\nmonitor.rules = [{ name = 'mine', action = 'kill', event = 'write', path = '/etc/*' }]"
-	onEachMonitor(t, profile, func(_ *testing.T, n *node) {
+	onEachMonitor(t, profile, func(t *testing.T, n *node) {
+		if n.backend == "gvisor" {
+			t.Skip("runsc ignores a spec's seccomp profile")
+		}
 		n.requireSeenOrFailed("/probe call traced 'call openat2 /etc/passwd'", traceOpenat2)
 	})
 }
@@ -142,7 +154,7 @@ func TestMonitorSeesACallThatAProfileLeavesToATracer(t *testing.T) {
 func TestMonitorLetsARuleSeeThroughAFlood(t *testing.T) {
 	const profile = `monitor = { events = ['write'], rules = [{ name = 'mine', action = 'kill', event = 'write', path = '/etc/*' }] }`
 	onEachMonitor(t, profile, func(t *testing.T, n *node) {
-		flood := fmt.Sprintf("flood() { i=0; while [ $((i += 1)) -le %d ]; do : >>/root/file; done; }", count(10_000, 50))
+		flood := fmt.Sprintf("flood() { i=0; while [ $((i += 1)) -le %d ]; do : >>/root/file; done; }", n.manyEvents(10_000, 50))
 		id, _ := n.runScript(flood + "; flood & flood & flood; wait; : >>/etc/passwd; sleep 1000")
 		assert.Equal(t, "killed by the rule 'mine': write /etc/passwd", n.exitRecord(id).Reason)
 	})

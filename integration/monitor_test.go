@@ -92,15 +92,15 @@ func TestMonitorAccountsForEveryEvent(t *testing.T) {
 		return len(n.events(id, kind)), dropped
 	}
 	onEachBackend(t, "monitor.events = ['exec']", func(t *testing.T, n *node) {
-		execs, began := count(3000, 40), time.Now()
+		execs, began := n.manyEvents(3000, 40), time.Now()
 		id, _ := n.runScript(fmt.Sprintf("spawn() { i=0; while [ $((i += 1)) -le %d ]; do /bin/true; done; }; spawn & spawn; wait", execs/2))
 		t.Logf("%.0f execs a second", float64(execs)/time.Since(began).Seconds())
 		logged, dropped := tally(n, id, "exec")
 		assert.Equal(t, []int{execs + 1, 0}, []int{logged, dropped})
 
-		writes := count(100_000, 400)
+		writes := n.manyEvents(100_000, 400)
 		flood := fmt.Sprintf("i=0; while [ $((i += 1)) -le %d ]; do : >>/root/file; done", writes)
-		id, _ = n.withProfile(n.backend, fmt.Sprintf("monitor = { events = ['write'], max_log = '%dKiB' }", count(4096, 20))).runScript(flood)
+		id, _ = n.withProfile(n.backend, fmt.Sprintf("monitor = { events = ['write'], max_log = '%dKiB' }", n.manyEvents(4096, 20))).runScript(flood)
 		logged, dropped = tally(n, id, "write")
 		t.Logf("of %d writes, %d were logged and %d dropped", writes, logged, dropped)
 		assert.Positive(t, dropped)

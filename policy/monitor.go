@@ -46,6 +46,8 @@ type Monitor struct {
 	MaxLog int64
 	// KillOnFlood ends a sandbox in place of dropping its events.
 	KillOnFlood bool
+	// LogUnreadable keeps a rule's condition from holding just because its subject could not be read.
+	LogUnreadable bool
 	// Hidden are the files to cover, so that the programs which rules deny cannot run.
 	Hidden []string
 	// Denied has, for each program that a rule denies, the one of those files that it leads to now.

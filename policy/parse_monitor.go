@@ -25,13 +25,14 @@ const (
 )
 
 func (d *decoder) monitor(n *node) Monitor {
-	f := d.fields(n, "events", "paths", "redact", "rules", "max_log", "on_flood")
+	f := d.fields(n, "events", "paths", "redact", "rules", "max_log", "on_flood", "on_unreadable")
 	m := Monitor{
-		Events:      d.words(f["events"], reportedEvents),
-		Paths:       parseEach(d, f["paths"], parsePath),
-		Redact:      d.redactions(f["redact"]),
-		MaxLog:      cmp.Or(parseOne(d, f["max_log"], parseLogSize), defaultMaxLog),
-		KillOnFlood: d.choice(f["on_flood"], "drop", "kill") == 1,
+		Events:        d.words(f["events"], reportedEvents),
+		Paths:         parseEach(d, f["paths"], parsePath),
+		Redact:        d.redactions(f["redact"]),
+		MaxLog:        cmp.Or(parseOne(d, f["max_log"], parseLogSize), defaultMaxLog),
+		KillOnFlood:   d.choice(f["on_flood"], "drop", "kill") == 1,
+		LogUnreadable: d.choice(f["on_unreadable"], "match", "log") == 1,
 	}
 	if f["paths"] != nil && !slices.Contains(m.Events, EventWrite) {
 		d.fail(f["paths"], "paths says where writes are logged; add write to monitor.events")

@@ -134,7 +134,7 @@ func watchesLess(a, b *Monitor) bool {
 	return !subset(b.Events, a.Events) ||
 		!subset(mapped(b.Rules, ruleTerms), mapped(a.Rules, ruleTerms)) ||
 		slices.Contains(b.Events, EventWrite) && fewerWrites ||
-		b.On() && (a.MaxLog < b.MaxLog || b.KillOnFlood && !a.KillOnFlood)
+		b.On() && (a.MaxLog < b.MaxLog || b.KillOnFlood && !a.KillOnFlood || a.LogUnreadable && !b.LogUnreadable)
 }
 
 func allWithin(paths, dirs []string) bool {

@@ -42,12 +42,19 @@ type decoder struct {
 	// open has the descriptors of the files that are open for writing, and openCount counts them.
 	open      map[processID]map[int64]openFile
 	openCount int
+	// unnamed has the processes whose last exec could not be read.
+	unnamed map[processID]bool
 	// dropped is the sink's count of messages that did not fit, and explained how many more are known to be on their way.
 	dropped, explained uint32
 }
 
 func newDecoder(m *policy.Monitor) *decoder {
-	return &decoder{watchesExecs: m.Needs(policy.EventExec), entered: map[int32]openFile{}, open: map[processID]map[int64]openFile{}}
+	return &decoder{
+		watchesExecs: m.Needs(policy.EventExec),
+		entered:      map[int32]openFile{},
+		open:         map[processID]map[int64]openFile{},
+		unnamed:      map[processID]bool{},
+	}
 }
 
 // decode returns the event in a packet, if it has one, and the container that it came from.
@@ -187,11 +194,13 @@ func (d *decoder) returned(m *pb.Syscall) backends.Event {
 	switch m.GetSysno() {
 	case unix.SYS_EXECVE, unix.SYS_EXECVEAT:
 		d.forgetAll(process)
+		delete(d.unnamed, process)
 		if entered || !d.watchesExecs {
 			return backends.Event{}
 		}
-		d.explained = 2 // this call's entry, and its sentry/execve
-		return backends.Event{Kind: policy.EventExec, FileUnknown: true, ArgsUnknown: true}
+		return d.unreadableExec(process)
+	case unix.SYS_SET_TID_ADDRESS, unix.SYS_SCHED_GETAFFINITY:
+		return d.started(process, from.GetProcessName())
 	case unix.SYS_CLOSE_RANGE:
 		d.forgetAll(process)
 		return backends.Event{}
@@ -215,6 +224,30 @@ func (d *decoder) returned(m *pb.Syscall) backends.Event {
 	}
 	d.remember(process, fd, file)
 	return backends.Event{}
+}
+
+// unreadableExec returns an event with no program, which sets off only the rules that name none. started follows it up.
+func (d *decoder) unreadableExec(process processID) backends.Event {
+	d.explained = 2 // this call's entry, and its sentry/execve
+	event := backends.Event{Kind: policy.EventExec, ArgsUnknown: true}
+	if len(d.unnamed) >= maxTracked {
+		// The names of those that are forgotten here would never be judged.
+		clear(d.unnamed)
+		event.FileUnknown = true
+	}
+	d.unnamed[process] = true
+	return event
+}
+
+// started returns a second event for an unreadable exec, once the new program has shown its name.
+func (d *decoder) started(process processID, name string) backends.Event {
+	if !d.unnamed[process] {
+		return backends.Event{}
+	}
+	delete(d.unnamed, process)
+	// The kernel cuts a process's name to this length.
+	const maxName = 15
+	return backends.Event{Kind: policy.EventExec, File: name, ArgsUnknown: true, FileUnknown: len(name) >= maxName}
 }
 
 func (d *decoder) remember(process processID, fd int64, file openFile) {

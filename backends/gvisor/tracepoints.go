@@ -25,6 +25,8 @@ var (
 	fullContext = slices.Concat(safeContext, []string{"cwd"})
 )
 
+func rawPoint(number int) string { return fmt.Sprintf("syscall/sysno/%d/exit", number) }
+
 // tracePoints returns what the sandbox must report.
 //
 // The sink drops a message that is larger than its socket's buffer, and, without counting it, one
@@ -36,7 +38,7 @@ func tracePoints(m *policy.Monitor) (points []tracePoint) {
 	}
 	raw := func(numbers ...int) {
 		for _, number := range numbers {
-			points = append(points, tracePoint{Name: fmt.Sprintf("syscall/sysno/%d/exit", number), Context: safeContext})
+			points = append(points, tracePoint{Name: rawPoint(number), Context: safeContext})
 		}
 	}
 	if m.Needs(policy.EventExec) {
@@ -44,6 +46,10 @@ func tracePoints(m *policy.Monitor) (points []tracePoint) {
 		// These have the same text as that. Their exits come before the program is opened.
 		detailed("syscall/execve/enter", "envv")
 		detailed("syscall/execveat/enter", "envv", "fd_path")
+		// A program makes one of these calls as it starts, under glibc, musl and Go. They tell its name if its exec could not.
+		for _, number := range []int{unix.SYS_SET_TID_ADDRESS, unix.SYS_SCHED_GETAFFINITY} {
+			points = append(points, tracePoint{Name: rawPoint(number), Context: slices.Concat(safeContext, []string{"process_name"})})
+		}
 	}
 	if m.Needs(policy.EventExec) || m.Needs(policy.EventWrite) {
 		raw(unix.SYS_EXECVE, unix.SYS_EXECVEAT)

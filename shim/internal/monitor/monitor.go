@@ -4,6 +4,7 @@ package monitor
 
 import (
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -115,10 +116,13 @@ const unreadable = "could not be read whole"
 
 // logs reports whether an event goes to the log without a rule.
 func (m *Monitor) logs(e backends.Event) bool {
+	if e.FileUnknown || e.ArgsUnknown {
+		return true
+	}
 	if !slices.Contains(m.Events, e.Kind) {
 		return false
 	}
-	return e.Kind != policy.EventWrite || e.FileUnknown || m.LogsWrite(e.File) || m.LogsWrite(e.Resolved)
+	return e.Kind != policy.EventWrite || m.LogsWrite(e.File) || m.LogsWrite(e.Resolved)
 }
 
 // lose counts events that the backend could not pass on. Any of them may be the one that a kill rule is for.
@@ -150,7 +154,7 @@ var severity = map[string]int{policy.ActionLog: 1, policy.ActionDeny: 2, policy.
 func (m *Monitor) match(e backends.Event, times int) (strictest *policy.MonitorRule) {
 	for i := range m.Rules {
 		r := &m.Rules[i]
-		if r.Event != e.Kind || !couldMatch(*r, e) {
+		if r.Event != e.Kind || !m.couldMatch(*r, e) {
 			continue
 		}
 		// A program that has taken a denied one's name was not stopped.
@@ -169,12 +173,19 @@ func (m *Monitor) match(e backends.Event, times int) (strictest *policy.MonitorR
 
 // couldMatch reports whether an event meets a rule's conditions. One on something that could not be read
 // holds, or a workload could hide from the rule behind a path or command line that is too long.
-func couldMatch(r policy.MonitorRule, e backends.Event) bool {
-	if e.FileUnknown {
+func (m *Monitor) couldMatch(r policy.MonitorRule, e backends.Event) bool {
+	if e.FileUnknown && !m.LogUnreadable {
 		r.Files = nil
 	}
-	if e.ArgsUnknown {
+	if e.ArgsUnknown && !m.LogUnreadable {
 		r.Args = nil
+	}
+	// Of such an exec, gVisor tells only the program's name.
+	if e.ArgsUnknown && !strings.Contains(e.File, "/") {
+		r.Files = slices.Clone(r.Files)
+		for i, glob := range r.Files {
+			r.Files[i] = path.Base(glob)
+		}
 	}
 	return r.Matches([]string{e.File, e.Resolved}, e.Args, e.Address)
 }
@@ -225,7 +236,7 @@ func cause(record audit.Record) string {
 	what := strings.TrimSpace(record.Event + " " + record.Subject())
 	switch {
 	case record.Detail == unreadable:
-		return what + ", which " + unreadable
+		return what + ", which " + unreadable + " (see monitor.on_unreadable)"
 	case record.Detail != "" && record.Detail != permissionDenied:
 		return record.Detail
 	}

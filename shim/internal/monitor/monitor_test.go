@@ -111,7 +111,7 @@ func TestAKillRuleFailsClosed(t *testing.T) {
 	}{
 		"its program with unread arguments": {
 			backends.Event{Kind: policy.EventExec, File: "/bin/git", ArgsUnknown: true},
-			"killed by the rule 'r': exec /bin/git, which could not be read whole",
+			"killed by the rule 'r': exec /bin/git, which could not be read whole (see monitor.on_unreadable)",
 		},
 		"another program with unread arguments":  {backends.Event{Kind: policy.EventExec, File: "/bin/ld", ArgsUnknown: true}, ""},
 		"an unread program with other arguments": {backends.Event{Kind: policy.EventExec, FileUnknown: true, Args: []string{"x", "pull"}}, ""},
@@ -125,6 +125,15 @@ func TestAKillRuleFailsClosed(t *testing.T) {
 		assert.Equal(t, c.reason, strings.Join(o.reasons, ""), name)
 		assert.Equal(t, c.event.Lost, o.dropped, name)
 	}
+}
+
+func TestAnUnreadableEventCanBeOnlyLogged(t *testing.T) {
+	rule := policy.MonitorRule{Name: "r", Event: policy.EventWrite, Action: policy.ActionKill, Files: []string{"/etc/*"}}
+	m, o := watch(policy.Monitor{Rules: []policy.MonitorRule{rule}, LogUnreadable: true})
+	m.Report(backends.Event{Kind: policy.EventWrite, FileUnknown: true})
+	m.Close(nothingSpent)
+	assert.Empty(t, o.reasons)
+	assert.Equal(t, unreadable, o.last.Detail)
 }
 
 func TestAFloodDoesNotHideAKill(t *testing.T) {

@@ -43,10 +43,15 @@ var shapes = []shape{
 	newShape("authorization", `(?i)authorization(?:`+quote+`)?: *(?:`+quote+`)?(?:[a-z][\w-]{1,15} +)?(`+bareValue+`)`, isWord),
 	newShape("bearer", `(?i)\bbearer[ \x00]+([\w.~+/=-]+)`, isWord),
 	newShape("cookie:", `(?i)\bcookie: *([\w.-]+=`+inLine+`*)`, nil),
-	newShape(secretHints+" auth", `(?i)(?:\bx-[\w-]*(?:key|auth)|\bapikey|-(?:key|token|secret|password)): *(`+bareValue+`)`, isWord),
+	newShape("cookie:", `(?i)(?:^|\x00)cookie: *([\w.-]+=[^\x00\r\n]*)`, nil),
+	newShape("key auth", `(?i)\bx-[\w-]*(?:key|auth): *(`+bareValue+`)`, isVariable),
+	newShape(secretHints, `(?i)(?:\bapikey|-(?:key|token|secret|password)): *(`+bareValue+`)`, isWord),
 
 	// NAME=VALUE as a whole argument, then inside a script or a URL; --NAME VALUE; and "NAME": "VALUE".
 	newShape(secretHints, `(?i)(?:^|\x00)(?:-[\w.-]*|(?-i:[A-Z0-9_]*))`+secretName+`=([^\x00 ]+)`, isSetting),
+	// After these, such an argument is a setting whole, where after sh -c it is the start of a script.
+	newShape(secretHints, `(?i)(?:^|\x00)(?:env|-e|--env|--build-arg|-[\w.-]{2,}=)\x00?(?-i:[A-Z0-9_]*)`+secretName+`=([^\x00]+)`, isSetting),
+	newShape(secretHints, `(?i)\bset[ \x00]\S*?`+secretName+`[ \x00]+`+quotedOrBare, isSwitch),
 	newShape(secretHints+" sig", `(?i)(?:`+secretName+`|[?&](?:[\w-]+-)?(?:sig|signature))=`+quotedOrBare, isSetting),
 	newShape(secretHints, `(?i)--(?:\w+-)*`+secretName+`(?:\x00([^\x00]+)| +`+quotedOrBare+`)`, isSwitch),
 	newShape(secretHints, `(?i)`+secretName+quote+` *: *`+quote+`((?:[^\x00"'\\]|\\[^"'\x00])+)`, isVariable),
@@ -67,6 +72,7 @@ var shapes = []shape{
 // longShapes are told by what follows a part of any length: a URL's password or token, and a JSON Web Token.
 var longShapes = []shape{
 	newShape("://", `://(?:[^\s\x00/:@]*:([^\s\x00/]+)|([\w.~%-]{20,}))@`, isVariable),
+	newShape("://", `://([\w.~%-]{20,}):[^\s\x00/@]*@`, isVariable),
 	newShape("eyj", `(eyJ[\w-]{8,}\.[\w.-]{8,})`, nil),
 }
 

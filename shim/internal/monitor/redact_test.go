@@ -123,6 +123,13 @@ var credentials = []string{
 	"echo|«xoxb-1234-5678-" + strings.Repeat("aB3", 8) + "»|«glpat-" + strings.Repeat("aB3x", 5) + "»",
 	"echo|«npm_" + strings.Repeat("aB3", 12) + "»|«hf_" + strings.Repeat("aB", 17) + "»",
 	"echo|«eyJhbGciOiJub25lIn0.eyJzdWIiOiJjYW5hcnkifQ.c2ln»",
+	"git|clone|https://«0123456789abcdef0123»:«x-oauth-basic»@example.test/repo",
+	"git|clone|https://«0123456789abcdef0123»:@example.test/repo",
+	`curl|-H|Cookie: «a="one"; sid=two»|url`,
+	"curl|-H|X-Api-Key: «correcthorse»|url",
+	"env|DB_PASSWORD=«one two words»|run",
+	"aws|configure|set|aws_secret_access_key|«canary»",
+	"npm|config|set|//registry.test/:_authToken|«canary»",
 	"echo|-----BEGIN OPENSSH PRIVATE KEY-----«\nY2FuYXJ5\n»-----END OPENSSH PRIVATE KEY-----|next",
 }
 
