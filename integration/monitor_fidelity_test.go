@@ -227,10 +227,16 @@ func TestMonitorCountsWhatAFullDiskRefuses(t *testing.T) {
 		b.signal(unix.SIGTERM)
 		b.finish()
 
-		logged := strings.Count(read(n.auditLog), `"path":"/root/file"}`)
-		require.Less(t, logged, writes)
-		counted := fmt.Sprintf(`\"dropped\":%d`, writes-logged)
-		within(t, 20*time.Second, counted+" in containerd's log", func() bool { return strings.Contains(read(n.log()), counted) })
+		missing := writes - len(n.events(b.ID(), "write"))
+		require.Positive(t, missing)
+		// A count is shorter than an event, and may still have fitted.
+		for _, r := range n.events(b.ID(), "dropped") {
+			missing -= r.Dropped
+		}
+		counted := fmt.Sprintf(`\"dropped\":%d`, missing)
+		within(t, 20*time.Second, counted+" in containerd's log", func() bool {
+			return missing == 0 || strings.Contains(read(n.log()), counted)
+		})
 	})
 }
 
