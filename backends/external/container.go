@@ -24,7 +24,7 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -230,7 +230,7 @@ func (c *container) Stats(ctx context.Context) (proto.Message, error) {
 	return stats.GetStats().UnmarshalNew()
 }
 
-func (c *container) Spent() backends.Spent {
+func (c *container) Spent() backends.ResourceUsage {
 	ctx, cancel := context.WithTimeout(context.Background(), eventTimeout)
 	defer cancel()
 	var memory, cpu uint64
@@ -241,7 +241,7 @@ func (c *container) Spent() backends.Spent {
 	case *v2.Metrics:
 		memory, cpu = m.GetMemory().GetMaxUsage(), m.GetCPU().GetUsageUsec()*uint64(time.Microsecond)
 	}
-	return backends.Spent{PeakMemory: memory, CPU: time.Duration(cpu)}
+	return backends.ResourceUsage{PeakMemory: memory, CPU: time.Duration(cpu)}
 }
 
 func (c *container) OOM() <-chan struct{} { return c.oom }

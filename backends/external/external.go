@@ -14,8 +14,8 @@ import (
 	"sync"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 )
 
 // killTimeout is how long the other shim's processes get to go after SIGKILL.
@@ -26,13 +26,13 @@ func processesDir(dir string) string { return dir + "/processes" }
 func marker(dir string) string { return "BULKHEAD_SANDBOX=" + dir }
 
 func recordProcess(dir string, pid int) error {
-	process := backends.Identify(pid)
+	process := proc.Identify(pid)
 	return os.WriteFile(filepath.Join(processesDir(dir), fmt.Sprint(process.Pid, "-", process.Started)), nil, 0o600)
 }
 
 // killShim kills the other shim and its helpers, each through a pidfd. The caller must hold no lock.
 func killShim(dir string) error {
-	var dying []backends.Identity
+	var dying []proc.Identity
 	for deadline := time.Now().Add(killTimeout); ; time.Sleep(5 * time.Millisecond) {
 		// A process may have forked since the last look.
 		for _, process := range findShimProcesses(dir) {
@@ -47,11 +47,11 @@ func killShim(dir string) error {
 		if time.Now().After(deadline) {
 			return fmt.Errorf("process %d of the other shim is still there %s after SIGKILL", dying[0].Pid, killTimeout)
 		}
-		dying = slices.DeleteFunc(dying, func(process backends.Identity) bool { return !process.Alive() })
+		dying = slices.DeleteFunc(dying, func(process proc.Identity) bool { return !process.Alive() })
 	}
 }
 
-func findShimProcesses(dir string) (found []backends.Identity) {
+func findShimProcesses(dir string) (found []proc.Identity) {
 	if _, err := os.Stat(dir); err != nil {
 		return nil // no shim was started
 	}
@@ -59,7 +59,7 @@ func findShimProcesses(dir string) (found []backends.Identity) {
 	unrecorded := os.IsNotExist(err)
 	var sessions []int
 	for _, record := range records {
-		var process backends.Identity
+		var process proc.Identity
 		if _, err := fmt.Sscanf(record.Name(), "%d-%d", &process.Pid, &process.Started); err != nil {
 			continue
 		}
@@ -83,7 +83,7 @@ func findShimProcesses(dir string) (found []backends.Identity) {
 			continue
 		}
 		// It is asked again once it is identified, in case the PID has changed hands.
-		if process := backends.Identify(pid); belongs(pid) {
+		if process := proc.Identify(pid); belongs(pid) {
 			found = append(found, process)
 		}
 	}

@@ -1,7 +1,7 @@
 package external
 
 import (
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )

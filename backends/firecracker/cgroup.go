@@ -7,7 +7,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
 // hostOverhead is for Firecracker itself and the file servers.
@@ -24,7 +24,7 @@ type hostCgroup struct {
 func newHostCgroup(inst *backends.Instance, machine size, asked *specs.LinuxResources) (g *hostCgroup, err error) {
 	g = &hostCgroup{resources: &cgroups.Resources{Memory: machine.memory + hostOverhead}}
 	// The guest's kernel enforces these too, but the node does not rely on that.
-	cgroup.TakeCPU(g.resources, asked)
+	cgroup.CopyCPULimits(g.resources, asked)
 	g.Manager, err = cgroup.Manager(inst, g.resources)
 	return g, err
 }

@@ -17,9 +17,9 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
 type container struct {
@@ -271,7 +271,7 @@ func (c *container) Update(ctx context.Context, resources *specs.LinuxResources)
 		return err
 	}
 	group := c.machine.cgroup
-	cgroup.TakeCPU(group.resources, resources)
+	cgroup.CopyCPULimits(group.resources, resources)
 	return group.Set(group.resources)
 }
 

@@ -63,4 +63,4 @@ func (c *container) awaitEvents() {
 }
 
 // Spent is for the whole machine, as the node sees it.
-func (c *container) Spent() backends.Spent { return c.machine.cgroup.group.Spent() }
+func (c *container) Spent() backends.ResourceUsage { return c.machine.cgroup.group.ResourceUsage() }

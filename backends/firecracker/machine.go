@@ -18,10 +18,10 @@ import (
 
 	"github.com/containerd/ttrpc"
 
-	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 )
 
 // firstUID starts the range of user IDs that machines run as. Each adds its PID, so no two share one.
@@ -53,7 +53,7 @@ type machine struct {
 
 // record is what a machine's folder keeps, for a clean-up after a crash.
 type record struct {
-	VMM backends.Identity `json:"vmm"`
+	VMM proc.Identity `json:"vmm"`
 	// NetNS is a namespace that outlives the machine, and Tapped its interfaces that lead to taps.
 	NetNS  string   `json:"netns,omitempty"`
 	Tapped []string `json:"tapped,omitempty"`
@@ -62,7 +62,7 @@ type record struct {
 func recordFile(dir string) string { return filepath.Join(dir, "machine.json") }
 
 func (m *machine) save(tapped []string) error {
-	data, err := json.Marshal(record{VMM: backends.Identify(m.Pid()), NetNS: m.netns, Tapped: tapped})
+	data, err := json.Marshal(record{VMM: proc.Identify(m.Pid()), NetNS: m.netns, Tapped: tapped})
 	if err != nil {
 		return err
 	}

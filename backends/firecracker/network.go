@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 )
 
 // Each interface that the client made is joined to a tap: what arrives on one
@@ -27,7 +27,7 @@ func (m *machine) wire() (interfaces []netns.Interface, taps []string, err error
 		return nil, nil, nil
 	}
 	err = netns.Do(netns.Of(m.Pid()), func() error {
-		links, err := netns.Wired()
+		links, err := netns.ConfiguredLinks()
 		if err != nil {
 			return err
 		}

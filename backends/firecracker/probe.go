@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -63,7 +63,7 @@ func findInstallation(firecracker string) (_ *installation, problem string) {
 }
 
 func (*backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	status := policy.BackendStatus{Egress: egress.Modes(), Events: backends.AllEvents()}
+	status := policy.BackendStatus{Egress: network.Modes(), Events: backends.AllEvents()}
 	program, problem := oci.Find(settings, "firecracker", installFirecracker)
 	var install *installation
 	if problem == "" {

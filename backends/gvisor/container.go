@@ -14,10 +14,10 @@ import (
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -82,7 +82,7 @@ func (c *container) Pid() int             { return c.sandbox.Pid() }
 func (c *container) Console() *os.File    { return c.console }
 func (c *container) OOM() <-chan struct{} { return c.oom.Kills() }
 
-func (c *container) Spent() backends.Spent { return c.sandbox.cgroup.Spent() }
+func (c *container) Spent() backends.ResourceUsage { return c.sandbox.cgroup.ResourceUsage() }
 
 // announce reports a process that runsc starts, for which gVisor has no exec event. pid is 0 if it is not known.
 func (c *container) announce(p *specs.Process, pid int) {

@@ -27,10 +27,10 @@ import (
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -50,7 +50,7 @@ func (*backend) Name() string { return policy.GVisor }
 
 func (*backend) Probe(_ context.Context, settings policy.Backend) (string, policy.BackendStatus) {
 	program, problem := oci.Find(settings, "runsc", "install gVisor as https://gvisor.dev/docs/user_guide/install/ says")
-	return program, policy.BackendStatus{Problem: problem, Egress: egress.Modes(), Events: backends.AllEvents()}
+	return program, policy.BackendStatus{Problem: problem, Egress: network.Modes(), Events: backends.AllEvents()}
 }
 
 // stateDir is runsc's root for one sandbox. runsc takes an ID for the prefix
@@ -147,8 +147,8 @@ func withOwnUsers(spec specs.Spec) *specs.Spec {
 const podAnnotation = "io.kubernetes.cri.sandbox-id"
 
 func (b *backend) createSandbox(ctx context.Context, c *container, req *backends.CreateRequest) (backends.Container, error) {
-	cgroup.Prime()
-	watch := child.NewWatch()
+	cgroup.WarmUpMigration()
+	watch := child.NewExitWatcher()
 	defer watch.Close()
 	trace, err := startTrace(c, req)
 	if err != nil {

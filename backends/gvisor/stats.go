@@ -5,7 +5,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
 // Stats returns the sandbox's cgroup for a container that has it to itself.

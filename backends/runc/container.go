@@ -12,10 +12,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
 type container struct {
@@ -111,5 +111,5 @@ func (c *container) Update(ctx context.Context, resources *specs.LinuxResources)
 
 func (c *container) Pids(context.Context) ([]int, error)          { return c.cgroup.Pids() }
 func (c *container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }
-func (c *container) Spent() backends.Spent                        { return c.cgroup.Spent() }
+func (c *container) Spent() backends.ResourceUsage                { return c.cgroup.ResourceUsage() }
 func (c *container) OOM() <-chan struct{}                         { return c.oom.Kills() }

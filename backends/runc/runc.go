@@ -21,12 +21,12 @@ import (
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -46,7 +46,7 @@ func (backend) Probe(ctx context.Context, settings policy.Backend) (string, poli
 	if err != nil {
 		return "", policy.BackendStatus{Problem: fmt.Sprintf("%s --version failed (%v); reinstall runc", program, err)}
 	}
-	return program, policy.BackendStatus{Version: version, Egress: egress.Modes(), Events: backends.AllEvents()}
+	return program, policy.BackendStatus{Version: version, Egress: network.Modes(), Events: backends.AllEvents()}
 }
 
 // sharedWatchDir is where the shims tell one another of the eBPF programs that they share.
@@ -124,13 +124,13 @@ func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backend
 
 // spawn has runc make a process, and adopts it.
 func spawn(ctx context.Context, stdio backends.Stdio, terminal bool, pidFile string, call func(io *oci.IO, pidFile string) error) (*child.Process, error) {
-	cgroup.Prime()
+	cgroup.WarmUpMigration()
 	io, err := oci.NewIO(stdio, terminal)
 	if err != nil {
 		return nil, err
 	}
 	defer io.Close()
-	children := child.NewWatch()
+	children := child.NewExitWatcher()
 	defer children.Close()
 	if err := call(io, pidFile); err != nil {
 		return nil, err

@@ -13,10 +13,11 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -66,7 +67,7 @@ func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
 	case 0, syscall.SIGSTOP, syscall.SIGCONT:
 	default:
 		c.endedBy.CompareAndSwap(0, int64(sig))
-		defer cgroup.Thaw(backends.Identify(c.Pid()))
+		defer cgroup.Thaw(proc.Identify(c.Pid()))
 		sig = syscall.SIGKILL
 	}
 	return c.Process.Signal(ctx, sig)
@@ -86,11 +87,11 @@ func (*container) Exec(context.Context, *specs.Process, backends.Stdio) (backend
 // Update sets no limit on PIDs: a module cannot start a thread, and the engine's are not its to count.
 func (c *container) Update(_ context.Context, asked *specs.LinuxResources) error {
 	r := *c.resources
-	cgroup.TakeCPU(&r, asked)
+	cgroup.CopyCPULimits(&r, asked)
 	if m := asked.Memory; m != nil {
-		cgroup.Take(&r.Memory, m.Limit)
-		cgroup.Take(&r.MemorySwap, m.Swap)
-		cgroup.Take(&r.MemoryReservation, m.Reservation)
+		cgroup.CopyLimit(&r.Memory, m.Limit)
+		cgroup.CopyLimit(&r.MemorySwap, m.Swap)
+		cgroup.CopyLimit(&r.MemoryReservation, m.Reservation)
 	}
 	if err := c.manager.Set(&r); err != nil {
 		return err
@@ -109,5 +110,5 @@ func (c *container) Pause(context.Context) error                  { return c.man
 func (c *container) Resume(context.Context) error                 { return c.manager.Freeze(cgroups.Thawed) }
 func (c *container) Pids(context.Context) ([]int, error)          { return c.cgroup.Pids() }
 func (c *container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }
-func (c *container) Spent() backends.Spent                        { return c.cgroup.Spent() }
+func (c *container) Spent() backends.ResourceUsage                { return c.cgroup.ResourceUsage() }
 func (c *container) OOM() <-chan struct{}                         { return c.oom.Kills() }

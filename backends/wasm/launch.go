@@ -21,10 +21,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/orders"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -93,7 +93,7 @@ func (c *container) prepare(ctx context.Context) (err error) {
 	}
 	asked := c.req.Decision.Spec.Linux.Resources
 	c.resources = &cgroups.Resources{}
-	cgroup.TakeCPU(c.resources, asked)
+	cgroup.CopyCPULimits(c.resources, asked)
 	if asked != nil && asked.Memory != nil && asked.Memory.Limit != nil && *asked.Memory.Limit > 0 {
 		c.resources.Memory = max(*asked.Memory.Limit, compileMemory)
 	}

@@ -12,9 +12,10 @@ import (
 	"syscall"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -36,7 +37,7 @@ func (backend) Probe(_ context.Context, settings policy.Backend) (string, policy
 		return "", policy.BackendStatus{Problem: program + " is not a program; install bulkhead again, or correct backends.wasm.path in the policy"}
 	}
 	// A module has no network, so it keeps every mode and makes no connection.
-	return program, policy.BackendStatus{Egress: egress.Modes(), Events: []string{policy.EventExec, policy.EventConnect}}
+	return program, policy.BackendStatus{Egress: network.Modes(), Events: []string{policy.EventExec, policy.EventConnect}}
 }
 
 func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
@@ -63,12 +64,12 @@ func identityFile(bundle string) string { return filepath.Join(bundle, "wasm.jso
 
 // remember is called before the runner has its orders. Without them it ends with the shim.
 func remember(bundle string, pid int) error {
-	data, err := json.Marshal(backends.Identify(pid))
+	data, err := json.Marshal(proc.Identify(pid))
 	return errors.Join(err, os.WriteFile(identityFile(bundle), data, 0o600))
 }
 
 func (backend) Destroy(ctx context.Context, inst *backends.Instance) error {
-	var runner backends.Identity
+	var runner proc.Identity
 	if data, err := os.ReadFile(identityFile(inst.Bundle)); err == nil && json.Unmarshal(data, &runner) == nil {
 		cgroup.Thaw(runner)
 		runner.Kill()

@@ -4,7 +4,7 @@ package main
 import (
 	"os"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/egress/gateway"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/gateway"
 )
 
 func main() {

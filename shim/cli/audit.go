@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 )
 
 type auditOptions struct {
@@ -76,8 +76,8 @@ func (o *auditOptions) show(cmd *cobra.Command) error {
 	}
 	if o.file == "" {
 		o.file = policy.DefaultAuditPath
-		if path := gate.PolicyPath(o.policy); path != "" {
-			loaded, _, err := gate.ReadPolicy(path)
+		if path := admission.PolicyPath(o.policy); path != "" {
+			loaded, _, err := admission.ReadPolicy(path, nil)
 			if err != nil {
 				return fmt.Errorf("%w; or name the log with --file", err)
 			}

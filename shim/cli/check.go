@@ -14,9 +14,10 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
 type checkOptions struct {
@@ -87,7 +88,7 @@ func (o *checkOptions) check(cmd *cobra.Command, target string, all []backends.B
 	request, err := o.request(target)
 	var d *policy.Decision
 	switch {
-	case errors.Is(err, gate.ErrSpecTooLarge):
+	case errors.Is(err, admission.ErrSpecTooLarge):
 		d = &policy.Decision{Verdict: policy.Verdict{Violations: []policy.Violation{policy.Violationf("spec.limit", "%s", err.Error())}}}
 	case err != nil:
 		return nil, err
@@ -99,7 +100,7 @@ func (o *checkOptions) check(cmd *cobra.Command, target string, all []backends.B
 		}
 		// Admission can boot a trial VM, which must be removed.
 		o.signals.waitForCommand(cleanupTimeout)
-		ticket := (&gate.Gate{Policy: loaded, Backends: all}).Admit(cmd.Context(), request, nil)
+		ticket := (&admission.Admitter{Policy: loaded, Backends: all, Store: state.NewStore(backends.DefaultDirs())}).Admit(cmd.Context(), request, nil)
 		defer ticket.Close()
 		if err := cmd.Context().Err(); err != nil {
 			return nil, err
@@ -118,16 +119,16 @@ func (o *checkOptions) check(cmd *cobra.Command, target string, all []backends.B
 	}, nil
 }
 
-func (o *checkOptions) loadPolicy() (gate.Policy, error) {
+func (o *checkOptions) loadPolicy() (admission.Policy, error) {
 	// A draft belongs to whoever writes it, so a file that is named is not held to the shim's rule on owners.
-	if path := cmp.Or(o.policy, os.Getenv(gate.PolicyEnv)); o.policy != "" || o.offline && path != "" {
-		loaded, _, err := gate.ReadPolicy(path)
+	if path := cmp.Or(o.policy, os.Getenv(admission.PolicyEnv)); o.policy != "" || o.offline && path != "" {
+		loaded, _, err := admission.ReadPolicy(path, nil)
 		return loaded, err
 	}
 	if o.offline {
-		return gate.Policy{Policy: policy.Default()}, nil
+		return admission.BuiltinPolicy(nil), nil
 	}
-	return gate.LoadPolicy("")
+	return admission.LoadPolicy("", nil)
 }
 
 func (o *checkOptions) request(target string) (policy.Request, error) {
@@ -137,7 +138,7 @@ func (o *checkOptions) request(target string) (policy.Request, error) {
 		file = filepath.Join(target, "config.json")
 	}
 	var err error
-	if request.Spec, err = gate.ReadSpec(file); err != nil {
+	if request.Spec, err = admission.ReadSpec(file); err != nil {
 		return request, err
 	}
 	if request.Spec.Version == "" && request.Spec.Process == nil {

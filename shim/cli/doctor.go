@@ -18,7 +18,7 @@ type doctorReport struct {
 }
 
 func doctorCommand(all []backends.Backend, signals signalHandling) *cobra.Command {
-	options := doctor.Options{Backends: all}
+	options := doctor.Options{Backends: all, Dirs: backends.DefaultDirs()}
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "doctor [flags]",

@@ -11,11 +11,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 )
 
-func describeAttempt(a egress.Attempt) string {
+func describeAttempt(a network.Attempt) string {
 	words := []string{a.Action, a.Protocol, a.Name}
 	if a.Address.IsValid() {
 		words = append(words, strings.TrimSuffix(netip.AddrPortFrom(a.Address, a.Port).String(), ":0"))
@@ -24,7 +24,7 @@ func describeAttempt(a egress.Attempt) string {
 	if a.Detail != "" {
 		text += ": " + a.Detail
 	}
-	if len(a.Allow) > 0 && a.Action != egress.Allowed {
+	if len(a.Allow) > 0 && a.Action != network.Allowed {
 		text += "; it needs network.allow = [" + strings.Join(quoted(a.Allow), ", ") + "]"
 	}
 	if a.Dropped > 0 {

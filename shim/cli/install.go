@@ -9,8 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/ctdconfig"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/install"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
@@ -21,7 +22,7 @@ type installOptions struct {
 }
 
 func installCommand(signals signalHandling) *cobra.Command {
-	o := installOptions{Options: install.Options{Policy: gate.DefaultPolicyPath}}
+	o := installOptions{Options: install.Options{Policy: admission.DefaultPolicyPath}}
 	cmd := &cobra.Command{
 		Use:   "install [flags]",
 		Short: "Put bulkhead on this node, and register it with containerd",
@@ -64,7 +65,7 @@ func (o *installOptions) plan() (*install.Plan, error) {
 	if !o.uninstall {
 		return install.Install(o.Options)
 	}
-	if running, _ := state.List(); len(running) > 0 && !o.dryRun {
+	if running, _ := state.NewStore(backends.DefaultDirs()).List(); len(running) > 0 && !o.dryRun {
 		return nil, fmt.Errorf("%d containers still need bulkhead to clean up after them; see bulkhead ps, and remove them first", len(running))
 	}
 	return install.Uninstall(o.Options)

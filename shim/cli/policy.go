@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 )
 
 func policyCommand() *cobra.Command {
@@ -54,14 +54,14 @@ Exit status: 0 valid, with or without warnings; 2 invalid or unreadable.`,
 		Args:    withUsage(cobra.ExactArgs(1)),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			path := args[0]
-			loaded, info, err := gate.ReadPolicy(path)
+			loaded, info, err := admission.ReadPolicy(path, nil)
 			report := validateReport{Valid: err == nil, Errors: []policy.Problem{}, Warnings: []policy.Problem{}}
 			if invalid, ok := errors.AsType[*policy.ParseError](err); ok {
 				report.Errors = invalid.Problems
 			} else if err != nil {
 				return err
 			} else {
-				if err := gate.CheckOwner(path, info); err != nil && info.Mode().IsRegular() {
+				if err := admission.CheckOwner(path, info); err != nil && info.Mode().IsRegular() {
 					report.Warnings = append(report.Warnings, policy.Problem{Line: 1, Message: "the shim would not use this file: " + err.Error()})
 				}
 				report.Warnings = append(report.Warnings, loaded.Warnings()...)

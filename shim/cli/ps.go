@@ -11,6 +11,7 @@ import (
 	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
 
+	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
@@ -40,7 +41,7 @@ func psCommand() *cobra.Command {
 			if os.Geteuid() != 0 {
 				return errors.New("only root can see the containers; use sudo")
 			}
-			records, listErr := state.List()
+			records, listErr := state.NewStore(backends.DefaultDirs()).List()
 			entries := []psEntry{}
 			for _, r := range records {
 				if namespace == "" || r.Namespace == namespace {

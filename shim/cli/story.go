@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 )
@@ -109,7 +109,7 @@ func (s *story) add(r *audit.Record, fingerprint uint64) {
 	s.dropped += r.Dropped
 	s.missed += r.Missed
 	r.Missed = 0 // the story gives the sum
-	if r.Rule != "" && r.Request == "" || r.Action == egress.Blocked || r.Action == egress.WouldBlock {
+	if r.Rule != "" && r.Request == "" || r.Action == network.Blocked || r.Action == network.WouldBlock {
 		s.size += s.denials.add(r, fingerprint, describeEvent)
 	}
 	switch r.Event {
@@ -130,7 +130,7 @@ func (s *story) add(r *audit.Record, fingerprint uint64) {
 	case policy.EventWrite:
 		s.size += s.writes.add(r, fingerprint, (*audit.Record).Subject)
 	case audit.Egress:
-		if r.Action == egress.Allowed {
+		if r.Action == network.Allowed {
 			s.size += s.destinations.add(r, fingerprint, describeEvent)
 		}
 	}

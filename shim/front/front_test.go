@@ -80,6 +80,8 @@ func TestImportsRunOneWay(t *testing.T) {
 				wrong = own && to[1] != "policy" || imported == "os" || imported == "syscall" || imported == "net" || imported == "golang.org/x/sys/unix"
 			case "shim":
 				wrong = own && concreteBackend
+			case "internal":
+				wrong = own && (to[1] == "shim" || concreteBackend)
 			case "backends":
 				wrong = own && (to[1] == "shim" || concreteBackend && to[2] != from[2])
 			}

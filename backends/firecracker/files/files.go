@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/fileserver"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/privilege"
+	"github.com/bulkhead-runtime/bulkhead/internal/privilege"
 )
 
 // Main serves until a stream ends, and returns the exit status. It must be

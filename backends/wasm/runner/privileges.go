@@ -8,7 +8,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/privilege"
+	"github.com/bulkhead-runtime/bulkhead/internal/privilege"
 )
 
 // nobody is the process's user and group for all but files, to which it is the spec's user.

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -51,7 +51,7 @@ type Record struct {
 	Changes    []string            `json:"changes,omitempty"`
 
 	// Attempt is an egress event. Monitoring uses its Action, Address, Port, Detail and Dropped too.
-	egress.Attempt
+	network.Attempt
 
 	*Process
 	Args []string `json:"args,omitempty"`

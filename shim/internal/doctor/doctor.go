@@ -17,7 +17,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
@@ -45,6 +45,7 @@ type Options struct {
 	Policy           string
 	ContainerdConfig string
 	Backends         []backends.Backend
+	Dirs             backends.Dirs
 	// Fix removes the leftovers that are found.
 	Fix bool
 }
@@ -65,14 +66,14 @@ func Examine(ctx context.Context, o Options) []Finding {
 	if o.Policy != "" {
 		o.Policy, _ = filepath.Abs(o.Policy)
 	}
-	paths := []string{gate.PolicyPath(o.Policy)}
+	paths := []string{admission.PolicyPath(o.Policy)}
 	for _, r := range runtimes {
 		if path := r.ConfigPath(); path != "" && !slices.Contains(paths, path) {
 			paths = append(paths, path)
 		}
 	}
 	for _, path := range paths {
-		loaded, err := gate.LoadPolicy(path)
+		loaded, err := admission.LoadPolicy(path, o.Backends)
 		if err != nil {
 			findings = append(findings, failure("policy", Problem, err.Error()))
 			continue

@@ -38,7 +38,7 @@ func examineLeftovers(ctx context.Context, all []backends.Backend, fix bool) (fi
 			return task.Remove(ctx, r, all)
 		})
 	}
-	if _, err := state.List(); err != nil {
+	if _, err := state.NewStore(backends.DefaultDirs()).List(); err != nil {
 		findings = append(findings, Finding{"leftovers", Warning, err.Error(), "delete that container with its client"})
 	}
 	for _, b := range all {
@@ -55,12 +55,12 @@ func examineLeftovers(ctx context.Context, all []backends.Backend, fix bool) (fi
 }
 
 func abandoned() []*state.Record {
-	first := state.Abandoned()
+	first := state.NewStore(backends.DefaultDirs()).Abandoned()
 	if len(first) == 0 {
 		return nil
 	}
 	time.Sleep(settling)
-	return slices.DeleteFunc(state.Abandoned(), func(r *state.Record) bool {
+	return slices.DeleteFunc(state.NewStore(backends.DefaultDirs()).Abandoned(), func(r *state.Record) bool {
 		return !slices.ContainsFunc(first, func(before *state.Record) bool { return before.Dir() == r.Dir() && before.Shim == r.Shim })
 	})
 }

@@ -22,9 +22,9 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/task"
@@ -44,10 +44,10 @@ func try(ctx context.Context, settings policy.Backend, front string, all []backe
 	if err := reap.Start(); err != nil {
 		return failure(subject, Problem, err.Error())
 	}
-	if b, remembers := gate.Backend(all, settings.Name, settings.Shim != "").(backends.Reprober); remembers {
+	if b, remembers := admission.Backend(all, settings.Name, settings.Shim != "").(backends.Reprober); remembers {
 		b.Reprobe()
 	}
-	program, status := gate.Probe(ctx, all, settings)
+	program, status := admission.Probe(ctx, all, settings)
 	if status.Problem != "" {
 		return failure(subject, Problem, status.Problem)
 	}

@@ -12,8 +12,8 @@ import (
 // samplesPerWindow is how finely a rule on CPU looks at its time.
 const samplesPerWindow = 10
 
-// WatchUse reads what the container has used, until Close.
-func (m *Monitor) WatchUse(spent func() backends.Spent) {
+// WatchCPU reads what the container has used, until Close.
+func (m *Monitor) WatchCPU(spent func() backends.ResourceUsage) {
 	if m == nil {
 		return
 	}
@@ -62,9 +62,9 @@ func (m *Monitor) every(interval time.Duration, do func()) {
 	}
 }
 
-func (m *Monitor) note(s backends.Spent) backends.Spent {
+func (m *Monitor) note(s backends.ResourceUsage) backends.ResourceUsage {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.spent = backends.Spent{PeakMemory: max(m.spent.PeakMemory, s.PeakMemory), CPU: max(m.spent.CPU, s.CPU)}
+	m.spent = backends.ResourceUsage{PeakMemory: max(m.spent.PeakMemory, s.PeakMemory), CPU: max(m.spent.CPU, s.CPU)}
 	return m.spent
 }

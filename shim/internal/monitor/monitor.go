@@ -24,8 +24,8 @@ const (
 	eventBurst      = 5000
 )
 
-// Sandbox is what a Monitor acts on.
-type Sandbox struct {
+// Callbacks is what a Monitor acts on.
+type Callbacks struct {
 	// Log returns the size of the line that it wrote.
 	Log func(audit.Record) (int, error)
 	// Keep is for a record that must not be lost. If the audit log cannot take it, it goes elsewhere.
@@ -41,7 +41,7 @@ type Sandbox struct {
 // Monitor watches one container. A nil one does nothing.
 type Monitor struct {
 	*policy.Monitor
-	sandbox  Sandbox
+	sandbox  Callbacks
 	redactor redactor
 	stop     chan struct{}
 
@@ -56,11 +56,11 @@ type Monitor struct {
 	tellDropped *time.Timer
 	dropDelay   time.Duration
 	killed      bool
-	spent       backends.Spent
+	spent       backends.ResourceUsage
 }
 
 // New returns nil if nothing is to be watched. env is the container's environment.
-func New(settings *policy.Monitor, env []string, sandbox Sandbox) *Monitor {
+func New(settings *policy.Monitor, env []string, sandbox Callbacks) *Monitor {
 	if !settings.On() {
 		return nil
 	}
@@ -69,12 +69,12 @@ func New(settings *policy.Monitor, env []string, sandbox Sandbox) *Monitor {
 		limit: rate.NewLimiter(eventsPerSecond, eventBurst), windows: map[int][]time.Time{}, dropDelay: time.Second,
 		logged: sandbox.Logged, saved: sandbox.Logged,
 	}
-	m.Conceal(env)
+	m.RedactEnv(env)
 	return m
 }
 
-// Conceal keeps the values of an environment out of the log from now on.
-func (m *Monitor) Conceal(env []string) {
+// RedactEnv keeps the values of an environment out of the log from now on.
+func (m *Monitor) RedactEnv(env []string) {
 	if m == nil {
 		return
 	}
@@ -300,9 +300,9 @@ func (m *Monitor) saveLogged() {
 
 // Close accounts for the dropped events, and returns what the container has used.
 // spent is a last reading, which may have come too late.
-func (m *Monitor) Close(spent func() backends.Spent) backends.Spent {
+func (m *Monitor) Close(spent func() backends.ResourceUsage) backends.ResourceUsage {
 	if m == nil {
-		return backends.Spent{}
+		return backends.ResourceUsage{}
 	}
 	close(m.stop)
 	m.saveLogged()

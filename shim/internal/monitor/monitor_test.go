@@ -40,7 +40,7 @@ func watch(settings policy.Monitor, env ...string) (*Monitor, *outcome) {
 		o.bytes += len(line)
 		return len(line), err
 	}
-	return New(&settings, env, Sandbox{
+	return New(&settings, env, Callbacks{
 		Log: logRecord,
 		Keep: func(r audit.Record) {
 			if _, err := logRecord(r); err != nil {
@@ -55,7 +55,7 @@ func exec(args ...string) backends.Event {
 	return backends.Event{Kind: policy.EventExec, File: args[0], Args: args}
 }
 
-func nothingSpent() backends.Spent { return backends.Spent{} }
+func nothingSpent() backends.ResourceUsage { return backends.ResourceUsage{} }
 
 func TestASteadyRateIsLoggedWholeAndAFloodIsCounted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
@@ -155,8 +155,8 @@ func TestThresholdsLookOnlyAtTheirWindow(t *testing.T) {
 		}})
 		began := time.Now()
 		// It is busy for half a minute, and from the tenth minute on.
-		m.WatchUse(func() backends.Spent {
-			return backends.Spent{CPU: min(time.Since(began), 30*time.Second) + max(0, time.Since(began)-10*time.Minute)}
+		m.WatchCPU(func() backends.ResourceUsage {
+			return backends.ResourceUsage{CPU: min(time.Since(began), 30*time.Second) + max(0, time.Since(began)-10*time.Minute)}
 		})
 		for range 9 {
 			m.Blocked(9)

@@ -32,7 +32,7 @@ var (
 )
 
 // Layers returns the directories that the filesystem of l is made of, if it is a stacked one.
-func (n *Node) Layers(l policy.Location) ([]policy.Layer, error) {
+func (n *Resolver) Layers(l policy.Location) ([]policy.Layer, error) {
 	if _, known := n.layers[l.Device]; !known {
 		m := n.mountOn(l.Device)
 		if m == nil {
@@ -47,7 +47,7 @@ func (n *Node) Layers(l policy.Location) ([]policy.Layer, error) {
 
 // NameLayers takes the layers of the overlay at l from the options that it was mounted with, if there are
 // any. The mount table can have less: containerd shortens long names, and mounts copies for ID mapping.
-func (n *Node) NameLayers(l policy.Location, options []string) {
+func (n *Resolver) NameLayers(l policy.Location, options []string) {
 	if len(options) == 0 || l.FSType != "overlay" {
 		return
 	}
@@ -62,7 +62,7 @@ func (n *Node) NameLayers(l policy.Location, options []string) {
 	n.setLayers(l, names, nil)
 }
 
-func (n *Node) setLayers(l policy.Location, names []string, err error) {
+func (n *Resolver) setLayers(l policy.Location, names []string, err error) {
 	list := layerList{err: err}
 	for _, name := range names {
 		layer := n.openLayer(name)
@@ -79,7 +79,7 @@ func (n *Node) setLayers(l policy.Location, names []string, err error) {
 }
 
 // mountOn returns the widest mount of a filesystem.
-func (n *Node) mountOn(device string) *mountinfo.Info {
+func (n *Resolver) mountOn(device string) *mountinfo.Info {
 	var number [2]int
 	if _, err := fmt.Sscanf(device, "%d:%d", &number[0], &number[1]); err != nil || n.table == nil {
 		return nil
@@ -91,7 +91,7 @@ func (n *Node) mountOn(device string) *mountinfo.Info {
 	return slices.MinFunc(all, func(a, b *mountinfo.Info) int { return len(a.Root) - len(b.Root) })
 }
 
-func (n *Node) openLayer(name string) policy.Layer {
+func (n *Resolver) openLayer(name string) policy.Layer {
 	failed := policy.Layer{Location: policy.Location{Path: name}}
 	if !path.IsAbs(name) {
 		failed.Err = errors.New("the name is relative to a directory that the kernel does not record")
@@ -204,7 +204,7 @@ const maxVerified = 64
 
 // VerifyLayers fails if the top of an overlay shows a file that is in none of its layers. The kernel
 // records only the names that layers had, and a symlink among them may have been pointed elsewhere since.
-func (n *Node) VerifyLayers(l policy.Location) error {
+func (n *Resolver) VerifyLayers(l policy.Location) error {
 	m := n.mountOn(l.Device)
 	if m == nil || m.FSType != "overlay" || m.Root != "/" || n.table.mountOf(m.Mountpoint) != m {
 		return nil // its top cannot be seen

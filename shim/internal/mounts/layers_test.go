@@ -49,7 +49,7 @@ func FuzzLayerNames(f *testing.F) {
 }
 
 func TestLocatingIsBounded(t *testing.T) {
-	var node Node
+	var node Resolver
 	deep := t.TempDir() + strings.Repeat("/a", 1900)
 	node.Locate(deep)
 	require.NoError(t, node.Err())

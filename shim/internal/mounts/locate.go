@@ -18,9 +18,9 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// Node is the node's mounts and symlinks, as they are during one admission.
+// Resolver is the node's mounts and symlinks, as they are during one admission.
 // Its zero value is ready, and it is not safe for concurrent use.
-type Node struct {
+type Resolver struct {
 	table *table
 	links map[string]link
 	// located and layers keep answers, so that the same question never gets another.
@@ -38,7 +38,7 @@ const (
 )
 
 // charge counts work, and fails for good once there has been too much.
-func (n *Node) charge(pathBytes, described int) error {
+func (n *Resolver) charge(pathBytes, described int) error {
 	n.pathBytes += pathBytes
 	n.described += described
 	if n.err == nil && n.pathBytes > maxPathBytes {
@@ -51,7 +51,7 @@ func (n *Node) charge(pathBytes, described int) error {
 }
 
 // Err returns what kept Locate from giving true answers, if anything did.
-func (n *Node) Err() error { return n.err }
+func (n *Resolver) Err() error { return n.err }
 
 type table struct {
 	byID     map[int]*mountinfo.Info
@@ -69,7 +69,7 @@ type mountPoint struct {
 	path   string
 }
 
-func (n *Node) mounts() (*table, error) {
+func (n *Resolver) mounts() (*table, error) {
 	if n.table != nil || n.err != nil {
 		return n.table, n.err
 	}
@@ -159,7 +159,7 @@ func cutDir(p, dir string) (rest string, ok bool) {
 }
 
 // Locate resolves a path of the node, which need not exist.
-func (n *Node) Locate(p string) policy.Location {
+func (n *Resolver) Locate(p string) policy.Location {
 	if l, ok := n.located[p]; ok {
 		return l
 	}
@@ -196,7 +196,7 @@ type link struct {
 // remoteFilesystems are not looked into: a dead server must not hold up every container.
 var remoteFilesystems = []string{"autofs", "nfs", "nfs4", "cifs", "smb3", "ceph", "lustre", "fuse"}
 
-func (n *Node) readlink(p string) link {
+func (n *Resolver) readlink(p string) link {
 	if l, ok := n.links[p]; ok {
 		return l
 	}
@@ -224,7 +224,7 @@ func readlinkat(dir int, p string) (string, error) {
 }
 
 // hostFS shows securejoin the node's symlinks. The protected paths have most of their parts in common.
-type hostFS struct{ node *Node }
+type hostFS struct{ node *Resolver }
 
 type symlinkInfo struct{ fs.FileInfo }
 

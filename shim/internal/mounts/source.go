@@ -111,7 +111,7 @@ func (s *Source) Path() (string, error) {
 }
 
 // Describe says what a bind of s would expose.
-func (n *Node) Describe(s *Source) (policy.Source, error) {
+func (n *Resolver) Describe(s *Source) (policy.Source, error) {
 	p, err := s.Path()
 	if err != nil {
 		return policy.Source{}, err

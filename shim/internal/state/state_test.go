@@ -10,12 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 )
 
 func TestVersion1OpensWhole(t *testing.T) {
 	stored, err := os.ReadFile("testdata/v1/bulkhead.json")
 	require.NoError(t, err)
-	r, err := Load("testdata/v1")
+	r, err := NewStore(backends.Dirs{Run: t.TempDir()}).Load("testdata/v1")
 	require.NoError(t, err)
 	again, err := json.Marshal(r)
 	require.NoError(t, err)
@@ -25,12 +26,12 @@ func TestVersion1OpensWhole(t *testing.T) {
 func TestALaterFormatIsNotGuessedAt(t *testing.T) {
 	bundle := t.TempDir()
 	require.NoError(t, os.WriteFile(filepath.Join(bundle, "bulkhead.json"), []byte(`{"version":2}`), 0o600))
-	_, err := Load(bundle)
+	_, err := NewStore(backends.Dirs{Run: t.TempDir()}).Load(bundle)
 	assert.ErrorContains(t, err, "from a later bulkhead")
 }
 
 func TestAReusedPIDIsAnotherProcess(t *testing.T) {
-	self := backends.Identify(os.Getpid())
+	self := proc.Identify(os.Getpid())
 	assert.True(t, self.Alive())
 	self.Started++
 	assert.False(t, self.Alive())

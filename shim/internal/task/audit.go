@@ -9,8 +9,8 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
@@ -68,7 +68,7 @@ func (c *container) judge(ctx context.Context, entry audit.Record, verdict polic
 
 // checkSize refuses a request whose JSON would take too much memory to decode.
 func (c *container) checkSize(ctx context.Context, entry audit.Record, data []byte) error {
-	err := gate.CheckValueCount(data)
+	err := admission.CheckValueCount(data)
 	if err == nil {
 		return nil
 	}
@@ -76,7 +76,7 @@ func (c *container) checkSize(ctx context.Context, entry audit.Record, data []by
 }
 
 // recordExit puts a container's exit in the audit log, and notes in r that it is there.
-func recordExit(ctx context.Context, r *state.Record, exit backends.Exit, reason string, spent backends.Spent) {
+func recordExit(ctx context.Context, r *state.Record, exit backends.Exit, reason string, spent backends.ResourceUsage) {
 	_ = appendAudit(ctx, r, audit.Record{Event: audit.Exit, ExitCode: &exit.Status, Reason: reason, PeakMemory: spent.PeakMemory, CPUSeconds: spent.CPU.Seconds()})
 	r.Status, r.Exit = statusName(stopped), &state.Exit{Status: exit.Status, At: exit.At}
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/monitor"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
@@ -49,14 +49,14 @@ type container struct {
 	root       string
 	shimCgroup string
 	events     *events.Publisher
-	gate       *gate.Gate
+	gate       *admission.Admitter
 	decision   *policy.Decision
 	backend    backends.Backend
 	running    backends.Container
 	init       *process
 	// pod is the first container of its pod, if this is a later one.
 	pod     *container
-	network network
+	network networkState
 	monitor *monitor.Monitor
 	// over ends a while after the first process does.
 	over    context.Context

@@ -21,9 +21,10 @@ import (
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/stdio"
@@ -79,34 +80,33 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest) (*container, error)
 	}
 	session, _ := unix.Getsid(0)
 	over, setOver := context.WithCancel(context.Background())
-	return &container{
+	c := &container{
 		over: over, setOver: setOver,
 		id: r.GetID(), bundle: r.GetBundle(), events: s.Events, execs: map[string]*process{},
 		init: newProcess(stdio.Config{
 			Stdin: r.GetStdin(), Stdout: r.GetStdout(), Stderr: r.GetStderr(), Terminal: r.GetTerminal(), Namespace: s.Namespace, ID: r.GetID(),
 		}),
-		record: state.Record{
-			Instance:  backends.Instance{Namespace: s.Namespace, ID: r.GetID(), SandboxID: r.GetID(), Bundle: bundle},
-			AuditPath: policy.DefaultAuditPath, Created: time.Now().UTC(), Shim: backends.Identify(os.Getpid()), Session: session, Socket: s.Socket,
-			Status: "creating",
-		},
-	}, nil
+	}
+	c.record = *state.NewStore(backends.DefaultDirs()).New(backends.Instance{Namespace: s.Namespace, ID: r.GetID(), SandboxID: r.GetID(), Bundle: bundle})
+	c.record.AuditPath, c.record.Created, c.record.Status = policy.DefaultAuditPath, time.Now().UTC(), state.Creating
+	c.record.Shim, c.record.Session, c.record.Socket = proc.Identify(os.Getpid()), session, s.Socket
+	return c, nil
 }
 
 // admit decides the container and records the decision.
-func (s *Service) admit(ctx context.Context, c *container, r *taskapi.CreateTaskRequest) (*gate.Ticket, error) {
+func (s *Service) admit(ctx context.Context, c *container, r *taskapi.CreateTaskRequest) (*admission.Result, error) {
 	entry := audit.Record{Request: "create"}
-	options, violations := gate.ParseOptions(r.GetOptions())
+	options, violations := admission.ParseOptions(r.GetOptions())
 	if from := cmp.Or(r.GetCheckpoint(), r.GetParentCheckpoint()); from != "" {
-		violations = append(violations, gate.RefuseRestore(from))
+		violations = append(violations, admission.RefuseRestore(from))
 	}
 	request := policy.Request{Namespace: s.Namespace, ID: c.id, Runtime: s.Runtime, Bundle: c.record.Bundle, Logs: c.init.paths.Logs()}
 	request.RootOptions = rootOverlayOptions(r)
 	var specErr error
-	request.Spec, specErr = gate.ReadSpec(filepath.Join(request.Bundle, "config.json"))
+	request.Spec, specErr = admission.ReadSpec(filepath.Join(request.Bundle, "config.json"))
 	pod, obstacles := s.findGate(c, &request, options.ConfigPath)
 	switch {
-	case errors.Is(specErr, gate.ErrSpecTooLarge):
+	case errors.Is(specErr, admission.ErrSpecTooLarge):
 		obstacles = append(obstacles, policy.Violationf("spec.limit", "%s", specErr.Error()))
 	case specErr != nil:
 		obstacles = append(obstacles, policy.Violationf("spec.invalid", "%s", specErr.Error()))
@@ -132,7 +132,7 @@ func (s *Service) admit(ctx context.Context, c *container, r *taskapi.CreateTask
 	}
 
 	c.record.External = ticket.Backend.Shim != ""
-	c.decision, c.backend, c.root = ticket.Decision, gate.Backend(s.Backends, c.record.Backend, c.record.External), request.SourcePath(policy.RootFS)
+	c.decision, c.backend, c.root = ticket.Decision, admission.Backend(s.Backends, c.record.Backend, c.record.External), request.SourcePath(policy.RootFS)
 	c.init.paths.UID, c.init.paths.GID = int(options.IoUID), int(options.IoGID)
 	c.shimCgroup = options.ShimCgroup
 	c.record.Fingerprint, c.record.Program, c.record.ProgramVersion = ticket.Fingerprint(), ticket.Program, ticket.Version
@@ -158,11 +158,11 @@ func (s *Service) findGate(c *container, request *policy.Request, configPath str
 		}
 		violations = append(violations, policy.Violationf("pod.missing", "the pod %s is not running under bulkhead; start its pause container first, with the same runtime", pod))
 	}
-	loaded, err := gate.LoadPolicy(configPath)
+	loaded, err := admission.LoadPolicy(configPath, s.Backends)
 	if err != nil {
 		return nil, append(violations, policy.Violationf("policy.invalid", "%s", err.Error()))
 	}
-	c.gate, c.record.AuditPath = &gate.Gate{Policy: loaded, Backends: s.Backends, Sockets: s.Sockets}, loaded.AuditPath()
+	c.gate, c.record.AuditPath = &admission.Admitter{Policy: loaded, Backends: s.Backends, Sockets: s.Sockets}, loaded.AuditPath()
 	return nil, violations
 }
 
@@ -193,7 +193,7 @@ func mountRoot(bundle string, r *taskapi.CreateTaskRequest) error {
 }
 
 // create makes the admitted container, and closes the ticket.
-func (c *container) create(ctx context.Context, ticket *gate.Ticket, containerd string) error {
+func (c *container) create(ctx context.Context, ticket *admission.Result, containerd string) error {
 	checked := c.init.paths.ResolveFiles(ticket.Locate)
 	err := c.prepare(ticket)
 	ticket.Close()
@@ -219,7 +219,7 @@ func (c *container) create(ctx context.Context, ticket *gate.Ticket, containerd 
 	return errors.Join(c.record.Save(), ctx.Err())
 }
 
-func (c *container) prepare(ticket *gate.Ticket) error {
+func (c *container) prepare(ticket *admission.Result) error {
 	if err := joinCgroup(c.shimCgroup); err != nil {
 		return err
 	}
@@ -231,7 +231,7 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 	} else if err != nil {
 		return err
 	}
-	if err := c.record.SaveSpare(); err != nil {
+	if err := c.record.SaveBackup(); err != nil {
 		return err
 	}
 	// Pins outlive their record only if its bundle was removed by hand.
@@ -252,7 +252,7 @@ func (c *container) prepare(ticket *gate.Ticket) error {
 func (c *container) abandon(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
-	recordExit(ctx, &c.record, backends.Exit{Status: failedToRun, At: time.Now()}, "create failed", backends.Spent{})
+	recordExit(ctx, &c.record, backends.Exit{Status: failedToRun, At: time.Now()}, "create failed", backends.ResourceUsage{})
 	warn(ctx, "clean up after a failed create", destroy(ctx, c.backend, &c.record))
 	c.closeNetwork()
 	if io := c.init.snapshot().io; io != nil {

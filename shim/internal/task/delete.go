@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
@@ -107,7 +107,7 @@ func destroy(ctx context.Context, backend backends.Backend, r *state.Record) err
 		errs = append(errs, backend.Destroy(ctx, &inst), mounts.Unpin(r.Dir()))
 	}
 	if r.Gateway.Pid != 0 {
-		egress.Stop(r.Gateway)
+		network.Stop(r.Gateway)
 	}
 	if err := errors.Join(append(errs, mounts.Detach(rootfsDir(r.Bundle)))...); err != nil {
 		return err
@@ -118,7 +118,7 @@ func destroy(ctx context.Context, backend backends.Backend, r *state.Record) err
 // CleanUp removes a container whose shim containerd has lost, going by its
 // bundle alone: the policy may have changed, or be broken.
 func CleanUp(ctx context.Context, bundle string, all []backends.Backend) (*taskapi.DeleteResponse, error) {
-	r, err := state.Load(bundle)
+	r, err := state.NewStore(backends.DefaultDirs()).Load(bundle)
 	if err != nil {
 		return nil, err
 	}
@@ -139,17 +139,17 @@ func Remove(ctx context.Context, r *state.Record, all []backends.Backend) error 
 	if r.ID == r.SandboxID {
 		// A shim that is still there would race with this, as would a runtime that it had called.
 		r.Shim.Kill()
-		if last, err := state.Load(r.Bundle); err == nil && last.Shim == r.Shim {
+		if last, err := state.NewStore(backends.DefaultDirs()).Load(r.Bundle); err == nil && last.Shim == r.Shim {
 			*r = *last
 		}
 		r.Shim.KillGroup(r.Session, r.Gateway)
 	}
-	backend := gate.Backend(all, r.Backend, r.External)
+	backend := admission.Backend(all, r.Backend, r.External)
 	if backend == nil {
 		return fmt.Errorf("this release of bulkhead has no backend %s to remove %s with", r.Backend, r.ID)
 	}
 	if r.Exit == nil {
-		recordExit(ctx, r, backends.Exit{Status: backends.Killed, At: time.Now()}, "shim lost", backends.Spent{})
+		recordExit(ctx, r, backends.Exit{Status: backends.Killed, At: time.Now()}, "shim lost", backends.ResourceUsage{})
 		warn(ctx, "save the container's record", r.Save())
 	}
 	return destroy(ctx, backend, r)

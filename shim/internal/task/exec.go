@@ -15,8 +15,8 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/stdio"
 )
 
@@ -57,7 +57,7 @@ func (s *Service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emp
 }
 
 func (c *container) admitExec(ctx context.Context, p *process, asked *specs.Process) error {
-	running := gate.Running{Decision: c.decision, Bundle: c.currentRecord().Bundle, Root: c.root, Pid: c.running.Pid()}
+	running := admission.Running{Decision: c.decision, Bundle: c.currentRecord().Bundle, Root: c.root, Pid: c.running.Pid()}
 	admitted, verdict, ticket := c.gate.AdmitExec(running, asked, p.paths.Logs())
 	defer ticket.Close()
 	if !verdict.Admitted() && c.rootIsGone() {
@@ -150,7 +150,7 @@ func (c *container) launch(ctx context.Context, p *process) (_ backends.Process,
 	if ending {
 		return nil, errStopped("exec in")
 	}
-	c.monitor.Conceal(p.spec.Env)
+	c.monitor.RedactEnv(p.spec.Env)
 	handle, err := c.running.Exec(ctx, p.spec, io.Process())
 	if err != nil {
 		c.liveExecs.Done()

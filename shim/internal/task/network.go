@@ -12,9 +12,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/gate"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
@@ -25,14 +26,14 @@ const (
 	vacateTimeout = 10 * time.Second
 )
 
-// network is a container's way out.
-type network struct {
-	conf gate.ResolvConf
+// networkState is a container's way out.
+type networkState struct {
+	conf admission.ResolvConf
 	// once covers the rest.
 	once sync.Once
 	err  error
 	// gateway is nil if the container has none of its own, and guarded is whether it is behind one.
-	gateway *egress.Gateway
+	gateway *network.Gateway
 	guarded bool
 	// localhost is set for a pod whose sandbox has a stack of its own.
 	localhost io.Closer
@@ -47,7 +48,7 @@ func (c *container) limitNetwork(ctx context.Context) error {
 		if c.pod != nil && sameNetwork(c.pod.running.Pid(), c.running.Pid()) {
 			n.err = c.pod.limitNetwork(ctx)
 			n.guarded = c.pod.network.guarded
-		} else if orders := egress.Plan(c.decision, c.running.Pid(), egress.ParseResolvConf(n.conf.Text())); orders != nil {
+		} else if orders := network.Plan(c.decision, c.running.Pid(), network.ParseResolvConf(n.conf.Text())); orders != nil {
 			n.err, n.guarded = c.startGateway(ctx, orders), true
 		}
 		if n.err == nil {
@@ -66,16 +67,16 @@ func (c *container) forwardLocalhost() (err error) {
 	for _, ns := range c.decision.Spec.Linux.Namespaces {
 		// With a user namespace, CRI has the runtime make the network's.
 		if ns.Type == specs.NetworkNamespace {
-			c.network.localhost, err = egress.ForwardLocalhost(cmp.Or(ns.Path, fmt.Sprintf("/proc/%d/ns/net", c.running.Pid())), sandbox)
+			c.network.localhost, err = network.ForwardLocalhost(cmp.Or(ns.Path, fmt.Sprintf("/proc/%d/ns/net", c.running.Pid())), sandbox)
 		}
 	}
 	return err
 }
 
-func (c *container) startGateway(ctx context.Context, orders *egress.Orders) error {
-	gateway, err := egress.Start(ctx, orders, c.running.Pid(), func(process backends.Identity) error {
+func (c *container) startGateway(ctx context.Context, orders *network.Config) error {
+	gateway, err := network.Start(ctx, orders, c.running.Pid(), func(process proc.Identity) error {
 		return c.updateRecord(func(r *state.Record) { r.Gateway = process })
-	}, func(attempt egress.Attempt) {
+	}, func(attempt network.Attempt) {
 		_ = appendAudit(ctx, new(c.currentRecord()), audit.Record{Event: audit.Egress, Attempt: attempt})
 	}, c.monitor.Blocked)
 	if err != nil {

@@ -84,7 +84,7 @@ func (c *container) watchRunning(ctx context.Context) {
 		c.pod.watchRunning(ctx)
 	}
 	c.watching.Do(func() {
-		c.monitor.WatchUse(c.running.Spent)
+		c.monitor.WatchCPU(c.running.Spent)
 		lifetime := c.decision.Limits.Lifetime
 		if lifetime <= 0 {
 			return

@@ -19,7 +19,7 @@ import (
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
 type container struct {

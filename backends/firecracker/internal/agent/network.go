@@ -11,7 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 )
 
 // configureNetwork makes the guest's interfaces those that the client set up.
@@ -58,6 +58,6 @@ func (a *Agent) dial(ctx context.Context, c wire.Connection) error {
 	if err != nil {
 		return errors.Join(err, stream.Close())
 	}
-	go netns.Join(stream, conn)
+	go netns.Relay(stream, conn)
 	return nil
 }

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
 // process is a container's first process, or an exec.

@@ -3,7 +3,7 @@ package agent
 import (
 	"time"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
 // endThrashing sees to it that a container which has used up its memory runs out of it.
@@ -24,7 +24,7 @@ func (c *container) endThrashing() {
 		if spell++; !now.ThrashedSince(last) {
 			spell = 0
 		} else if spell == seconds {
-			spell, _ = 0, c.cgroup.RunOut(now)
+			spell, _ = 0, c.cgroup.TriggerOOM(now)
 		}
 		last = now
 		c.limits.Unlock()

@@ -20,8 +20,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 )
 
 // Service names the protocol and its version. An agent of another version answers no call.

@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
 const (

@@ -22,8 +22,8 @@ import (
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/syscallarg"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
 //go:embed bpf/programs.o
