@@ -1,0 +1,90 @@
+// Package jail confines the calling helper process: its root, user, capabilities and system calls.
+//
+// Linux keeps credentials per thread, so each change is made on every thread. Go can do that only in a program without
+// cgo; in one with cgo, Enter fails with ENOTSUP. The shim must not import this package, whose seccomp assembler
+// builds its system call tables when the program starts.
+package jail
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// Jail declares what a helper keeps. Entering any Jail sets no_new_privs.
+type Jail struct {
+	// Root, if set, is a mount point that becomes the root. Every mount outside it is detached from the namespace.
+	// Call MakeMountsPrivate before making that mount.
+	Root string
+	// User, if set, replaces the process's user and groups.
+	User *User
+	// Capabilities lists the CAP_* constants that stay effective and permitted. All others are dropped.
+	Capabilities []int
+	// Syscalls, if set, lists the SYS_* constants that a seccomp filter allows. The filter also allows clone, but only
+	// to create a thread. Every other system call fails with ENOSYS.
+	Syscalls []int
+}
+
+// Enter confines the process. It cannot be undone. After an error the process is partly confined, and must exit.
+func (j Jail) Enter() error {
+	if j.Root != "" {
+		if err := pivotRoot(j.Root); err != nil {
+			return fmt.Errorf("make %s the root: %w", j.Root, err)
+		}
+	}
+	if err := allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1); err != nil {
+		return fmt.Errorf("set no_new_privs: %w", err)
+	}
+	if j.User != nil {
+		if err := j.User.become(j.Capabilities); err != nil {
+			return fmt.Errorf("change the user: %w", err)
+		}
+	}
+	if err := KeepCapabilities(j.Capabilities...); err != nil {
+		return fmt.Errorf("drop capabilities: %w", err)
+	}
+	// The filter comes last, so that it need not allow the calls above.
+	if j.Syscalls != nil {
+		if err := loadFilter(j.Syscalls); err != nil {
+			return fmt.Errorf("load the seccomp filter: %w", err)
+		}
+	}
+	return nil
+}
+
+// InOwnNamespaces reports whether the process is PID 1. The shim gives a jailed helper new PID and mount namespaces
+// together, so this is false when a user runs the helper by hand, in the host's mount namespace.
+func InOwnNamespaces() bool {
+	return os.Getpid() == 1
+}
+
+var errSharedNamespaces = errors.New("a jail needs namespaces of its own")
+
+// MakeMountsPrivate stops mount propagation between the helper's mount namespace and the host's. Call it before the
+// first mount. It fails unless InOwnNamespaces is true.
+func MakeMountsPrivate() error {
+	if !InOwnNamespaces() {
+		return errSharedNamespaces
+	}
+	return os.NewSyscallError("mount", unix.Mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC, ""))
+}
+
+func pivotRoot(root string) error {
+	if !InOwnNamespaces() {
+		return errSharedNamespaces
+	}
+	if err := unix.Chdir(root); err != nil {
+		return os.NewSyscallError("chdir", err)
+	}
+	// pivot_root(".", ".") stacks the old root on top of the new one, so it needs no directory to move the old root to.
+	// See NOTES in pivot_root(2).
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return os.NewSyscallError("pivot_root", err)
+	}
+	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
+		return os.NewSyscallError("umount", err)
+	}
+	return os.NewSyscallError("chdir", unix.Chdir("/"))
+}
