@@ -11,14 +11,14 @@ import (
 // admission is one request on its way through the checks.
 type admission struct {
 	*Request
-	policy  *Policy
-	profile *profile
-	host    *Host
-	out     *Decision
-	verdict *Verdict
+	policy   *Policy
+	profile  *profile
+	host     *Host
+	decision *Decision
+	verdict  *Verdict
 
-	wishes wishes
-	floors floors
+	overrides overrides
+	floors    floors
 	// process is the container's first process, or an exec.
 	process *specs.Process
 	// shared are the namespaces that the container would not have to itself.
@@ -28,22 +28,22 @@ type admission struct {
 	binds   []bind
 	client  *client
 	guards  *guardSet
-	// unmonitorable says why no backend can carry out the monitor's rules, if that is so.
-	unmonitorable string
+	// unenforceableRule says why no backend can carry out the monitor's rules, if that is so.
+	unenforceableRule string
 }
 
 // Admit decides a request. It reports every check that refuses, not just the first.
 func (p *Policy) Admit(r *Request) *Decision {
-	d := &Decision{policy: p, request: r}
-	a := &admission{Request: r, policy: p, profile: p.fallback, out: d, verdict: &d.Verdict}
+	d := &Decision{request: r, protected: p.protected}
+	a := &admission{Request: r, policy: p, profile: p.fallback, decision: d, verdict: &d.Verdict}
 	defer d.abridge()
-	d.Profile = a.profile.name
+	d.Profile = a.profile.Name
 	if a.checkShape(); !d.Admitted() {
 		return d
 	}
 	a.profile, d.Rule = p.profileFor(r)
-	d.profile, d.Profile = a.profile, a.profile.name
-	d.Ephemeral, d.Limits = a.profile.ephemeral, a.profile.limits
+	d.profile, d.Profile = a.profile, a.profile.Name
+	d.Ephemeral, d.Limits = a.profile.Ephemeral, a.profile.Limits
 	a.host, a.process = r.Host.complete(r), r.Spec.Process
 
 	// Find out what the request means, judge that, and only then tighten it:
@@ -51,6 +51,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	a.readAnnotations()
 	a.addUpFloors()
 	a.resolveNamespaces()
+	a.findGPUDevices()
 	a.resolveSources()
 	a.files = newFileView(r.Spec.Mounts, a.binds, a.host)
 	a.settleMonitor()
@@ -67,7 +68,8 @@ func (p *Policy) Admit(r *Request) *Decision {
 		return d // its seccomp profile could not be narrowed
 	}
 	d.Spec = spec
-	if a.finishNetwork(); d.Backend.Name == Wasm {
+	a.finishNetwork()
+	if d.Capabilities.modulesOnly() {
 		a.finishModule()
 	}
 	return d
@@ -109,6 +111,7 @@ func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxRes
 	}
 	a.checkDeviceRules(resources.Devices)
 	a.checkCgroupSettings(resources)
+	a.checkUpdateSupported(resources)
 	updated := a.limitUpdate(resources)
 	if !verdict.Admitted() {
 		return nil, verdict
@@ -118,13 +121,13 @@ func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxRes
 
 func (d *Decision) followUp(verdict *Verdict) *admission {
 	request := *d.request
-	return &admission{Request: &request, policy: d.policy, profile: d.profile, out: d, verdict: verdict, floors: floorsOf(d.Traits)}
+	return &admission{Request: &request, profile: d.profile, decision: d, verdict: verdict, floors: floorsOf(d.Traits)}
 }
 
 // refuse records a violation, which the profile may waive.
 func (a *admission) refuse(check, format string, args ...any) {
 	v := Violationf(check, format, args...)
-	if waivable(check) && (a.profile.auditOnly || slices.Contains(a.profile.waive, check)) {
+	if waivable(check) && (a.profile.AuditOnly || slices.Contains(a.profile.Waive, check)) {
 		a.verdict.Waived = append(a.verdict.Waived, v)
 	} else {
 		a.verdict.Violations = append(a.verdict.Violations, v)

@@ -19,8 +19,8 @@ const (
 
 var ownAnnotations = []string{AnnotationBackend, AnnotationTraits, AnnotationEgress}
 
-// wishes are what a workload's annotations ask for.
-type wishes struct {
+// overrides are what a workload's annotations ask for.
+type overrides struct {
 	backend string
 	traits  []string
 	egress  EgressMode
@@ -61,11 +61,11 @@ func (a *admission) readBackendWish(name string) {
 	switch _, known := a.policy.backends[name]; {
 	case !known:
 		a.refuse("annotation.value", "%s=%s names no backend; %s", AnnotationBackend, name, suggest.Fix(name, a.policy.backendNames()))
-	case !slices.Contains(a.profile.backends, name):
+	case !slices.Contains(a.profile.Backends, name):
 		a.refuse("annotation.value", "%s=%s is not one of the backends of profile %s (%s); remove the annotation, or add %[2]s to that profile in the policy",
-			AnnotationBackend, name, a.profile.name, listed(a.profile.backends))
+			AnnotationBackend, name, a.profile.Name, listed(a.profile.Backends))
 	default:
-		a.wishes.backend = name
+		a.overrides.backend = name
 	}
 }
 
@@ -78,7 +78,7 @@ func (a *admission) readTraitsWish(list string) {
 			a.refuse("annotation.value", "%s has the unknown trait %s; %s", AnnotationTraits, name, suggest.Fix(name, known))
 			return
 		}
-		a.wishes.traits = append(a.wishes.traits, name)
+		a.overrides.traits = append(a.overrides.traits, name)
 	}
 }
 
@@ -86,11 +86,11 @@ func (a *admission) readEgressWish(name string) {
 	switch mode := EgressMode(slices.Index(egressNames, name)); {
 	case mode < 0:
 		a.refuse("annotation.value", "%s=%s names no mode; %s", AnnotationEgress, name, suggest.Fix(name, egressNames))
-	case mode < a.profile.egress:
+	case mode < a.profile.Egress:
 		a.refuse("annotation.value", "%s=%s is looser than the %s of profile %s; remove the annotation, or name a stricter mode",
-			AnnotationEgress, name, a.profile.egress, a.profile.name)
+			AnnotationEgress, name, a.profile.Egress, a.profile.Name)
 	default:
-		a.wishes.egress = mode
+		a.overrides.egress = mode
 	}
 }
 
@@ -108,7 +108,7 @@ func (a *admission) checkBackendAnnotations() {
 		}
 	}
 	if slices.Sort(found); len(found) > 0 {
-		a.refuse("annotation.backend", "%s would configure the backend; remove it, or list it in annotations.allow of profile %s", listed(found), a.profile.name)
+		a.refuse("annotation.backend", "%s would configure the backend; remove it, or list it in annotations.allow of profile %s", listed(found), a.profile.Name)
 	}
 }
 
@@ -121,5 +121,5 @@ func (a *admission) passesToBackend(key string) bool {
 	case strings.HasPrefix(key, "io.kubernetes.cri-o."):
 		return false
 	}
-	return strings.HasPrefix(key, "nerdctl/") || strings.HasPrefix(key, ownPrefix) || matchAny(a.profile.annotations, key)
+	return strings.HasPrefix(key, "nerdctl/") || strings.HasPrefix(key, ownPrefix) || matchAny(a.profile.Annotations, key)
 }

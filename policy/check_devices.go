@@ -58,7 +58,7 @@ func (a *admission) wantsGPU() bool {
 
 // isGPUFile reports whether b is one of the driver's files that CDI mounts.
 func (a *admission) isGPUFile(b bind) bool {
-	return a.profile.gpu && b.readOnly && (b.Type.IsRegular() || b.Type == fs.ModeSocket) &&
+	return a.profile.GPU && b.readOnly && (b.Type.IsRegular() || b.Type == fs.ModeSocket) &&
 		withinAny(b.Path, []string{"/usr", "/lib", "/lib64", "/run/nvidia", "/run/nvidia-persistenced", "/etc/vulkan", "/etc/OpenCL"}) &&
 		!withinAny(b.Path, sourceFolders) && breachByPattern(b.Origin) == "" &&
 		matchAny([]string{"*nvidia*", "*/libcuda*", "*/libnv*"}, b.Path) && a.wantsGPU()
@@ -98,7 +98,7 @@ func (a *admission) checkDevices() {
 		switch {
 		case d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor) && !a.isGPU(d):
 			devices = append(devices, d.Path)
-		case a.isGPU(d) && !a.profile.gpu:
+		case a.isGPU(d) && !a.profile.GPU:
 			gpus = append(gpus, d.Path)
 		case a.bindsAnotherFile(d):
 			bound = append(bound, d.Path)
@@ -112,7 +112,7 @@ func (a *admission) checkDevices() {
 		a.refuse("device.host", "the container asks for the node's %s; drop --device and --privileged", listed(devices))
 	}
 	if len(gpus) > 0 {
-		a.refuse("device.host", "the container asks for the GPU %s; set gpu = true in profile %s", listed(gpus), a.profile.name)
+		a.refuse("device.host", "the container asks for the GPU %s; set gpu = true in profile %s", listed(gpus), a.profile.Name)
 	}
 	if nics := slices.Sorted(maps.Keys(a.Spec.Linux.NetDevices)); len(nics) > 0 {
 		a.refuse("device.host", "the container asks for the node's network interface %s; attach it to a network instead", listed(nics))
@@ -123,23 +123,49 @@ func (a *admission) checkDevices() {
 }
 
 func (a *admission) checkDeviceRules(rules []specs.LinuxDeviceCgroup) {
-	gpus := map[[2]int64]bool{}
-	for _, d := range a.Spec.Linux.Devices {
-		if a.profile.gpu && a.isGPU(d) {
-			gpus[[2]int64{d.Major, d.Minor}] = true
-		}
+	if opened := a.devicesOpenedBy(rules); len(opened) > 0 {
+		a.refuse("device.rule", "a device rule opens %s; drop --device, --device-cgroup-rule and --privileged", listed(opened))
 	}
-	var found []string
+}
+
+// devicesOpenedBy describes the device cgroup rules that open more than the standard devices and the admitted GPUs.
+func (a *admission) devicesOpenedBy(rules []specs.LinuxDeviceCgroup) []string {
+	gpus := map[DeviceNumber]bool{}
+	for _, number := range a.decision.gpuDevices {
+		gpus[number] = true
+	}
+
+	var opened []string
 	for _, r := range rules {
-		major, minor := valueOr(r.Major, anyNumber), valueOr(r.Minor, anyNumber)
-		// Making a node opens nothing, and runc allows it anyway.
-		if r.Allow && r.Access != "m" && !standardDevice(r.Type, major, minor) && (r.Type != "c" || !gpus[[2]int64{major, minor}]) {
-			found = append(found, strings.ReplaceAll(fmt.Sprintf("%s %d:%d", cmp.Or(r.Type, "a"), major, minor), "-1", "*"))
+		// The right to mknod alone opens nothing, and runc grants it to every container.
+		if !r.Allow || r.Access == "m" {
+			continue
+		}
+		number := DeviceNumber{Major: valueOr(r.Major, anyNumber), Minor: valueOr(r.Minor, anyNumber)}
+		if standardDevice(r.Type, number.Major, number.Minor) || r.Type == "c" && gpus[number] {
+			continue
+		}
+		text := fmt.Sprintf("%s %d:%d", cmp.Or(r.Type, "a"), number.Major, number.Minor)
+		opened = append(opened, strings.ReplaceAll(text, "-1", "*"))
+	}
+	return opened
+}
+
+// findGPUDevices records the spec's GPUs, if the profile allows any. An update has no [Host] to identify them with.
+func (a *admission) findGPUDevices() {
+	if !a.profile.GPU {
+		return
+	}
+	for _, d := range a.Spec.Linux.Devices {
+		if a.isGPU(d) {
+			a.decision.gpuDevices = append(a.decision.gpuDevices, DeviceNumber{Major: d.Major, Minor: d.Minor})
 		}
 	}
-	if len(found) > 0 {
-		a.refuse("device.rule", "a device rule opens %s; drop --device, --device-cgroup-rule and --privileged", listed(found))
-	}
+}
+
+// isHostDevice reports whether d is a device of the host that containers do not get by default. Type "p" is a new FIFO.
+func isHostDevice(d specs.LinuxDevice) bool {
+	return d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor)
 }
 
 func valueOr[T any](p *T, fallback T) T {

@@ -10,6 +10,12 @@ import (
 
 // Hooks and loggers run on the node, as root.
 
+// The stages whose hooks run in the container's namespaces.
+const (
+	stageCreateContainer = "createContainer"
+	stageStartContainer  = "startContainer"
+)
+
 type stagedHook struct {
 	specs.Hook
 	stage string
@@ -48,10 +54,10 @@ func (a *admission) checkHooks() {
 		a.checkNerdctlAnnotations()
 	}
 	for _, h := range a.hooks() {
-		if why := a.distrust(h.Path, a.profile.hooks, a.isClientHook(h)); why != "" {
-			a.refuse("hook.program", "the %s hook %s %s; remove it, or list it in hooks.allow of profile %s", h.stage, h.Path, why, a.profile.name)
+		if why := a.distrust(h.Path, a.profile.Hooks, a.isClientHook(h)); why != "" {
+			a.refuse("hook.program", "the %s hook %s %s; remove it, or list it in hooks.allow of profile %s", h.stage, h.Path, why, a.profile.Name)
 		}
-		if isNerdctlHook(h) && !slices.Contains(a.profile.hooks, h.Path) {
+		if isNerdctlHook(h) && !slices.Contains(a.profile.Hooks, h.Path) {
 			a.checkNerdctlHook(h)
 		}
 		env := h.Env
@@ -76,11 +82,11 @@ func (a *admission) isClientHook(h stagedHook) bool {
 	switch {
 	case isNerdctlHook(h):
 		return true
-	case a.fromDocker() && len(h.Args) > 0 && h.Args[0] == "libnetwork-setkey":
+	case a.FromDocker() && len(h.Args) > 0 && h.Args[0] == "libnetwork-setkey":
 		program, err := a.host.Program(h.Path)
 		return err == nil && (strings.HasPrefix(path.Base(program.Path), "dockerd") || isProcExe(program.Path))
 	}
-	return a.profile.gpu && a.isGPUHook(h)
+	return a.profile.GPU && a.isGPUHook(h)
 }
 
 // isGPUHook admits NVIDIA's programs only as hooks: their other commands write any file, and

@@ -31,8 +31,8 @@ func (a *admission) checkLogs() {
 func (a *admission) checkLogger(uri *url.URL) {
 	query := uri.Query()
 	nerdctl := path.Base(uri.Path) == "nerdctl" && len(query) == 1 && query.Has(nerdctlLoggerKey)
-	if why := a.distrust(uri.Path, a.profile.loggers, nerdctl); why != "" {
-		a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s", uri.Path, why, a.profile.name)
+	if why := a.distrust(uri.Path, a.profile.Loggers, nerdctl); why != "" {
+		a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s", uri.Path, why, a.profile.Name)
 	} else if nerdctl {
 		a.checkNerdctlLogger(uri.Path, query.Get(nerdctlLoggerKey))
 	}
@@ -66,12 +66,12 @@ func (a *admission) checkWrite(check, what, name string) {
 		a.refuse(check, "%s%s; write it elsewhere", subject, breach)
 	case err == nil && !file.Type.IsDir() && file.Links > 1:
 		a.refuse(check, "%s has another hard link, which could be a protected file; name a new file", subject)
-	case !listed && a.profile.mounts != nil:
+	case !listed && a.profile.Mounts != nil:
 		a.refuse(check, "%s%s is outside mounts.allow of profile %s; write it to a directory of that list, or add its directory",
-			subject, b.unlisted, a.profile.name)
+			subject, b.unlisted, a.profile.Name)
 	}
 	if !listed && a.floors.listedMounts {
 		a.refuse("floor.mounts", "trait tool-authority rules out %s%s; write it to a directory in mounts.allow of profile %s",
-			subject, b.unlisted, a.profile.name)
+			subject, b.unlisted, a.profile.Name)
 	}
 }

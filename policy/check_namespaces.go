@@ -60,7 +60,7 @@ func (a *admission) resolveNamespaces() {
 			continue
 		}
 		a.shared = append(a.shared, ns)
-		a.out.HostNetwork = a.out.HostNetwork || ns.Host && kind == specs.NetworkNamespace
+		a.decision.HostNetwork = a.decision.HostNetwork || ns.Host && kind == specs.NetworkNamespace
 	}
 }
 
@@ -100,7 +100,7 @@ func (a *admission) checkJoinedNamespaces() {
 
 func (a *admission) checkNamespaceUsers() {
 	for _, ns := range a.shared {
-		own := a.out.Fingerprint()
+		own := a.decision.Fingerprint()
 		if i := slices.IndexFunc(ns.Users, func(u NamespaceUser) bool { return u.Fingerprint != own }); i >= 0 && !ns.Host {
 			a.refuse("namespace.join", "the %s namespace %s is that of container %s, which runs under other terms; give both the same profile, backend and traits",
 				string(ns.Type), ns.Path, ns.Users[i].ID)

@@ -45,8 +45,8 @@ func (a *admission) checkCapabilities() {
 		a.refuse("capability.absent", "the spec has no process.capabilities, so it would keep them all; add the block, which may be empty")
 		return
 	}
-	if extra := capabilitiesBeyond(a.process.Capabilities, slices.Concat(ordinaryCapabilities, a.profile.capabilities)); len(extra) > 0 {
-		a.refuse("capability.dangerous", "the container asks for %s; drop --privileged and added capabilities, or list them in capabilities.allow of profile %s", listed(extra), a.profile.name)
+	if extra := capabilitiesBeyond(a.process.Capabilities, slices.Concat(ordinaryCapabilities, a.profile.Capabilities)); len(extra) > 0 {
+		a.refuse("capability.dangerous", "the container asks for %s; drop --privileged and added capabilities, or list them in capabilities.allow of profile %s", listed(extra), a.profile.Name)
 	}
 }
 

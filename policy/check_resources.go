@@ -117,12 +117,12 @@ func (a *admission) checkPriority() {
 func (a *admission) refusePriority(realtime bool, format string, args ...any) {
 	asked := safeLine(format, args...)
 	switch {
-	case realtime && a.profile.limits.CPUs > 0:
+	case realtime && a.profile.Limits.CPUs > 0:
 		a.refuse("resource.priority", "%s is for realtime scheduling, which limits.cpus of profile %s cannot hold; remove it",
-			asked, a.profile.name)
-	case !slices.Contains(a.profile.capabilities, "CAP_SYS_NICE"):
+			asked, a.profile.Name)
+	case !slices.Contains(a.profile.Capabilities, "CAP_SYS_NICE"):
 		a.refuse("resource.priority", "%s would put the process ahead of others on the host; "+
-			"remove it, or list SYS_NICE in capabilities.allow of profile %s", asked, a.profile.name)
+			"remove it, or list SYS_NICE in capabilities.allow of profile %s", asked, a.profile.Name)
 	}
 }
 

@@ -43,7 +43,7 @@ func (a *admission) hardenSeccomp(spec *specs.Spec) {
 	// runc takes a profile with no action and no rule for none.
 	if own == nil || len(own.Syscalls) == 0 && (own.DefaultAction == specs.ActAllow || own.DefaultAction == "") {
 		if !a.skips("harden.seccomp", "the container has no seccomp profile") {
-			a.out.DefaultSeccomp = true
+			a.decision.DefaultSeccomp = true
 			a.changed("added the default seccomp profile")
 		}
 		return
@@ -51,7 +51,7 @@ func (a *admission) hardenSeccomp(spec *specs.Spec) {
 	narrowed, err := seccomp.Narrow(own, valueOr(spec.Process.Capabilities, specs.LinuxCapabilities{}).Bounding)
 	if err != nil {
 		a.refuse("harden.seccomp", "the seccomp profile cannot be narrowed to the default one, since %s; "+
-			"drop those conditions, or waive harden.seccomp in profile %s", err.Error(), a.profile.name)
+			"drop those conditions, or waive harden.seccomp in profile %s", err.Error(), a.profile.Name)
 		return
 	}
 	if narrowed == nil {

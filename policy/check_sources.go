@@ -21,7 +21,7 @@ type bind struct {
 	ownRoot, init bool
 	// stack has what its overlays are made of.
 	stack
-	refused bool
+	protected bool
 }
 
 func (b bind) describe() string { return describePath(b.written, b.Path) }
@@ -88,8 +88,8 @@ func (a *admission) isClientFile(b bind, l Location) bool {
 	return b.inOwnFolder(l) || l.Device != b.own.Device && withinAny(l.Origin, a.client.roots)
 }
 
-// readOnlyHabits are harmless to read, and commonly mounted.
-var readOnlyHabits = []string{
+// safeReadOnlyMounts are harmless to read, and commonly mounted.
+var safeReadOnlyMounts = []string{
 	"/etc/localtime", "/etc/timezone", "/usr/share/zoneinfo",
 	"/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/os-release",
 	"/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem", "/etc/ca-certificates", "/etc/pki/ca-trust",
@@ -102,7 +102,7 @@ var initPrograms = []string{"docker-init", "tini", "tini-static", "catatonit", "
 // isInit reports whether b is the program that --init adds.
 func (b bind) isInit() bool { return b.init }
 
-func (a *admission) isHabit(b bind) bool {
+func (a *admission) isSafeMount(b bind) bool {
 	switch {
 	case b.index == RootFS:
 		return false
@@ -112,7 +112,7 @@ func (a *admission) isHabit(b bind) bool {
 		return true
 	}
 	return b.readOnly && b.own == nil && len(b.Submounts) == 0 &&
-		slices.ContainsFunc(readOnlyHabits, func(habit string) bool { return within(b.Path, a.host.Locate(habit).Path) })
+		slices.ContainsFunc(safeReadOnlyMounts, func(habit string) bool { return within(b.Path, a.host.Locate(habit).Path) })
 }
 
 // isOwnRoot reports whether the root is the one that containerd or Docker prepared.
@@ -125,7 +125,7 @@ func (a *admission) isOwnRoot(b bind) bool {
 
 func (a *admission) checkProtectedSources() {
 	for i, b := range a.binds {
-		if a.isHabit(b) {
+		if a.isSafeMount(b) {
 			continue
 		}
 		breach := b.breach
@@ -135,7 +135,7 @@ func (a *admission) checkProtectedSources() {
 		if breach == "" {
 			continue
 		}
-		a.binds[i].refused = true
+		a.binds[i].protected = true
 		switch {
 		case b.opaque && breach == b.breach:
 			check := "mount.protected"
@@ -145,7 +145,7 @@ func (a *admission) checkProtectedSources() {
 			a.refuse(check, "%s%s; mount it again as an overlay whose layers are named by their absolute paths, outside its mount point", b.named(), breach)
 		case b.index == RootFS:
 			a.refuse("rootfs.protected", "the root %s%s; use an image, or a folder made for it", b.describe(), breach)
-		case !b.readOnly && withinAny(path.Clean(b.written), readOnlyHabits):
+		case !b.readOnly && withinAny(path.Clean(b.written), safeReadOnlyMounts):
 			a.refuse("mount.protected", "%s%s; mount it read-only", b.named(), breach)
 		default:
 			a.refuse("mount.protected", "%s%s; mount a narrower path", b.named(), breach)
@@ -186,7 +186,7 @@ func (a *admission) sourceBreach(b bind) string {
 
 func (a *admission) allowListed(b bind) bool { return b.unlisted == "" && a.inAllowedDir(b.Location) }
 
-func (a *admission) inAllowedDir(l Location) bool { return a.inAny(l, a.profile.mounts) }
+func (a *admission) inAllowedDir(l Location) bool { return a.inAny(l, a.profile.Mounts) }
 
 // inAny reports whether l is in one of the host's directories, by its path or by its place on its filesystem.
 func (a *admission) inAny(l Location, dirs []string) bool {
@@ -197,14 +197,14 @@ func (a *admission) inAny(l Location, dirs []string) bool {
 }
 
 func (a *admission) checkAllowedSources() {
-	if a.profile.mounts == nil {
+	if a.profile.Mounts == nil {
 		return
 	}
 	for _, b := range a.binds {
-		if b.refused || b.ownRoot && b.unlisted == "" || a.clientOwns(b) || a.isHabit(b) || a.allowListed(b) {
+		if b.protected || b.ownRoot && b.unlisted == "" || a.clientOwns(b) || a.isSafeMount(b) || a.allowListed(b) {
 			continue
 		}
 		a.refuse("mount.allow", "%s, outside mounts.allow of profile %s (%s); move the files there, or add the folder to that list",
-			b.subject(), a.profile.name, cmp.Or(listed(a.profile.mounts), "empty"))
+			b.subject(), a.profile.Name, cmp.Or(listed(a.profile.Mounts), "empty"))
 	}
 }

@@ -41,7 +41,7 @@ var createChecks = []func(*admission){
 
 // execChecks is all that is checked before a further process starts.
 var execChecks = []func(*admission){
-	(*admission).checkExecModule,
+	(*admission).checkExecSupported,
 	(*admission).checkExecPrivilege,
 	(*admission).checkExecEgress,
 	(*admission).checkExecDenials,

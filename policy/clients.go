@@ -70,7 +70,7 @@ func (a *admission) identifyClient() *client {
 		add(pod, layout{folder: []string{criFolder, "sandboxes", pod}, entries: append([]string{"shm"}, networkFiles...)})
 		add(pod, layout{folder: []string{criFolder, "image-volumes", pod}})
 		add(a.ID, layout{folder: []string{criFolder, "containers", a.ID}, entries: []string{"volumes"}})
-	case a.fromDocker():
+	case a.FromDocker():
 		add(a.ID, layout{folder: []string{"containers", a.ID}, entries: append([]string{"mounts"}, networkFiles...)})
 		root := a.dockerRoot()
 		add(root, layout{root: root, folder: []string{"volumes", ""}, entries: []string{"_data"}})
@@ -123,7 +123,7 @@ var dockerLayers = []string{
 
 // dockerRoot returns Docker's data root, going by root.path, which its users cannot choose.
 func (a *admission) dockerRoot() string {
-	if !a.fromDocker() || !path.IsAbs(a.Spec.Root.Path) {
+	if !a.FromDocker() || !path.IsAbs(a.Spec.Root.Path) {
 		return ""
 	}
 	rootfs := a.host.Locate(a.Spec.Root.Path).Path

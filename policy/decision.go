@@ -123,8 +123,10 @@ type Decision struct {
 	Traits []string
 	Floors []Floor
 	// Backend has no name if none could be chosen.
-	Backend    Backend
-	PassedOver []PassedOver
+	Backend Backend
+	// Capabilities are those of Backend.
+	Capabilities Capabilities
+	PassedOver   []PassedOver
 
 	// Spec is what the backend must run. It shares unchanged parts with the
 	// request's, and is nil unless the request is admitted.
@@ -145,9 +147,11 @@ type Decision struct {
 	GPU    bool
 	Limits Limits
 
-	policy  *Policy
-	profile *profile
-	request *Request
+	// An exec and an update are checked against these. [Plan] documents them.
+	profile    *profile
+	request    *Request
+	protected  []ProtectedPath
+	gpuDevices []DeviceNumber
 }
 
 // Fingerprint is equal for containers that run under the same terms, and may
@@ -162,14 +166,14 @@ func (d *Decision) Fingerprint() string {
 	// Only what is set counts, so that a release that adds a setting still
 	// agrees with the containers that an earlier one started.
 	for _, term := range []struct{ name, value string }{
-		{"profile", terms.name},
+		{"profile", terms.Name},
 		{"backend", d.Backend.Name},
 		{"traits", strings.Join(d.Traits, ",")},
 		{"egress", d.Egress.String()},
-		{"allow", strings.Join(mapped(terms.allow, Destination.String), ",")},
-		{"waive", strings.Join(terms.waive, ",")},
-		{"capabilities", strings.Join(terms.capabilities, ",")},
-		{"audit", strings.TrimPrefix(fmt.Sprint(terms.auditOnly), "false")},
+		{"allow", strings.Join(mapped(terms.Allow, Destination.String), ",")},
+		{"waive", strings.Join(terms.Waive, ",")},
+		{"capabilities", strings.Join(terms.Capabilities, ",")},
+		{"audit", strings.TrimPrefix(fmt.Sprint(terms.AuditOnly), "false")},
 	} {
 		if term.value != "" {
 			fmt.Fprintf(hash, "%s=%s\n", term.name, term.value)

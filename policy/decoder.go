@@ -45,6 +45,9 @@ func (d *decoder) isTable(n *node) bool {
 	return n.Kind == tomltree.Table
 }
 
+// foldKey returns a key as it is compared: case and surrounding spaces do not count.
+func foldKey(key string) string { return strings.ToLower(strings.TrimSpace(key)) }
+
 // named yields a table's fields by their lower-case names.
 func (d *decoder) named(table *node) iter.Seq2[string, *node] {
 	return func(yield func(string, *node) bool) {
@@ -56,7 +59,7 @@ func (d *decoder) named(table *node) iter.Seq2[string, *node] {
 			if d.stopped() {
 				return
 			}
-			name := strings.ToLower(strings.TrimSpace(n.Key))
+			name := foldKey(n.Key)
 			if line, seen := lines[name]; seen {
 				d.fail(n, "%s is already set on line %d; keep one of them", n.Key, line)
 				continue

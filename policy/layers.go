@@ -78,7 +78,7 @@ func (w *stackWalk) descend(l Location, how string, depth int) {
 		return
 	}
 	// An entry of mounts.allow that is on the filesystem vouches for its layers.
-	vouched := slices.ContainsFunc(w.profile.mounts, func(dir string) bool { return l.in(w.host.Locate(dir)) })
+	vouched := slices.ContainsFunc(w.profile.Mounts, func(dir string) bool { return l.in(w.host.Locate(dir)) })
 	unlisted := w.unlisted
 	for _, layer := range layers {
 		w.visit(layer, how+", which has the layer "+layer.Path, depth)

@@ -100,7 +100,7 @@ func lowerPids(r *specs.LinuxResources, limits Limits) string {
 
 // limit returns r with the profile's limits as both default and ceiling.
 func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
-	limits := a.profile.limits
+	limits := a.profile.Limits
 	if limits == (Limits{}) {
 		return r
 	}
@@ -126,7 +126,7 @@ func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
 // limitUpdate refuses to raise a limit past the profile's. The kubelet repeats
 // what it first asked for with each update, so that is lowered again instead.
 func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
-	limits, first := a.profile.limits, valueOr(a.Spec.Linux.Resources, specs.LinuxResources{})
+	limits, first := a.profile.Limits, valueOr(a.Spec.Linux.Resources, specs.LinuxResources{})
 	limited := *r
 	a.dropExemptions(&limited)
 	for _, c := range ceilings {
@@ -141,7 +141,7 @@ func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
 		lowered := limited
 		change := c.lower(&lowered, limits)
 		if !agrees(asked, c.asked(&lowered)) && !agrees(asked, c.asked(&first)) {
-			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; ask for less, or raise limits.%[1]s", c.name, a.profile.name, change)
+			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; ask for less, or raise limits.%[1]s", c.name, a.profile.Name, change)
 			continue
 		}
 		if limited = lowered; change != "" {
@@ -168,7 +168,7 @@ func (a *admission) dropRaw(r *specs.LinuxResources, c ceiling) {
 
 // dropExemptions removes the settings that would soften a limit of the profile.
 func (a *admission) dropExemptions(r *specs.LinuxResources) {
-	limits := a.profile.limits
+	limits := a.profile.Limits
 	if limits.CPUs > 0 && r.CPU != nil && valueOr(r.CPU.Burst, 0) > 0 {
 		r.CPU = new(*r.CPU)
 		r.CPU.Burst = nil

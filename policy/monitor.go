@@ -70,7 +70,7 @@ func (m *Monitor) Reported() []string {
 // Monitors reports whether a profile that lists the backend needs it to report events.
 func (p *Policy) Monitors(backend string) bool {
 	for _, profile := range p.profiles {
-		if slices.Contains(profile.backends, backend) && len(profile.monitor.Reported()) > 0 {
+		if slices.Contains(profile.Backends, backend) && len(profile.Monitor.Reported()) > 0 {
 			return true
 		}
 	}
@@ -128,12 +128,12 @@ func (r *MonitorRule) undeniable() string {
 
 // settleMonitor follows the rules' programs to where they lead in this container.
 func (a *admission) settleMonitor() {
-	m := a.profile.monitor
+	m := a.profile.Monitor
 	m.Rules = slices.Clone(m.Rules)
 	for i := range m.Rules {
 		r := &m.Rules[i]
 		if fix := r.undeniable(); fix != "" {
-			a.unmonitorable = fmt.Sprintf("it cannot deny what the rule '%s' matches; %s", r.Name, fix)
+			a.unenforceableRule = fmt.Sprintf("it cannot deny what the rule '%s' matches; %s", r.Name, fix)
 		}
 		for _, program := range r.Files {
 			if r.Event != EventExec || !path.IsAbs(program) || !isLiteral(program) {
@@ -149,9 +149,9 @@ func (a *admission) settleMonitor() {
 		}
 	}
 	if c := a.process.Capabilities; len(m.Hidden) > 0 && (c == nil || slices.Contains(capabilitiesBeyond(c, nil), "CAP_SYS_ADMIN")) {
-		a.unmonitorable = "it cannot deny a program to a workload with CAP_SYS_ADMIN; drop that, or use the action kill"
+		a.unenforceableRule = "it cannot deny a program to a workload with CAP_SYS_ADMIN; drop that, or use the action kill"
 	}
-	a.out.Monitor = m
+	a.decision.Monitor = m
 }
 
 // deny has the file covered that a program leads to, and the one that it led to in an earlier run.
@@ -165,7 +165,7 @@ func (a *admission) deny(m *Monitor, r *MonitorRule, program string, found resol
 
 	before, err := a.host.DeniedBefore(program)
 	if err != nil {
-		a.unmonitorable = fmt.Sprintf("it cannot deny %s, since %v; create a new container, with another name", program, err)
+		a.unenforceableRule = fmt.Sprintf("it cannot deny %s, since %v; create a new container, with another name", program, err)
 	}
 	if before != "" && before != found.path {
 		a.hide(m, program, a.files.resolve(before))
@@ -176,7 +176,7 @@ func (a *admission) deny(m *Monitor, r *MonitorRule, program string, found resol
 func (a *admission) hide(m *Monitor, program string, file resolution) {
 	entry, _, _ := a.files.entry(file.path)
 	if file.err != nil || file.parent != RootFS || entry.Mode&fs.ModeType != 0 {
-		a.unmonitorable = fmt.Sprintf("it cannot deny %s, which is a directory or lies in a mount; name a file of the image, or use the action kill", program)
+		a.unenforceableRule = fmt.Sprintf("it cannot deny %s, which is a directory or lies in a mount; name a file of the image, or use the action kill", program)
 	}
 	if !slices.Contains(m.Hidden, file.path) {
 		m.Hidden = append(m.Hidden, file.path)
@@ -186,7 +186,7 @@ func (a *admission) hide(m *Monitor, program string, file resolution) {
 var globEscaper = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`)
 
 func (a *admission) checkExecDenials() {
-	if c := a.process.Capabilities; len(a.out.Monitor.Hidden) > 0 && c != nil && slices.Contains(capabilitiesBeyond(c, nil), "CAP_SYS_ADMIN") {
+	if c := a.process.Capabilities; len(a.decision.Monitor.Hidden) > 0 && c != nil && slices.Contains(capabilitiesBeyond(c, nil), "CAP_SYS_ADMIN") {
 		a.refuse("floor.capability", "a program cannot be denied to an exec with CAP_SYS_ADMIN; run it without --privileged")
 	}
 }

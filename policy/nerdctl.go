@@ -98,7 +98,7 @@ func (a *admission) checkNerdctlAnnotations() {
 }
 
 func (a *admission) checkNerdctlHook(h stagedHook) {
-	orList := fmt.Sprintf("or list %s in hooks.allow of profile %s", h.Path, a.profile.name)
+	orList := fmt.Sprintf("or list %s in hooks.allow of profile %s", h.Path, a.profile.Name)
 	if root := nerdctlSetting(h, "--data-root", ""); root != "" {
 		store, located := a.client.nerdctlStore, a.host.Locate(root).Path
 		isOwn := store != "" && located == path.Dir(store) && a.isOwnStore(store)
@@ -158,9 +158,9 @@ var (
 func (a *admission) checkNerdctlLogger(program, store string) {
 	// The logger takes its settings from the store, by the ID of the process, which for an exec is its client's choice.
 	isExec := a.client == nil
-	if !slices.Contains(a.profile.loggers, program) && (isExec || store != nerdctlDataRoot && !a.isOwnStore(store)) {
+	if !slices.Contains(a.profile.Loggers, program) && (isExec || store != nerdctlDataRoot && !a.isOwnStore(store)) {
 		a.refuse("log.uri", "nerdctl's logger would take its settings from %s, which is not nerdctl's state for this process; "+
-			"set data_root in /etc/nerdctl/nerdctl.toml, or list %s in loggers.allow of profile %s", store, program, a.profile.name)
+			"set data_root in /etc/nerdctl/nerdctl.toml, or list %s in loggers.allow of profile %s", store, program, a.profile.Name)
 		return
 	}
 	// The annotation only repeats the settings, and the author can replace it. It is all there is without a host.

@@ -23,26 +23,26 @@ type Network struct {
 
 // settleEgress takes the strictest mode that anything asks for.
 func (a *admission) settleEgress() {
-	egress := max(a.floors.egress, a.wishes.egress)
-	watched := max(egress, a.profile.egress)
-	if a.profile.auditOnly && watched > egress {
+	egress := max(a.floors.egress, a.overrides.egress)
+	watched := max(egress, a.profile.Egress)
+	if a.profile.AuditOnly && watched > egress {
 		a.changed("left egress %s in place of %s (audit mode)", egress, watched)
 	} else {
 		egress = watched
 	}
-	if egress == EgressAllowlist && len(a.profile.allow) == 0 {
+	if egress == EgressAllowlist && len(a.profile.Allow) == 0 {
 		egress = EgressNone
 	}
-	a.out.Egress = egress
-	a.out.Network = Network{Watched: watched, Allow: slices.Clone(a.profile.allow), Resolvers: slices.Clone(a.profile.resolvers)}
+	a.decision.Egress = egress
+	a.decision.Network = Network{Watched: watched, Allow: slices.Clone(a.profile.Allow), Resolvers: slices.Clone(a.profile.Resolvers)}
 }
 
 // finishNetwork adds what depends on the container's pod, namespaces and files.
 func (a *admission) finishNetwork() {
-	n := &a.out.Network
-	n.Watched = max(n.Watched, a.out.Egress)
+	n := &a.decision.Network
+	n.Watched = max(n.Watched, a.decision.Egress)
 	if slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == specs.NetworkNamespace }) {
-		n.Watched = a.out.Egress // the traffic there is not this container's alone
+		n.Watched = a.decision.Egress // the traffic there is not this container's alone
 	}
 	conf := a.files.resolve("/etc/resolv.conf")
 	if conf.err != nil {
@@ -59,8 +59,8 @@ func (a *admission) finishNetwork() {
 var networkCapabilities = []string{"CAP_NET_ADMIN", "CAP_SYS_ADMIN"}
 
 // outranksEgress names what the process has that the egress mode cannot hold on backend b.
-func (a *admission) outranksEgress(b Backend) string {
-	if a.out.Egress == EgressOpen || b.Isolation != IsolationContainer {
+func (a *admission) egressBypassCapabilities(isolation Isolation) string {
+	if a.decision.Egress == EgressOpen || isolation != IsolationContainer {
 		return ""
 	}
 	if a.process.Capabilities == nil {
@@ -74,7 +74,7 @@ func (a *admission) checkExecEgress() {
 	if a.process.Capabilities == nil {
 		return // it gets its container's
 	}
-	if held := a.outranksEgress(a.out.Backend); held != "" {
-		a.refuse("floor.capability", "egress %s cannot be enforced on %s against an exec with %s; run it without --privileged", a.out.Egress, a.out.Backend.Name, held)
+	if held := a.egressBypassCapabilities(a.decision.Backend.Isolation); held != "" {
+		a.refuse("floor.capability", "egress %s cannot be enforced on %s against an exec with %s; run it without --privileged", a.decision.Egress, a.decision.Backend.Name, held)
 	}
 }

@@ -42,7 +42,13 @@ func (e *ParseError) Error() string {
 }
 
 // Parse reads a policy file. Its error is a [*ParseError].
-func Parse(data []byte) (*Policy, error) {
+func Parse(data []byte) (*Policy, error) { return ParseWith(data) }
+
+// ParseWith is [Parse] for a program that has more backends than the built-in ones.
+//
+// A declaration adds a name that profiles can list, and that [backends.NAME] can give a path. A policy that gives the
+// same name to a shim of its own keeps that shim. A declaration with the name of a built-in backend replaces it.
+func ParseWith(data []byte, declared ...Declaration) (*Policy, error) {
 	if len(data) > MaxPolicySize {
 		return nil, &ParseError{[]Problem{{1, "the policy is larger than the limit of 1 MiB; merge rules with globs"}}}
 	}
@@ -50,12 +56,13 @@ func Parse(data []byte) (*Policy, error) {
 	if err != nil {
 		return nil, &ParseError{[]Problem{{err.Line, oneLine(shorten(err.Message))}}}
 	}
-	d := decoder{policy: Default(), patterns: map[string]*regexp.Regexp{}}
+	d := decoder{policy: DefaultWith(declared...), patterns: map[string]*regexp.Regexp{}}
 	d.document(root)
 	if len(d.problems) > 0 {
 		slices.SortStableFunc(d.problems, func(a, b Problem) int { return a.Line - b.Line })
 		return nil, &ParseError{d.problems}
 	}
+	d.policy.protected = d.policy.namedPaths()
 	return d.policy, nil
 }
 
@@ -97,27 +104,44 @@ func (d *decoder) document(root *node) {
 	}
 }
 
+// backend reads one [backends.NAME] table.
 func (d *decoder) backend(name string, n *node) {
-	b, builtin := d.policy.backends[name]
-	if builtin {
-		keys := []string{"path"}
-		if name == Firecracker {
-			keys = append(keys, "snapshots")
-		}
-		f := d.fields(n, keys...)
-		if f["path"] != nil {
-			b.Path = d.path(f["path"])
-		}
-		b.ColdBoot = d.choice(f["snapshots"], "true", "false") == 1
-		d.policy.backends[name] = b
-		return
+	_, known := d.policy.backends[name]
+	namesShim := slices.ContainsFunc(n.Children, func(field *node) bool { return foldKey(field.Key) == "shim" })
+	if isBuiltinBackend(name) || known && !namesShim {
+		d.knownBackend(name, n)
+	} else {
+		d.externalShim(name, n)
 	}
+}
+
+// knownBackend reads the settings of a built-in or declared backend.
+func (d *decoder) knownBackend(name string, n *node) {
+	b := d.policy.backends[name]
+	keys := []string{"path"}
+	if b.Snapshots {
+		keys = append(keys, "snapshots")
+	}
+	f := d.fields(n, keys...)
+	b.Path = d.path(f["path"])
+	b.ColdBoot = d.choice(f["snapshots"], "true", "false") == 1
+	d.policy.backends[name] = b
+}
+
+// externalShim reads a backend that is another installed shim.
+func (d *decoder) externalShim(name string, n *node) {
 	f := d.fields(n, "shim", "isolation")
 	if f["shim"] == nil || f["isolation"] == nil {
-		d.fail(n, "%s is not a built-in backend; give it a shim and an isolation, or %s", name, suggest.Fix(name, d.policy.backendNames()))
+		d.fail(n, "%s is not a built-in backend; give it a shim and an isolation, or %s",
+			name, suggest.Fix(name, d.policy.backendNames()))
 		return
 	}
-	d.policy.backends[name] = Backend{Name: name, Shim: d.text(f["shim"]), Isolation: Isolation(d.choice(f["isolation"], isolationNames...))}
+	b := Backend{
+		Name:      name,
+		Shim:      d.text(f["shim"]),
+		Isolation: Isolation(d.choice(f["isolation"], isolationNames...)),
+	}
+	d.policy.backends[name] = candidate{b, externalShimCapabilities}
 }
 
 func (d *decoder) profile(n *node) *profile {
@@ -128,33 +152,33 @@ func (d *decoder) profile(n *node) *profile {
 	p := newProfile(strings.TrimSpace(n.Key))
 	p.line = n.Line
 	if b := f["backends"]; b != nil {
-		p.backends = d.words(b, d.policy.backendNames())
+		p.Backends = d.words(b, d.policy.backendNames())
 		if len(items(b)) == 0 {
 			d.fail(b, "backends is empty, so nothing could run; list at least one, such as gvisor")
 		}
 	}
-	p.traits = d.words(f["traits"], traitNames())
-	p.ephemeral = d.choice(f["rootfs"], "persistent", "ephemeral") == 1
-	p.gpu = d.choice(f["gpu"], "false", "true") == 1
-	p.limits = d.limits(f["limits"])
-	p.monitor = d.monitor(f["monitor"])
+	p.Traits = d.words(f["traits"], traitNames())
+	p.Ephemeral = d.choice(f["rootfs"], "persistent", "ephemeral") == 1
+	p.GPU = d.choice(f["gpu"], "false", "true") == 1
+	p.Limits = d.limits(f["limits"])
+	p.Monitor = d.monitor(f["monitor"])
 
 	network := d.fields(f["network"], "egress", "allow", "resolvers")
-	p.egress = EgressMode(d.choice(network["egress"], egressNames...))
-	p.allow = parseEach(d, network["allow"], parseDestination)
-	p.resolvers = parseEach(d, network["resolvers"], parseResolver)
+	p.Egress = EgressMode(d.choice(network["egress"], egressNames...))
+	p.Allow = parseEach(d, network["allow"], parseDestination)
+	p.Resolvers = parseEach(d, network["resolvers"], parseResolver)
 
-	p.auditOnly = d.choice(f["mode"], "enforce", "audit") == 1
-	p.waive = d.waivers(f["waive"])
-	p.mounts = parseEach(d, allowed("mounts"), parsePath)
-	if m := allowed("mounts"); m != nil && p.mounts == nil {
-		p.mounts = []string{} // an empty list allows nothing; an absent one, anything
+	p.AuditOnly = d.choice(f["mode"], "enforce", "audit") == 1
+	p.Waive = d.waivers(f["waive"])
+	p.Mounts = parseEach(d, allowed("mounts"), parsePath)
+	if m := allowed("mounts"); m != nil && p.Mounts == nil {
+		p.Mounts = []string{} // an empty list allows nothing; an absent one, anything
 	}
-	p.capabilities = parseEach(d, allowed("capabilities"), parseCapability)
-	p.hooks = parseEach(d, allowed("hooks"), parsePath)
-	p.loggers = parseEach(d, allowed("loggers"), parsePath)
-	p.annotations = parseEach(d, allowed("annotations"), parseGlob)
-	if count := len(p.annotations); count > maxAnnotationGlobs {
+	p.Capabilities = parseEach(d, allowed("capabilities"), parseCapability)
+	p.Hooks = parseEach(d, allowed("hooks"), parsePath)
+	p.Loggers = parseEach(d, allowed("loggers"), parsePath)
+	p.Annotations = parseEach(d, allowed("annotations"), parseGlob)
+	if count := len(p.Annotations); count > maxAnnotationGlobs {
 		d.fail(f["annotations"], "annotations.allow has %d entries and the limit is %d; merge them with globs", count, maxAnnotationGlobs)
 	}
 	return p

@@ -9,7 +9,7 @@ package policy
 import (
 	_ "embed"
 	"maps"
-	"net/netip"
+	"path"
 	"slices"
 	"time"
 )
@@ -21,14 +21,6 @@ var DefaultText string
 
 // DefaultAuditPath is where the audit log goes unless a policy moves it.
 const DefaultAuditPath = "/var/log/bulkhead/audit.jsonl"
-
-// The names of the built-in backends.
-const (
-	Runc        = "runc"
-	GVisor      = "gvisor"
-	Firecracker = "firecracker"
-	Wasm        = "wasm"
-)
 
 // Isolation is how strongly a backend separates a workload from the node.
 // A greater value is stronger.
@@ -45,6 +37,8 @@ var isolationNames = []string{"container", "sandbox", "vm"}
 
 func (i Isolation) String() string { return isolationNames[i] }
 
+func (i Isolation) valid() bool { return i >= 0 && int(i) < len(isolationNames) }
+
 // EgressMode is how much of the network a workload may reach. A greater value
 // is stricter.
 type EgressMode int
@@ -60,6 +54,8 @@ const (
 var egressNames = []string{"open", "public", "allowlist", "none"}
 
 func (m EgressMode) String() string { return egressNames[m] }
+
+func (m EgressMode) valid() bool { return m >= 0 && int(m) < len(egressNames) }
 
 // Limits are a profile's defaults and ceilings. Zero means no limit.
 type Limits struct {
@@ -90,53 +86,60 @@ type Policy struct {
 	fallback  *profile
 	profiles  map[string]*profile // by lower-case name
 	rules     []rule
-	backends  map[string]Backend
+	backends  map[string]candidate
+	// protected are the paths that are protected because the policy names them.
+	protected []ProtectedPath
 }
 
-type profile struct {
-	name string
-	line int
-
-	backends  []string
-	traits    []string
-	ephemeral bool
-	gpu       bool
-	limits    Limits
-	monitor   Monitor
-
-	egress    EgressMode
-	allow     []Destination
-	resolvers []netip.Addr
-
-	auditOnly    bool
-	waive        []string
-	mounts       []string
-	capabilities []string
-	hooks        []string
-	loggers      []string
-	annotations  []string
-}
-
-const builtinProfile = "sandboxed"
-
-func newProfile(name string) *profile {
-	return &profile{name: name, backends: []string{GVisor, Firecracker, Wasm}}
+// candidate is a backend that a profile can list: its settings, and what it can serve.
+type candidate struct {
+	Backend
+	Capabilities
 }
 
 // Default returns the built-in policy, the one that [DefaultText] spells out.
-func Default() *Policy {
+func Default() *Policy { return DefaultWith() }
+
+// DefaultWith is [Default] for a program that has more backends. [ParseWith] says what a declaration does.
+func DefaultWith(declared ...Declaration) *Policy {
 	sandboxed := newProfile(builtinProfile)
-	return &Policy{
+	p := &Policy{
 		auditPath: DefaultAuditPath,
 		fallback:  sandboxed,
 		profiles:  map[string]*profile{builtinProfile: sandboxed},
-		backends: map[string]Backend{
-			Runc:        {Name: Runc, Isolation: IsolationContainer},
-			GVisor:      {Name: GVisor, Isolation: IsolationSandbox},
-			Wasm:        {Name: Wasm, Isolation: IsolationSandbox},
-			Firecracker: {Name: Firecracker, Isolation: IsolationVM},
-		},
+		backends:  map[string]candidate{},
 	}
+	for _, d := range slices.Concat(builtinBackends, declared) {
+		if !d.Isolation.valid() {
+			d.Isolation = IsolationContainer // An unknown level must not meet every floor.
+		}
+		p.backends[d.Name] = candidate{Backend{Name: d.Name, Isolation: d.Isolation}, d.Capabilities}
+	}
+	p.protected = p.namedPaths()
+	return p
+}
+
+// namedPaths returns the files that the policy names, and that bulkhead writes or runs as root.
+func (p *Policy) namedPaths() []ProtectedPath {
+	paths := []ProtectedPath{{Path: p.auditPath, What: auditLog}}
+	for _, name := range p.backendNames() {
+		if program := p.backends[name].Path; program != "" {
+			// runsc runs the programs in the directory gvisor-bin beside it.
+			for _, file := range []string{program, path.Join(path.Dir(program), "gvisor-bin")} {
+				paths = append(paths, ProtectedPath{Path: file, What: "a backend's program"})
+			}
+		}
+	}
+	var programs []string
+	for _, profile := range p.profiles {
+		programs = append(programs, profile.Hooks...)
+		programs = append(programs, profile.Loggers...)
+	}
+	slices.Sort(programs)
+	for _, program := range slices.Compact(programs) {
+		paths = append(paths, ProtectedPath{Path: program, What: "a program that runs on the node"})
+	}
+	return paths
 }
 
 // AuditPath returns the file that the audit log goes to.
@@ -145,15 +148,18 @@ func (p *Policy) AuditPath() string { return p.auditPath }
 // Backend returns the settings of the named backend.
 func (p *Policy) Backend(name string) (Backend, bool) {
 	b, ok := p.backends[name]
-	return b, ok
+	return b.Backend, ok
 }
+
+// Capabilities returns what the named backend can serve. An unknown backend serves nothing.
+func (p *Policy) Capabilities(name string) Capabilities { return p.backends[name].Capabilities }
 
 // Backends returns the backends of each profile that a workload can get, by
 // the profile's name and in its order of preference.
 func (p *Policy) Backends() map[string][]string {
-	used := map[string][]string{p.fallback.name: slices.Clone(p.fallback.backends)}
+	used := map[string][]string{p.fallback.Name: slices.Clone(p.fallback.Backends)}
 	for _, r := range p.rules {
-		used[r.profile.name] = slices.Clone(r.profile.backends)
+		used[r.profile.Name] = slices.Clone(r.profile.Backends)
 	}
 	return used
 }

@@ -116,17 +116,8 @@ func (a *admission) protectedPaths() *guardSet {
 		return a.guards
 	}
 	var all []guard
-	for _, p := range a.host.Protected {
+	for _, p := range slices.Concat(a.host.Protected, a.decision.protected) {
 		all = append(all, guard{path: p.Path, what: p.What})
-	}
-	all = append(all, guards(auditLog, a.policy.auditPath)...)
-	for _, name := range a.policy.backendNames() {
-		if program := a.policy.backends[name].Path; program != "" {
-			all = append(all, guards("a backend's program", program, path.Join(path.Dir(program), "gvisor-bin"))...)
-		}
-	}
-	for _, p := range a.policy.profiles {
-		all = append(all, guards("a program that runs on the node", slices.Concat(p.hooks, p.loggers)...)...)
 	}
 	all = append(all, builtinGuards...)
 	all = append(all, guards("a folder on containerd's PATH", a.host.SearchPath...)...)

@@ -74,7 +74,12 @@ func (r *Request) joinsPod() bool {
 	return r.PodID() != "" && r.cri(criContainerType) == "container"
 }
 
-func (r *Request) fromDocker() bool {
+// isPause reports whether this is the pause container of a pod.
+func (r *Request) isPause() bool { return r.PodID() != "" && !r.joinsPod() }
+
+// FromDocker reports whether the request is in one of Docker's containerd namespaces. dockerd uses "moby", or
+// "moby-UID.GID" when it runs with --userns-remap.
+func (r *Request) FromDocker() bool {
 	return r.Namespace == "moby" || strings.HasPrefix(r.Namespace, "moby-")
 }
 

@@ -69,10 +69,10 @@ func (v *ruleReview) grantsMore(a, b *profile) string {
 // comparisonCost estimates the work of grantsMore, which compares each directory with every other.
 func comparisonCost(a, b *profile) int {
 	const costOfSettings = 100
-	cost := costOfSettings + len(a.mounts)*len(b.mounts) + len(a.monitor.Paths)*len(b.monitor.Paths)
+	cost := costOfSettings + len(a.Mounts)*len(b.Mounts) + len(a.Monitor.Paths)*len(b.Monitor.Paths)
 	for _, p := range []*profile{a, b} {
-		cost += len(p.allow) + len(p.hooks) + len(p.loggers) + len(p.annotations) + len(p.capabilities)
-		cost += len(p.monitor.Redact) + costOfSettings*len(p.monitor.Rules)
+		cost += len(p.Allow) + len(p.Hooks) + len(p.Loggers) + len(p.Annotations) + len(p.Capabilities)
+		cost += len(p.Monitor.Redact) + costOfSettings*len(p.Monitor.Rules)
 	}
 	return cost
 }

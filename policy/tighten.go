@@ -19,14 +19,14 @@ func (a *admission) tighten() *specs.Spec {
 	spec.Mounts = a.resolvedMounts()
 	spec.Hooks = a.isolateHooks()
 	spec.Linux.Resources = a.limit(spec.Linux.Resources)
-	if a.out.Backend.Isolation == IsolationContainer {
+	if a.decision.Backend.Isolation == IsolationContainer {
 		a.hardenSeccomp(&spec)
 		a.hardenPaths(spec.Linux)
 	}
-	if a.out.Backend.Name == Firecracker && a.out.HostNetwork {
+	if a.decision.Capabilities.LoopbackForHostNetwork && a.decision.HostNetwork {
 		a.changed("gave it loopback alone, since a VM cannot share the node's network")
 	}
-	if hidden := a.out.Monitor.Hidden; len(hidden) > 0 {
+	if hidden := a.decision.Monitor.Hidden; len(hidden) > 0 {
 		a.changed("covered %s, which a rule denies", listed(hidden))
 	}
 	return &spec
@@ -57,7 +57,7 @@ func (a *admission) tightenProcess(p specs.Process) *specs.Process {
 // tightenExec fills what the exec leaves out from its container, since a
 // runtime takes some omissions for leave to do without.
 func (a *admission) tightenExec() *specs.Process {
-	p, container := *a.process, a.out.Spec.Process
+	p, container := *a.process, a.decision.Spec.Process
 	p.Capabilities = cmp.Or(p.Capabilities, container.Capabilities)
 	p.ApparmorProfile = cmp.Or(p.ApparmorProfile, container.ApparmorProfile)
 	p.SelinuxLabel = cmp.Or(p.SelinuxLabel, container.SelinuxLabel)
@@ -110,7 +110,7 @@ func (a *admission) isolateHooks() *specs.Hooks {
 		*stage.hooks = list
 		for i, h := range list {
 			switch {
-			case isNerdctlHook(stagedHook{h, stage.name}) && !slices.Contains(a.profile.hooks, h.Path):
+			case isNerdctlHook(stagedHook{h, stage.name}) && !slices.Contains(a.profile.Hooks, h.Path):
 				list[i].Env = a.nerdctlHookEnv(h.Env)
 			case stage.name == "createContainer" && len(h.Env) == 0:
 				list[i].Env = []string{"PATH=" + systemPath}
@@ -129,7 +129,7 @@ func (a *admission) isolateHooks() *specs.Hooks {
 // skips reports whether the profile waives a hardening step, and records that.
 // Audit mode does not: it is for seeing what a workload does under enforcement.
 func (a *admission) skips(step, gap string) bool {
-	if !slices.Contains(a.profile.waive, step) {
+	if !slices.Contains(a.profile.Waive, step) {
 		return false
 	}
 	a.verdict.Waived = append(a.verdict.Waived, Violation{step, gap})
@@ -141,14 +141,14 @@ var (
 		"/proc/acpi", "/proc/asound", "/proc/kcore", "/proc/keys", "/proc/latency_stats", "/proc/sched_debug",
 		"/proc/scsi", "/proc/timer_list", "/proc/timer_stats", "/sys/firmware", "/sys/devices/virtual/powercap",
 	}
-	readOnlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
+	defaultReadOnlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
 )
 
 func (a *admission) hardenPaths(linux *specs.Linux) {
 	missing := func(wanted, present []string) []string {
 		return slices.DeleteFunc(slices.Clone(wanted), func(p string) bool { return slices.Contains(present, p) })
 	}
-	mask, protect := missing(maskedPaths, linux.MaskedPaths), missing(readOnlyPaths, linux.ReadonlyPaths)
+	mask, protect := missing(maskedPaths, linux.MaskedPaths), missing(defaultReadOnlyPaths, linux.ReadonlyPaths)
 	if len(mask)+len(protect) == 0 || a.skips("harden.paths", "the container can reach "+listed(slices.Concat(protect, mask))) {
 		return
 	}

@@ -64,14 +64,14 @@ func floorsOf(names []string) floors {
 
 // addUpFloors settles the container's traits and its egress mode.
 func (a *admission) addUpFloors() {
-	names := slices.Concat(a.profile.traits, a.wishes.traits)
+	names := slices.Concat(a.profile.Traits, a.overrides.traits)
 	if a.Pod != nil {
 		names = append(names, a.Pod.Traits...)
 	}
 	for _, t := range traits {
 		if slices.Contains(names, t.name) {
-			a.out.Traits = append(a.out.Traits, t.name)
-			a.out.Floors = append(a.out.Floors, Floor{t.name, t.requires})
+			a.decision.Traits = append(a.decision.Traits, t.name)
+			a.decision.Floors = append(a.decision.Floors, Floor{t.name, t.requires})
 		}
 	}
 	a.floors = floorsOf(names)
@@ -81,7 +81,7 @@ func (a *admission) addUpFloors() {
 // traitWith names one of the container's traits for which has is true.
 func (a *admission) traitWith(has func(floors) bool) string {
 	for _, t := range traits {
-		if has(t.floors) && slices.Contains(a.out.Traits, t.name) {
+		if has(t.floors) && slices.Contains(a.decision.Traits, t.name) {
 			return t.name
 		}
 	}
@@ -95,8 +95,8 @@ func (a *admission) checkFloorNamespaces() {
 		switch {
 		case trait != "":
 			a.refuse("floor.namespace", "trait %s rules out sharing the %s namespace of %s; give the container its own", trait, string(ns.Type), ns.owner())
-		case network && a.out.Egress != EgressOpen:
-			a.refuse("floor.namespace", "egress %s cannot be enforced in the network namespace of %s; give the container its own", a.out.Egress, ns.owner())
+		case network && a.decision.Egress != EgressOpen:
+			a.refuse("floor.namespace", "egress %s cannot be enforced in the network namespace of %s; give the container its own", a.decision.Egress, ns.owner())
 		}
 	}
 }
@@ -108,7 +108,7 @@ func (a *admission) checkFloorMounts() {
 	for _, b := range a.binds {
 		isImage := b.ownRoot && b.unlisted == ""
 		if !isImage && !a.clientOwns(b) && !b.isInit() && !a.allowListed(b) {
-			a.refuse("floor.mounts", "trait tool-authority rules out a host mount (%s); use a volume, or list the folder in mounts.allow of profile %s", b.subject(), a.profile.name)
+			a.refuse("floor.mounts", "trait tool-authority rules out a host mount (%s); use a volume, or list the folder in mounts.allow of profile %s", b.subject(), a.profile.Name)
 		}
 	}
 }
@@ -119,12 +119,12 @@ func (a *admission) checkPod() {
 	if pod == nil {
 		return
 	}
-	if a.profile != pod.profile {
+	if !a.hasPodsProfile() {
 		a.refuse("pod.mismatch", "this container matches profile %s and its pod has profile %s; set the annotations that %s matches on the pod",
-			a.profile.name, pod.Profile, cmp.Or(a.out.Rule, pod.Rule))
+			a.profile.Name, pod.Profile, cmp.Or(a.decision.Rule, pod.Rule))
 		return
 	}
-	if wish := a.wishes.backend; wish != "" && wish != pod.Backend.Name {
+	if wish := a.overrides.backend; wish != "" && wish != pod.Backend.Name {
 		a.refuse("pod.mismatch", "this container asks for %s and its pod runs on %s; set %s=%[1]s on the pod", wish, pod.Backend.Name, AnnotationBackend)
 	}
 	podFloors := floorsOf(pod.Traits)
@@ -132,8 +132,18 @@ func (a *admission) checkPod() {
 		return f.isolation > pod.Backend.Isolation || f.egress > pod.Egress || f.ownNetwork && !podFloors.ownNetwork || f.ownNamespaces && !podFloors.ownNamespaces
 	}); trait != "" {
 		a.refuse("pod.mismatch", "trait %s needs more than this container's pod has; set %s=%[1]s on the pod", trait, AnnotationTraits)
-	} else if a.out.Egress > pod.Egress {
-		a.refuse("pod.mismatch", "this container needs egress %s and its pod has %s; set %s=%[1]s on the pod", a.out.Egress, pod.Egress, AnnotationEgress)
+	} else if a.decision.Egress > pod.Egress {
+		a.refuse("pod.mismatch", "this container needs egress %s and its pod has %s; set %s=%[1]s on the pod", a.decision.Egress, pod.Egress, AnnotationEgress)
 	}
-	a.out.Egress = max(a.out.Egress, pod.Egress)
+	a.decision.Egress = max(a.decision.Egress, pod.Egress)
+}
+
+// hasPodsProfile reports whether the container matched the profile that its pod runs under. A pod's decision that
+// comes from a [Plan] has only a copy of its profile and backend, so their settings must be equal.
+func (a *admission) hasPodsProfile() bool {
+	pod := a.Pod
+	if a.profile == pod.profile {
+		return true
+	}
+	return a.profile.equal(pod.profile) && a.policy.backends[pod.Backend.Name] == candidate{pod.Backend, pod.Capabilities}
 }

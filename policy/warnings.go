@@ -16,22 +16,22 @@ func (p *Policy) Warnings() []Problem {
 	p.ruleWarnings(warn)
 	used := p.Backends()
 	for _, prof := range p.profiles {
-		if _, ok := used[prof.name]; !ok && prof.line > 0 {
-			warn(prof.line, "no rule uses profile %s and it is not the default; add a rule, or set default_profile", prof.name)
+		if _, ok := used[prof.Name]; !ok && prof.line > 0 {
+			warn(prof.line, "no rule uses profile %s and it is not the default; add a rule, or set default_profile", prof.Name)
 		}
-		floors := floorsOf(prof.traits)
-		if !slices.ContainsFunc(prof.backends, func(b string) bool { return p.backends[b].Isolation >= floors.isolation }) {
-			warn(prof.line, "no backend of profile %s gives the %s isolation that its traits need; add one that does", prof.name, floors.isolation)
+		floors := floorsOf(prof.Traits)
+		if !slices.ContainsFunc(prof.Backends, func(b string) bool { return p.backends[b].Isolation >= floors.isolation }) {
+			warn(prof.line, "no backend of profile %s gives the %s isolation that its traits need; add one that does", prof.Name, floors.isolation)
 		}
-		for _, r := range prof.monitor.Rules {
+		for _, r := range prof.Monitor.Rules {
 			if fix := r.undeniable(); fix != "" {
-				warn(prof.line, "no backend can deny what the rule '%s' matches, so profile %s runs nothing; %s", r.Name, prof.name, fix)
+				warn(prof.line, "no backend can deny what the rule '%s' matches, so profile %s runs nothing; %s", r.Name, prof.Name, fix)
 			}
 		}
-		if egress := max(prof.egress, floors.egress); len(prof.allow) > 0 && (egress == EgressOpen || egress == EgressNone) {
-			warn(prof.line, "network.allow has no effect in profile %s, where egress is %s; set network.egress to allowlist", prof.name, egress)
+		if egress := max(prof.Egress, floors.egress); len(prof.Allow) > 0 && (egress == EgressOpen || egress == EgressNone) {
+			warn(prof.line, "network.allow has no effect in profile %s, where egress is %s; set network.egress to allowlist", prof.Name, egress)
 		}
-		for _, dir := range prof.mounts {
+		for _, dir := range prof.Mounts {
 			for _, g := range builtinGuards {
 				if within(dir, g.path) && !g.opens(dir) {
 					warn(prof.line, "mounts.allow lists %s, which is %s and stays closed; keep the files elsewhere", dir, g.what)
@@ -90,33 +90,33 @@ func (r rule) authorChooses() bool {
 func (p *Policy) grantsMore(a, b *profile) string {
 	weakest := func(prof *profile) Isolation {
 		least := IsolationVM
-		for _, name := range prof.backends {
+		for _, name := range prof.Backends {
 			least = min(least, p.backends[name].Isolation)
 		}
-		return max(least, floorsOf(prof.traits).isolation)
+		return max(least, floorsOf(prof.Traits).isolation)
 	}
-	egress := func(prof *profile) EgressMode { return max(prof.egress, floorsOf(prof.traits).egress) }
+	egress := func(prof *profile) EgressMode { return max(prof.Egress, floorsOf(prof.Traits).egress) }
 	for _, c := range []struct {
 		what string
 		more bool
 	}{
 		{"weaker isolation", weakest(a) < weakest(b)},
-		{"audit mode", a.auditOnly && !b.auditOnly},
-		{"waived checks", !subset(a.waive, b.waive)},
-		{"fewer traits", !subset(b.traits, a.traits)},
-		{"more of the network", egress(a) < egress(b) || egress(b) != EgressOpen && egress(a) != EgressNone && !subset(a.allow, b.allow)},
-		{"other DNS servers", egress(b) != EgressOpen && egress(a) != EgressNone && !slices.Equal(a.resolvers, b.resolvers)},
-		{"more host folders", b.limitsMounts() && (!a.limitsMounts() || !allWithin(a.mounts, b.mounts))},
-		{"more capabilities", !subset(a.capabilities, b.capabilities)},
-		{"more hooks or loggers", !subset(a.hooks, b.hooks) || !subset(a.loggers, b.loggers)},
-		{"annotations for the backend", !subset(a.annotations, b.annotations)},
-		{"GPUs", a.gpu && !b.gpu},
-		{"a persistent rootfs", b.ephemeral && !a.ephemeral},
-		{"less monitoring", watchesLess(&a.monitor, &b.monitor)},
-		{"less redaction", a.monitor.On() && !subset(patternTexts(b.monitor.Redact), patternTexts(a.monitor.Redact))},
-		{"more of the audit log", a.monitor.On() && b.monitor.On() && a.monitor.MaxLog > b.monitor.MaxLog},
-		{"higher limits", above(a.limits.Memory, b.limits.Memory) || above(a.limits.CPUs, b.limits.CPUs) ||
-			above(a.limits.Pids, b.limits.Pids) || above(a.limits.Disk, b.limits.Disk) || above(a.limits.Lifetime, b.limits.Lifetime)},
+		{"audit mode", a.AuditOnly && !b.AuditOnly},
+		{"waived checks", !subset(a.Waive, b.Waive)},
+		{"fewer traits", !subset(b.Traits, a.Traits)},
+		{"more of the network", egress(a) < egress(b) || egress(b) != EgressOpen && egress(a) != EgressNone && !subset(a.Allow, b.Allow)},
+		{"other DNS servers", egress(b) != EgressOpen && egress(a) != EgressNone && !slices.Equal(a.Resolvers, b.Resolvers)},
+		{"more host folders", b.limitsMounts() && (!a.limitsMounts() || !allWithin(a.Mounts, b.Mounts))},
+		{"more capabilities", !subset(a.Capabilities, b.Capabilities)},
+		{"more hooks or loggers", !subset(a.Hooks, b.Hooks) || !subset(a.Loggers, b.Loggers)},
+		{"annotations for the backend", !subset(a.Annotations, b.Annotations)},
+		{"GPUs", a.GPU && !b.GPU},
+		{"a persistent rootfs", b.Ephemeral && !a.Ephemeral},
+		{"less monitoring", watchesLess(&a.Monitor, &b.Monitor)},
+		{"less redaction", a.Monitor.On() && !subset(patternTexts(b.Monitor.Redact), patternTexts(a.Monitor.Redact))},
+		{"more of the audit log", a.Monitor.On() && b.Monitor.On() && a.Monitor.MaxLog > b.Monitor.MaxLog},
+		{"higher limits", above(a.Limits.Memory, b.Limits.Memory) || above(a.Limits.CPUs, b.Limits.CPUs) ||
+			above(a.Limits.Pids, b.Limits.Pids) || above(a.Limits.Disk, b.Limits.Disk) || above(a.Limits.Lifetime, b.Limits.Lifetime)},
 	} {
 		if c.more {
 			return c.what
@@ -124,9 +124,6 @@ func (p *Policy) grantsMore(a, b *profile) string {
 	}
 	return ""
 }
-
-// limitsMounts reports whether the profile admits only the host directories in mounts.allow.
-func (p *profile) limitsMounts() bool { return p.mounts != nil || floorsOf(p.traits).listedMounts }
 
 // watchesLess reports whether something that monitor b would record or stop can get past monitor a.
 func watchesLess(a, b *Monitor) bool {

@@ -1,0 +1,177 @@
+package policy
+
+import "slices"
+
+// This is the only file that knows a backend by its name. The rest of the package asks [Capabilities].
+
+// The names of the built-in backends.
+const (
+	Runc        = "runc"
+	GVisor      = "gvisor"
+	Firecracker = "firecracker"
+	Wasm        = "wasm"
+)
+
+// Capabilities says which parts of a spec a backend can serve. It has nothing to do with Linux capabilities.
+//
+// The zero value serves nothing. A backend that lacks a capability that the spec needs is passed over, and neither
+// a waiver nor audit mode changes that. What depends on the host, such as the egress modes, is in [BackendStatus].
+type Capabilities struct {
+	// LinuxPrograms means that the backend runs Linux executables.
+	LinuxPrograms bool `json:"linux_programs,omitempty"`
+	// WasmModules means that it runs WASI preview 1 modules. A backend that runs only those has no network.
+	WasmModules bool `json:"wasm_modules,omitempty"`
+	// Exec means that it can start more processes in a running container.
+	Exec bool `json:"exec,omitempty"`
+
+	// HostDevices means that it passes in the host's devices, FIFOs and network interfaces, and applies the device
+	// cgroup rules that open them.
+	HostDevices bool `json:"host_devices,omitempty"`
+	// GPU means that it passes in NVIDIA GPUs.
+	GPU bool `json:"gpu,omitempty"`
+	// HostSockets means that a workload can connect to a Unix socket that is bind-mounted from the host.
+	HostSockets bool `json:"host_sockets,omitempty"`
+	// HostSocketsAnnotation names an annotation that turns HostSockets on for one container, if the profile's
+	// annotations.allow lets it through.
+	HostSocketsAnnotation string `json:"host_sockets_annotation,omitempty"`
+
+	// RuntimeHooks means that it runs the hooks that belong in the runtime's namespaces: prestart, createRuntime,
+	// poststart and poststop.
+	RuntimeHooks bool `json:"runtime_hooks,omitempty"`
+	// ContainerHooks means that it runs the hooks that belong in the container's namespaces: createContainer and
+	// startContainer.
+	ContainerHooks bool `json:"container_hooks,omitempty"`
+
+	// UserNamespaces means that it sets up user namespaces and idmapped mounts.
+	UserNamespaces bool `json:"user_namespaces,omitempty"`
+	// SharedNamespaces means that a container can join a namespace of a container outside its pod.
+	SharedNamespaces bool `json:"shared_namespaces,omitempty"`
+	// HostNamespaces means that it accepts a spec that asks for the host's network, PID, IPC, UTS or mount namespace.
+	HostNamespaces bool `json:"host_namespaces,omitempty"`
+
+	// ReadOnlyPaths means that it applies linux.readonlyPaths. A backend with [IsolationContainer] needs this even for
+	// an ordinary spec, to protect the host's /proc/sys. Any other needs it only for paths outside /proc and /sys.
+	ReadOnlyPaths bool `json:"read_only_paths,omitempty"`
+	// DiskLimit means that it enforces limits.disk.
+	DiskLimit bool `json:"disk_limit,omitempty"`
+	// EphemeralDiskLimit means that it enforces limits.disk if the rootfs is ephemeral.
+	EphemeralDiskLimit bool `json:"ephemeral_disk_limit,omitempty"`
+	// Snapshots means that it can boot from a snapshot, so that its table in a policy takes the key "snapshots".
+	Snapshots bool `json:"snapshots,omitempty"`
+
+	// The remaining fields describe how a backend behaves, and a new backend rarely needs them.
+
+	// UsesRunc means that its program is runc, to which the check runc.version applies.
+	UsesRunc bool `json:"uses_runc,omitempty"`
+	// LoopbackForHostNetwork means that a container that asks for the host's network gets only a loopback interface.
+	// The decision lists that among its changes.
+	LoopbackForHostNetwork bool `json:"loopback_for_host_network,omitempty"`
+	// IgnoresHostKernelSettings means that these have no effect on its workloads, and so do not rule it out: device
+	// cgroup rules, linux.netDevices, and a user namespace or idmapped mount that has no UID mappings.
+	IgnoresHostKernelSettings bool `json:"ignores_host_kernel_settings,omitempty"`
+	// InertSpecialFiles means that a bind-mounted socket, device or FIFO that it cannot pass in gives the workload no
+	// access to the host. One that the profile lets through by waiving mount.protected then does not rule it out.
+	InertSpecialFiles bool `json:"inert_special_files,omitempty"`
+}
+
+// modulesOnly reports whether the backend is a WebAssembly runtime and nothing else.
+func (c Capabilities) modulesOnly() bool { return c.WasmModules && !c.LinuxPrograms }
+
+// Declaration introduces a backend to [ParseWith] and [DefaultWith].
+type Declaration struct {
+	// Name is what profiles list. It must be in lower case.
+	Name         string
+	Isolation    Isolation
+	Capabilities Capabilities
+}
+
+// builtinBackends are known to every policy, whether or not the program links them.
+var builtinBackends = []Declaration{
+	{
+		Name:      Runc,
+		Isolation: IsolationContainer,
+		Capabilities: Capabilities{
+			LinuxPrograms:    true,
+			Exec:             true,
+			HostDevices:      true,
+			GPU:              true,
+			HostSockets:      true,
+			RuntimeHooks:     true,
+			ContainerHooks:   true,
+			UserNamespaces:   true,
+			SharedNamespaces: true,
+			HostNamespaces:   true,
+			ReadOnlyPaths:    true,
+			UsesRunc:         true,
+		},
+	},
+	{
+		Name:      GVisor,
+		Isolation: IsolationSandbox,
+		Capabilities: Capabilities{
+			LinuxPrograms:         true,
+			Exec:                  true,
+			HostDevices:           true,
+			GPU:                   true,
+			HostSocketsAnnotation: "dev.gvisor.flag.host-uds",
+			RuntimeHooks:          true,
+			ContainerHooks:        true,
+			UserNamespaces:        true,
+			HostNamespaces:        true,
+			EphemeralDiskLimit:    true,
+			InertSpecialFiles:     true,
+		},
+	},
+	{
+		Name:      Firecracker,
+		Isolation: IsolationVM,
+		Capabilities: Capabilities{
+			LinuxPrograms:             true,
+			Exec:                      true,
+			RuntimeHooks:              true,
+			HostNamespaces:            true,
+			ReadOnlyPaths:             true,
+			DiskLimit:                 true,
+			Snapshots:                 true,
+			LoopbackForHostNetwork:    true,
+			IgnoresHostKernelSettings: true,
+			InertSpecialFiles:         true,
+		},
+	},
+	{
+		Name:      Wasm,
+		Isolation: IsolationSandbox,
+		Capabilities: Capabilities{
+			WasmModules:               true,
+			RuntimeHooks:              true,
+			HostNamespaces:            true,
+			ReadOnlyPaths:             true,
+			IgnoresHostKernelSettings: true,
+			InertSpecialFiles:         true,
+		},
+	},
+}
+
+// externalShimCapabilities are those of a backend that a policy defines with "shim". The other shim receives the
+// whole spec, and refuses by itself what it cannot serve. limits.disk is no part of a spec, so it cannot enforce that.
+var externalShimCapabilities = Capabilities{
+	LinuxPrograms:    true,
+	WasmModules:      true,
+	Exec:             true,
+	HostDevices:      true,
+	GPU:              true,
+	HostSockets:      true,
+	RuntimeHooks:     true,
+	ContainerHooks:   true,
+	UserNamespaces:   true,
+	SharedNamespaces: true,
+	HostNamespaces:   true,
+	ReadOnlyPaths:    true,
+}
+
+// defaultBackends returns the backends of a profile that lists none, in order of preference.
+func defaultBackends() []string { return []string{GVisor, Firecracker, Wasm} }
+
+func isBuiltinBackend(name string) bool {
+	return slices.ContainsFunc(builtinBackends, func(d Declaration) bool { return d.Name == name })
+}

@@ -1,0 +1,236 @@
+package policy
+
+import (
+	"fmt"
+	"io/fs"
+	"maps"
+	"path"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// backendRequirements are all that a request can need from a backend, on any host. Each function says why the backend
+// cannot provide it, or returns "" if it can. No waiver applies to them. The first reason is the one that is reported.
+var backendRequirements = []func(*admission, candidate) string{
+	(*admission).requireIsolation,
+	(*admission).requireDiskLimit,
+	(*admission).requireMonitorRules,
+	(*admission).requireEgressEnforcement,
+	(*admission).requireGPU,
+	(*admission).requireNamespaces,
+	(*admission).requireDevices,
+	(*admission).requireDeviceMounts,
+	(*admission).requireDeviceSettings,
+	(*admission).requireHooks,
+	(*admission).requireUserNamespace,
+	(*admission).requireReadOnlyPaths,
+	(*admission).requireSockets,
+}
+
+// unsupportedRequest returns the first of backendRequirements that the backend does not meet.
+func (a *admission) unsupportedRequest(c candidate) string {
+	for _, require := range backendRequirements {
+		if reason := require(a, c); reason != "" {
+			return reason
+		}
+	}
+	return ""
+}
+
+func (a *admission) requireIsolation(c candidate) string {
+	trait := a.traitWith(func(f floors) bool { return f.isolation > c.Isolation })
+	if trait == "" {
+		return ""
+	}
+	return fmt.Sprintf("trait %s needs %s isolation; use a profile that has such a backend", trait, a.floors.isolation)
+}
+
+func (a *admission) requireDiskLimit(c candidate) string {
+	enforced := c.DiskLimit || c.EphemeralDiskLimit && a.profile.Ephemeral
+	if a.profile.Limits.Disk > 0 && !enforced {
+		return "it cannot enforce limits.disk; use gvisor with an ephemeral rootfs, or remove the limit"
+	}
+	return ""
+}
+
+func (a *admission) requireMonitorRules(candidate) string { return a.unenforceableRule }
+
+func (a *admission) requireEgressEnforcement(c candidate) string {
+	held := a.egressBypassCapabilities(c.Isolation)
+	if held == "" {
+		return ""
+	}
+	return fmt.Sprintf("it cannot enforce egress %s against %s; drop that, or use gvisor or firecracker", a.decision.Egress, held)
+}
+
+func (a *admission) requireGPU(c candidate) string {
+	if !c.GPU && a.wantsGPU() {
+		return "it has no GPU; use gvisor"
+	}
+	return ""
+}
+
+func (a *admission) requireNamespaces(c candidate) string {
+	for _, ns := range a.shared {
+		if ns.Host && !c.HostNamespaces {
+			return fmt.Sprintf("it cannot share the host's %s namespace; give the container its own", ns.Type)
+		}
+		if !ns.Host && !c.SharedNamespaces {
+			return fmt.Sprintf("it cannot share the %s namespace of %s; put both in one pod, or use a profile with runc",
+				ns.Type, ns.owner())
+		}
+	}
+	return ""
+}
+
+// requireDevices covers linux.devices. It adds no reason to a request that is refused already, since device.host
+// gives a better fix.
+func (a *admission) requireDevices(c candidate) string {
+	if c.HostDevices || !a.verdict.Admitted() {
+		return ""
+	}
+	for _, d := range a.Spec.Linux.Devices {
+		if isHostDevice(d) && (!c.GPU || !a.isGPU(d)) {
+			return "it cannot pass in the device " + d.Path + "; use a profile with runc"
+		}
+	}
+	return ""
+}
+
+// requireDeviceMounts covers the devices and FIFOs that are bind-mounted.
+func (a *admission) requireDeviceMounts(c candidate) string {
+	if c.HostDevices {
+		return ""
+	}
+	for _, b := range a.binds {
+		if b.Type&(fs.ModeNamedPipe|fs.ModeDevice) != 0 && !a.leftToMountCheck(b, c) && !a.isSafeMount(b) {
+			return "it cannot pass in the device or FIFO " + b.Path + "; use a file, or a profile with runc"
+		}
+	}
+	return ""
+}
+
+// leftToMountCheck reports whether a special file needs no reason of the backend's, because it is a protected path.
+// mount.protected has then refused it with a better fix, or was waived for a backend on which the file is harmless.
+func (a *admission) leftToMountCheck(b bind, c candidate) bool {
+	return b.protected && (c.InertSpecialFiles || !a.verdict.Admitted())
+}
+
+// requireDeviceSettings covers the other ways to a device of the host: a device cgroup rule, with which a container
+// can open a node that it makes itself, a node for which the runtime would bind a host file, and linux.netDevices.
+func (a *admission) requireDeviceSettings(c candidate) string {
+	if c.HostDevices || c.IgnoresHostKernelSettings || !a.verdict.Admitted() {
+		return ""
+	}
+	linux := a.Spec.Linux
+	if opened := a.devicesOpenedBy(valueOr(linux.Resources, specs.LinuxResources{}).Devices); len(opened) > 0 {
+		return "it cannot apply a device rule that opens " + listed(opened) + "; use a profile with runc"
+	}
+	if i := slices.IndexFunc(linux.Devices, a.bindsAnotherFile); i >= 0 {
+		return "it cannot pass in the device " + linux.Devices[i].Path + "; use a profile with runc"
+	}
+	if names := slices.Sorted(maps.Keys(linux.NetDevices)); len(names) > 0 {
+		return "it cannot pass in the network interface " + listed(names) + "; use a profile with runc"
+	}
+	return ""
+}
+
+func (a *admission) requireHooks(c candidate) string {
+	for _, h := range a.hooks() {
+		inContainer := h.stage == stageCreateContainer || h.stage == stageStartContainer
+		if inContainer && !c.ContainerHooks {
+			return "it cannot run the " + h.stage + " hook " + h.Path + " inside its sandbox; remove the hook"
+		}
+		if !inContainer && !c.RuntimeHooks {
+			return "it cannot run the " + h.stage + " hook " + h.Path + "; remove the hook"
+		}
+	}
+	return ""
+}
+
+func (a *admission) requireUserNamespace(c candidate) string {
+	if c.UserNamespaces {
+		return ""
+	}
+	if mapsUserIDs(a.Spec) || !c.IgnoresHostKernelSettings && impliesIDMapping(a.Spec) {
+		return "it does not map user IDs, which its sandbox has no need of; drop hostUsers: false or the user namespace"
+	}
+	return ""
+}
+
+// mapsUserIDs reports whether the container or one of its mounts has UID mappings.
+func mapsUserIDs(spec *specs.Spec) bool {
+	return len(spec.Linux.UIDMappings) > 0 ||
+		slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return len(m.UIDMappings) > 0 })
+}
+
+// impliesIDMapping reports whether the spec asks for a user namespace or an idmapped mount in some other way.
+func impliesIDMapping(spec *specs.Spec) bool {
+	isIDMapped := func(m specs.Mount) bool {
+		return len(m.GIDMappings) > 0 || slices.Contains(m.Options, "idmap") || slices.Contains(m.Options, "ridmap")
+	}
+	return hasUserNamespace(spec) || len(spec.Linux.GIDMappings) > 0 || slices.ContainsFunc(spec.Mounts, isIDMapped)
+}
+
+func hasUserNamespace(spec *specs.Spec) bool {
+	return slices.ContainsFunc(spec.Linux.Namespaces, func(ns specs.LinuxNamespace) bool { return ns.Type == specs.UserNamespace })
+}
+
+func (a *admission) requireReadOnlyPaths(c candidate) string {
+	if c.ReadOnlyPaths {
+		return ""
+	}
+	paths := a.Spec.Linux.ReadonlyPaths
+	onHostKernel := c.Isolation == IsolationContainer
+	if onHostKernel && !slices.Contains(a.profile.Waive, "harden.paths") {
+		paths = slices.Concat(paths, defaultReadOnlyPaths) // hardenPaths would add these.
+	}
+	for _, p := range paths {
+		// A sandbox has its own /proc and /sys, which lead to nothing on the host.
+		if onHostKernel || !withinAny(path.Clean(p), []string{"/proc", "/sys"}) {
+			return "it does not apply the read-only path " + p + "; mount that path read-only, or use firecracker"
+		}
+	}
+	return ""
+}
+
+func (a *admission) requireSockets(c candidate) string {
+	key := c.HostSocketsAnnotation
+	turnedOn := key != "" && a.passesToBackend(key) && a.Spec.Annotations[key] != ""
+	if c.HostSockets || turnedOn {
+		return ""
+	}
+	for _, b := range a.binds {
+		if b.Type == fs.ModeSocket && !a.leftToMountCheck(b, c) && !a.isGPUFile(b) {
+			return "it cannot pass in the socket " + b.Path + "; connect over TCP, or use a profile with runc"
+		}
+	}
+	return ""
+}
+
+// checkExecSupported refuses an exec on a backend that cannot start one. Neither check can be waived.
+func (a *admission) checkExecSupported() {
+	program := a.process.Args[0]
+	switch capabilities := a.decision.Capabilities; {
+	case capabilities.Exec:
+	case capabilities.modulesOnly():
+		a.refuse("exec.wasm", "%s cannot be started beside a WebAssembly module, which is its container's only process; "+
+			"run it as a container of its own", program)
+	default:
+		a.refuse("backend.none", "backend %s cannot start %s in a running container; run it as a container of its own",
+			a.decision.Backend.Name, program)
+	}
+}
+
+// checkUpdateSupported is requireDeviceSettings for an update, whose backend has been chosen already.
+func (a *admission) checkUpdateSupported(resources *specs.LinuxResources) {
+	capabilities := a.decision.Capabilities
+	if capabilities.HostDevices || capabilities.IgnoresHostKernelSettings || !a.verdict.Admitted() {
+		return
+	}
+	if opened := a.devicesOpenedBy(resources.Devices); len(opened) > 0 {
+		a.refuse("backend.none", "backend %s cannot apply a device rule that opens %s; remove the rule",
+			a.decision.Backend.Name, listed(opened))
+	}
+}
