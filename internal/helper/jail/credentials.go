@@ -77,8 +77,8 @@ func KeepCapabilities(capabilities ...int) error {
 		sets[capability/32].Effective |= 1 << (capability % 32)
 		sets[capability/32].Permitted |= 1 << (capability % 32)
 	}
-	//nolint:gosec // capset takes pointers.
-	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&sets)), 0)
+	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET,
+		uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&sets)), 0) //nolint:gosec // capset takes pointers.
 	if errno != 0 {
 		return os.NewSyscallError("capset", errno)
 	}

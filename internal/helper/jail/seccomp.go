@@ -31,7 +31,10 @@ func assembleFilter(syscalls []int) ([]bpf.Instruction, error) {
 	if err != nil {
 		return nil, err
 	}
-	allowed := seccomp.SyscallGroup{Action: seccomp.ActionAllow, NamesWithCondtions: []seccomp.NameWithConditions{cloneThread}}
+	allowed := seccomp.SyscallGroup{
+		Action:             seccomp.ActionAllow,
+		NamesWithCondtions: []seccomp.NameWithConditions{cloneThread},
+	}
 	for _, number := range syscalls {
 		name, ok := native.SyscallNumbers[number]
 		if !ok {

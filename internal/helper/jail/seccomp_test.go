@@ -1,0 +1,59 @@
+package jail
+
+import (
+	"encoding/binary"
+	"testing"
+
+	"github.com/elastic/go-seccomp-bpf/arch"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+)
+
+func TestFilterVerdicts(t *testing.T) {
+	program, err := assembleFilter([]int{unix.SYS_READ, unix.SYS_NEWFSTATAT})
+	require.NoError(t, err)
+	vm, err := bpf.NewVM(program)
+	require.NoError(t, err)
+	native, err := arch.GetInfo("")
+	require.NoError(t, err)
+
+	const (
+		allow  = unix.SECCOMP_RET_ALLOW
+		enosys = unix.SECCOMP_RET_ERRNO | int(unix.ENOSYS)
+		x32Bit = 0x40000000
+		thread = unix.CLONE_VM | unix.CLONE_SIGHAND | unix.CLONE_THREAD
+	)
+	// verdict runs the filter on a struct seccomp_data. The VM loads each 32-bit word as big-endian.
+	verdict := func(auditArch, number, arg0 uint32) int {
+		data := make([]byte, 64)
+		binary.BigEndian.PutUint32(data[0:], number)
+		binary.BigEndian.PutUint32(data[4:], auditArch)
+		binary.BigEndian.PutUint32(data[16:], arg0)
+		result, err := vm.Run(data)
+		require.NoError(t, err)
+		return result
+	}
+	own := uint32(native.ID)
+
+	require.Equal(t, allow, verdict(own, unix.SYS_READ, 0))
+	require.Equal(t, allow, verdict(own, unix.SYS_NEWFSTATAT, 0))
+	require.Equal(t, allow, verdict(own, unix.SYS_CLONE, thread))
+
+	require.Equal(t, enosys, verdict(own, unix.SYS_SOCKET, 0))
+	require.Equal(t, enosys, verdict(own, unix.SYS_CLONE3, thread))
+	require.Equal(t, enosys, verdict(own, unix.SYS_CLONE, uint32(unix.SIGCHLD)), "fork")
+	require.Equal(t, enosys, verdict(own, unix.SYS_READ|x32Bit, 0))
+	require.Equal(t, enosys, verdict(unix.AUDIT_ARCH_I386, unix.SYS_READ, 0))
+	for _, namespace := range []uint32{
+		unix.CLONE_NEWNS, unix.CLONE_NEWUSER, unix.CLONE_NEWNET, unix.CLONE_NEWPID,
+		unix.CLONE_NEWIPC, unix.CLONE_NEWUTS, unix.CLONE_NEWCGROUP,
+	} {
+		require.Equal(t, enosys, verdict(own, unix.SYS_CLONE, thread|namespace), "%#x", namespace)
+	}
+}
+
+func TestFilterRefusesAnUnknownSyscall(t *testing.T) {
+	_, err := assembleFilter([]int{9999})
+	require.ErrorContains(t, err, "system call 9999 is unknown")
+}
