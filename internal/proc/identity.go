@@ -1,4 +1,5 @@
-// Package proc identifies and signals host processes in a way that is safe against PID reuse.
+// Package proc identifies and signals host processes in a way that is safe against PID reuse. Unlike package child, it
+// works on any process, and from an identity that was stored by a shim that has since crashed.
 package proc
 
 import (
@@ -11,48 +12,61 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Identity names a process in a way that a reused PID does not match.
+// killTimeout is how long Kill waits for a process to exit.
+const killTimeout = 3 * time.Second
+
+// Identity is a PID together with its process's start time, so that a later process with the same PID does not match.
+// It is stored in records, so its JSON form must not change.
 type Identity struct {
 	Pid int `json:"pid"`
-	// Started is in clock ticks since boot.
+	// Started is the field starttime of /proc/PID/stat, in clock ticks since boot.
 	Started uint64 `json:"started"`
 }
 
-// Identify returns the Identity of a process that runs now.
+// Identify returns the Identity of the process that has pid now. If there is none, Started is zero.
 func Identify(pid int) Identity {
 	stat, _ := system.Stat(pid)
 	return Identity{Pid: pid, Started: stat.StartTime}
 }
 
-// Alive reports whether the process still runs.
+// Alive reports whether the process is still running. A zombie is not.
 func (p Identity) Alive() bool {
 	stat, err := system.Stat(p.Pid)
-	return err == nil && stat.StartTime == p.Started && stat.State != system.Zombie && stat.State != system.Dead
+	if err != nil || stat.StartTime != p.Started {
+		return false
+	}
+	return stat.State != system.Zombie && stat.State != system.Dead
 }
 
-// Kill ends the process if it still runs, and waits a moment for it to go.
-func (p Identity) Kill() { p.End(syscall.SIGKILL, 3*time.Second) }
+// Kill sends SIGKILL if the process is still running, and waits up to three seconds for it to exit.
+func (p Identity) Kill() { p.End(syscall.SIGKILL, killTimeout) }
 
-// End signals the process if it still runs, and waits a while for it to go.
-func (p Identity) End(sig syscall.Signal, patience time.Duration) {
-	// The handle is taken first, so it is the process that Alive looks at.
+// End sends sig if the process is still running, and waits up to timeout for it to exit.
+func (p Identity) End(sig syscall.Signal, timeout time.Duration) {
+	// The pidfd is opened before the start time is checked. If the check passes, the pidfd refers to this process, even
+	// if the PID is reused before the signal is sent.
 	handle, err := os.FindProcess(p.Pid)
 	if err != nil {
 		return
 	}
-	defer handle.Release() //nolint:errcheck // It only closes a pidfd.
-	if !p.Alive() || handle.Signal(sig) != nil {
+	defer handle.Release() //nolint:errcheck // It only closes the pidfd.
+	if !p.Alive() {
 		return
 	}
-	for deadline := time.Now().Add(patience); p.Alive() && time.Now().Before(deadline); {
+	if err := handle.Signal(sig); err != nil {
+		return
+	}
+
+	deadline := time.Now().Add(timeout)
+	for p.Alive() && time.Now().Before(deadline) {
 		time.Sleep(time.Millisecond)
 	}
 }
 
-// KillGroup ends what is left of the group that a dead process led, which was in
-// the given session. That tells it from a later group with the same number.
+// KillGroup kills the remaining members of the process group that p led before it died, except for spare and the
+// calling process. session is the session that p was in, which tells its group from a later one with the same ID.
 func (p Identity) KillGroup(session int, spare Identity) {
-	if now := Identify(p.Pid); p.Pid == 0 || now.Started != 0 && now != p {
+	if p.Pid == 0 || p.pidReused() {
 		return
 	}
 	entries, _ := os.ReadDir("/proc")
@@ -61,18 +75,29 @@ func (p Identity) KillGroup(session int, spare Identity) {
 		if err != nil || pid == spare.Pid || pid == os.Getpid() {
 			continue
 		}
-		if !p.leads(pid, session) {
+		if !inGroup(pid, p.Pid, session) {
 			continue
 		}
-		// It is asked again once it is identified, in case the PID changed hands.
-		if member := Identify(pid); member.Started >= p.Started && p.leads(pid, session) {
+		// The group is checked again after Identify, in case the PID was reused in between.
+		member := Identify(pid)
+		if member.Started >= p.Started && inGroup(pid, p.Pid, session) {
 			member.Kill()
 		}
 	}
 }
 
-func (p Identity) leads(pid, session int) bool {
-	group, _ := unix.Getpgid(pid)
-	in, err := unix.Getsid(pid)
-	return err == nil && group == p.Pid && in == session
+// pidReused reports whether another process has p's PID now.
+func (p Identity) pidReused() bool {
+	current := Identify(p.Pid)
+	return current.Started != 0 && current != p
+}
+
+// inGroup reports whether pid is in the given process group and session.
+func inGroup(pid, group, session int) bool {
+	pgid, err := unix.Getpgid(pid)
+	if err != nil || pgid != group {
+		return false
+	}
+	sid, err := unix.Getsid(pid)
+	return err == nil && sid == session
 }
