@@ -1,186 +1,158 @@
 package wasm
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"slices"
-	"strings"
+	"strconv"
 	"syscall"
-	"time"
 
-	"github.com/containerd/console"
 	"github.com/containerd/log"
 	"github.com/opencontainers/cgroups"
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/orders"
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/internal/child"
-	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
 )
 
-// compileMemory is the least that the runner gets until the module is compiled,
-// which takes far more than running it.
+// compileMemory is the lowest memory limit that the runner gets until the module is compiled. Compiling a module takes
+// far more memory than running it.
 const compileMemory = 1 << 30
 
-// launch starts the runner, which waits for its orders.
-func launch(req *backends.CreateRequest) (_ *container, err error) {
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	c := &container{req: req, control: os.NewFile(uintptr(pair[0]), "runner")}
-	theirs := os.NewFile(uintptr(pair[1]), "shim")
-	defer theirs.Close()
-	var master *os.File
-	defer func() {
-		if err != nil {
-			_, _ = c.control.Close(), master.Close()
-		}
-	}()
+// runnerNamespaces are always new, whatever the spec says. A module has no use for another container's namespace.
+const runnerNamespaces = unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS
 
-	cmd := exec.Command(req.Program)
-	// Go would keep the files of the shim's cgroup open.
-	cmd.Env, cmd.ExtraFiles = []string{"GOMAXPROCS=2", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"}, []*os.File{theirs}
-	// Whatever the spec says, the module has no use for anyone else's namespace.
-	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS, Setsid: true,
+// runnerEnv turns off Go's cgroup-aware GOMAXPROCS, which would keep files of the shim's cgroup open inside the jail.
+var runnerEnv = []string{"GOMAXPROCS=2", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"}
+
+// startRunner starts the runner in the container's cgroup, where it waits for its config.
+func startRunner(req *backends.CreateRequest) (*container, error) {
+	c := &container{req: req}
+	spec := helper.Spec{
+		Path:       req.Program,
+		Env:        runnerEnv,
+		Stdin:      req.Stdio.Stdin,
+		Stdout:     req.Stdio.Stdout,
+		Stderr:     req.Stdio.Stderr,
+		Namespaces: runnerNamespaces,
+		Record:     func(runner proc.Identity) error { return writeRecord(req.Bundle, runner) },
+		JoinCgroup: c.createCgroup,
 	}
-	stdio := req.Stdio
 	if req.Decision.Spec.Process.Terminal {
-		var slave *os.File
-		if master, slave, err = newTerminal(); err != nil {
+		master, slave, err := terminal.Open()
+		if err != nil {
 			return nil, err
 		}
 		defer slave.Close()
-		stdio, cmd.SysProcAttr.Setctty = backends.Stdio{Stdin: slave, Stdout: slave, Stderr: slave}, true
+		spec.Console = master
+		spec.Stdin, spec.Stdout, spec.Stderr = slave, slave, slave
 	}
-	files, err := oci.NewIO(stdio, false)
+
+	runner, err := helper.Start(protocol.Runner, spec)
 	if err != nil {
+		_ = spec.Console.Close()
 		return nil, err
 	}
-	defer files.Close()
-	files.Set(cmd)
-	c.Process, err = child.Start(cmd, master)
-	return c, err
+	c.runner = runner
+	c.Process = runner.Process
+	c.oom = c.cgroup.WatchOOM()
+	return c, nil
 }
 
-func newTerminal() (master, slave *os.File, err error) {
-	pty, name, err := console.NewPty()
-	if err != nil {
-		return nil, nil, err
-	}
-	if master, err = oci.Pollable(pty); err != nil {
-		return nil, nil, err
-	}
-	slave, err = os.OpenFile(name, os.O_RDWR|unix.O_NOCTTY, 0)
-	return master, slave, err
-}
-
-// prepare puts the runner in the container's cgroup, and has it load the module.
-func (c *container) prepare(ctx context.Context) (err error) {
-	if err := remember(c.req.Bundle, c.Pid()); err != nil {
-		return err
-	}
-	asked := c.req.Decision.Spec.Linux.Resources
+// createCgroup creates the container's cgroup with pid in it, and sets the limits that hold during compilation.
+func (c *container) createCgroup(pid int) error {
+	requested := c.req.Decision.Spec.Linux.Resources
 	c.resources = &cgroups.Resources{}
-	cgroup.CopyCPULimits(c.resources, asked)
-	if asked != nil && asked.Memory != nil && asked.Memory.Limit != nil && *asked.Memory.Limit > 0 {
-		c.resources.Memory = max(*asked.Memory.Limit, compileMemory)
+	cgroup.CopyCPULimits(c.resources, requested)
+	if requested != nil && requested.Memory != nil && requested.Memory.Limit != nil && *requested.Memory.Limit > 0 {
+		c.resources.Memory = max(*requested.Memory.Limit, compileMemory)
 	}
-	if c.manager, err = cgroup.Manager(&c.req.Instance, c.resources); err != nil {
+
+	var err error
+	c.manager, err = cgroup.Manager(&c.req.Instance, c.resources)
+	if err != nil {
 		return err
 	}
-	if err := cgroup.Join(c.manager, c.Pid()); err != nil {
+	if err := cgroup.Join(c.manager, pid); err != nil {
 		return fmt.Errorf("make the container's cgroup: %w", err)
 	}
-	if c.cgroup, err = cgroup.Of(c.Pid()); err != nil {
+	c.cgroup, err = cgroup.Of(pid)
+	if err != nil {
 		return err
 	}
-	c.oom = c.cgroup.WatchOOM()
-	if err := c.manager.Set(c.resources); err != nil {
-		return err
-	}
-	if score := c.req.Decision.Spec.Process.OOMScoreAdj; score != nil {
-		if err := os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", c.Pid()), fmt.Append(nil, *score), 0); err != nil {
+	return c.manager.Set(c.resources)
+}
+
+// prepare has the runner load the module, and then lowers the memory limit to the container's own.
+func (c *container) prepare(ctx context.Context, cache codeCache) error {
+	spec := c.req.Decision.Spec
+	if score := spec.Process.OOMScoreAdj; score != nil {
+		path := fmt.Sprintf("/proc/%d/oom_score_adj", c.Pid())
+		if err := os.WriteFile(path, []byte(strconv.Itoa(*score)), 0); err != nil {
 			return err
 		}
 	}
-	if err := c.load(ctx); err != nil {
+
+	if err := c.loadModule(ctx, cache); err != nil {
 		return err
 	}
-	if asked == nil || asked.Memory == nil {
+
+	requested := spec.Linux.Resources
+	if requested == nil || requested.Memory == nil {
 		return nil
 	}
-	if err := c.Update(ctx, asked); err != nil {
+	if err := c.Update(ctx, requested); err != nil {
 		return fmt.Errorf("the module does not fit in its memory limit; raise that: %w", err)
 	}
 	return nil
 }
 
-func (c *container) load(ctx context.Context) error {
-	o, err := ordersFor(c.req)
+// loadModule configures the runner, waits until it has compiled the module, and updates the cache.
+func (c *container) loadModule(ctx context.Context, cache codeCache) error {
+	config, err := runnerConfig(c.req, cache.dir)
 	if err != nil {
 		return err
 	}
-	defer context.AfterFunc(ctx, func() { _ = c.control.SetDeadline(time.Now()) })()
-	if err := json.NewEncoder(c.control).Encode(o); err != nil {
-		return fmt.Errorf("instruct %s: %w", runnerProgram, err)
+	if err := c.runner.Configure(ctx, config); err != nil {
+		return err
 	}
-	var loaded, ready orders.Report
-	const maxReports = 1 << 16
-	reports := json.NewDecoder(io.LimitReader(c.control, maxReports))
-	for _, report := range []*orders.Report{&loaded, &ready} {
-		if err := reports.Decode(report); err != nil {
-			return fmt.Errorf("%s did not load %s: %w", runnerProgram, o.Module, cmp.Or(ctx.Err(), err))
-		}
-		if report.Error != "" {
-			return errors.New(report.Error)
-		}
+	loaded, err := c.receive(ctx)
+	if err != nil {
+		return err
 	}
-	if ready.Compiled {
-		if err := keep(c.Pid(), loaded.Digest); err != nil {
-			log.G(ctx).WithError(err).Warn("could not cache the compiled module")
-		}
-	} else {
-		touch(loaded.Digest)
+	ready, err := c.receive(ctx)
+	if err != nil {
+		return err
+	}
+
+	// The digest is taken from the first report, because by the second the runner has parsed the module.
+	if !ready.Compiled {
+		cache.markUsed(loaded.Digest)
+		return nil
+	}
+	if err := cache.collect(c.Pid(), loaded.Digest); err != nil {
+		log.G(ctx).WithError(err).Warn("could not cache the compiled module")
 	}
 	return nil
 }
 
-func ordersFor(req *backends.CreateRequest) (*orders.Orders, error) {
-	root, err := oci.Root(req)
-	if err != nil {
-		return nil, err
+// receive returns the runner's next report. If there is none, the error names the module.
+func (c *container) receive(ctx context.Context) (protocol.Report, error) {
+	report, err := c.runner.Receive(ctx)
+	if noAnswer, ok := errors.AsType[*helper.NoAnswerError](err); ok {
+		return report, fmt.Errorf("%s did not load %s: %w", noAnswer.Program, c.req.Decision.Module, noAnswer.Err)
 	}
-	spec := req.Decision.Spec
-	o := &orders.Orders{
-		Module: req.Decision.Module, Process: spec.Process, Root: *root, Scratch: req.Bundle, Cache: cacheDir,
-		MaskedPaths: spec.Linux.MaskedPaths, ReadonlyPaths: spec.Linux.ReadonlyPaths,
-	}
-	for _, m := range spec.Mounts {
-		mount := orders.Mount{Destination: filepath.Join("/", m.Destination), ReadOnly: policy.ReadOnly(m)}
-		switch {
-		case policy.IsBind(m):
-			mount.Source, mount.Recursive = m.Source, slices.Contains(m.Options, "rbind")
-		case m.Type == "tmpfs":
-			mount.Options = slices.DeleteFunc(slices.Clone(m.Options), func(option string) bool {
-				key, _, _ := strings.Cut(option, "=")
-				return !slices.Contains([]string{"size", "mode", "uid", "gid", "nr_inodes"}, key)
-			})
-		default:
-			continue // WASI has no /proc, /sys or devices
-		}
-		o.Mounts = append(o.Mounts, mount)
-	}
-	return o, nil
+	return report, err
+}
+
+// abort kills the runner of a container that could not be created, and closes its files. Destroy removes the rest.
+func (c *container) abort(ctx context.Context) {
+	_ = c.Process.Signal(ctx, syscall.SIGKILL)
+	c.Wait()
+	_ = c.Console().Close()
 }

@@ -1,4 +1,4 @@
-// Command bulkhead-wasm runs one WASI module in a jail.
+// Command bulkhead-wasm runs one WASI module in a jail. The shim starts it for each container of the wasm backend.
 package main
 
 import (

@@ -2,65 +2,112 @@ package runner
 
 import (
 	"errors"
+	"fmt"
+	"os"
 	"slices"
 	"syscall"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/internal/privilege"
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
 )
 
-// nobody is the process's user and group for all but files, to which it is the spec's user.
+// The jail's root is a tmpfs with these two directories and protocol.OutputDir.
+const (
+	// containerDir is the container's root.
+	containerDir = "/container"
+	// cachedDir is this module's cache entry, read-only. It is absent if the cache has none.
+	cachedDir = "/cached"
+)
+
+// nobody is the runner's user and group for everything but access to files, where it is the spec's user.
 const nobody = 65534
 
-// rlimits are those that bear on a module. The others would only hobble the engine.
-var rlimits = map[string]int{"RLIMIT_NOFILE": unix.RLIMIT_NOFILE, "RLIMIT_FSIZE": unix.RLIMIT_FSIZE, "RLIMIT_CPU": unix.RLIMIT_CPU}
-
-// fileCapabilities lets a container's root use a granted folder that is someone else's, as it could on Linux.
-func fileCapabilities(p *specs.Process) uint32 {
-	if p.User.UID == 0 && p.Capabilities != nil && slices.Contains(p.Capabilities.Effective, "CAP_DAC_OVERRIDE") {
-		return 1 << unix.CAP_DAC_OVERRIDE
-	}
-	return 0
+// moduleRlimits are the rlimits that are meaningful for a module. The others would only constrain the engine.
+var moduleRlimits = map[string]int{
+	"RLIMIT_NOFILE": unix.RLIMIT_NOFILE,
+	"RLIMIT_FSIZE":  unix.RLIMIT_FSIZE,
+	"RLIMIT_CPU":    unix.RLIMIT_CPU,
 }
 
-// dropPrivileges leaves the process able to do one thing more than the module: call seal.
-func dropPrivileges(p *specs.Process) error {
-	for _, limit := range p.Rlimits {
-		if resource, ok := rlimits[limit.Type]; ok {
-			// A node that is itself a container may not raise one, and then the lower limit stands.
-			if err := syscall.Setrlimit(resource, &syscall.Rlimit{Cur: limit.Soft, Max: limit.Hard}); err != nil && !errors.Is(err, unix.EPERM) {
-				return err
-			}
-		}
+// enterJail is the first of two stages of confinement, and comes before the module is parsed. Afterwards the runner can
+// do only two things that the module must not: reach the compiled code, and call chroot.
+// The jail's tmpfs must be mounted on config.Scratch. cacheEntry need not exist.
+func enterJail(config *protocol.Config, cacheEntry string) error {
+	if err := addCodeDirs(config.Scratch, cacheEntry); err != nil {
+		return err
 	}
-	var groups []int
-	for _, gid := range p.User.AdditionalGids {
-		groups = append(groups, int(gid))
+	process := config.Process
+	if err := setRlimits(process.Rlimits); err != nil {
+		return err
 	}
-	kept := fileCapabilities(p) | 1<<unix.CAP_SYS_CHROOT
-	return inOrder(
-		func() error { return privilege.SetFlag(unix.PR_SET_NO_NEW_PRIVS) },
-		func() error { return privilege.SetFlag(unix.PR_SET_KEEPCAPS) },
-		func() error { return syscall.Setgroups(groups) },
-		func() error { return syscall.Setresgid(nobody, nobody, nobody) },
-		func() error { return syscall.Setresuid(nobody, nobody, nobody) },
-		func() error { return privilege.KeepOnly(kept | 1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID) },
-		func() error { return privilege.Call(unix.SYS_SETFSGID, uintptr(p.User.GID), 0) },
-		func() error { return privilege.Call(unix.SYS_SETFSUID, uintptr(p.User.UID), 0) },
-		func() error { return privilege.KeepOnly(kept) },
-		func() error { return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) },
-		filterSyscalls,
-	)
+	confined := jail.Jail{
+		Root: config.Scratch,
+		User: &jail.User{
+			IDs:        jail.IDs{UID: nobody, GID: nobody},
+			Groups:     process.User.AdditionalGids,
+			Filesystem: &jail.IDs{UID: process.User.UID, GID: process.User.GID},
+		},
+		Capabilities: append(moduleCapabilities(process), unix.CAP_SYS_CHROOT),
+		Syscalls:     allowedSyscalls(),
+	}
+	return confined.Enter()
 }
 
-// seal leaves the module the container's files and nothing else.
-func seal(p *specs.Process) error {
+// enterContainer is the second stage, and comes before the module runs. It leaves only the container's files in reach.
+func enterContainer(process *specs.Process) error {
 	umask := uint32(0o022)
-	if p.User.Umask != nil {
-		umask = *p.User.Umask
+	if process.User.Umask != nil {
+		umask = *process.User.Umask
 	}
 	unix.Umask(int(umask))
-	return inOrder(func() error { return enter(containerDir) }, func() error { return privilege.KeepOnly(fileCapabilities(p)) })
+
+	if err := chroot(containerDir); err != nil {
+		return err
+	}
+	return jail.KeepCapabilities(moduleCapabilities(process)...)
+}
+
+// addCodeDirs adds cachedDir and protocol.OutputDir to the jail's tmpfs.
+func addCodeDirs(jailRoot, cacheEntry string) error {
+	// Without a usable entry, the module is compiled again.
+	if cached, err := cloneMount(cacheEntry, false, true); err == nil {
+		if err := os.Mkdir(jailRoot+cachedDir, 0o755); err != nil {
+			return err
+		}
+		if err := attach(cached, jailRoot+cachedDir); err != nil {
+			return err
+		}
+	}
+	// The compiler writes here as the spec's user.
+	return os.Mkdir(jailRoot+protocol.OutputDir, 0o777)
+}
+
+func setRlimits(rlimits []specs.POSIXRlimit) error {
+	for _, rlimit := range rlimits {
+		resource, ok := moduleRlimits[rlimit.Type]
+		if !ok {
+			continue
+		}
+		err := syscall.Setrlimit(resource, &syscall.Rlimit{Cur: rlimit.Soft, Max: rlimit.Hard})
+		// A host that is itself a container may not be allowed to raise a limit. The lower limit then stands.
+		if err != nil && !errors.Is(err, unix.EPERM) {
+			return fmt.Errorf("set %s: %w", rlimit.Type, err)
+		}
+	}
+	return nil
+}
+
+// moduleCapabilities returns the capabilities that the module keeps. CAP_DAC_OVERRIDE lets a container's root use a
+// mounted directory that belongs to another user, as a Linux process could.
+func moduleCapabilities(process *specs.Process) []int {
+	if process.User.UID != 0 || process.Capabilities == nil {
+		return nil
+	}
+	if !slices.Contains(process.Capabilities.Effective, "CAP_DAC_OVERRIDE") {
+		return nil
+	}
+	return []int{unix.CAP_DAC_OVERRIDE}
 }

@@ -17,35 +17,38 @@ import (
 	"github.com/tetratelabs/wazero/sys"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/orders"
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 )
 
-// trapped is the status of a module that traps, as of a program that aborts.
-const trapped = 128 + int(unix.SIGABRT)
+// trapStatus is the exit status of a module that traps. It is that of a native program that calls abort.
+const trapStatus = 128 + int(unix.SIGABRT)
 
+// module is a compiled module that is ready to run.
 type module struct {
 	engine wazero.Runtime
 	code   wazero.CompiledModule
-	// compiled is whether the cache did not have it.
-	compiled bool
+	// newlyCompiled is true if the code did not come from the cache, and is now in protocol.OutputDir.
+	newlyCompiled bool
 }
 
-// compile takes the cached code if it suits this engine and CPU and is whole.
-// If not, the engine fails to write to the read-only cache, and starts again.
-func compile(code []byte) (*module, error) {
-	if m, err := compileWith(cachedDir, code); err == nil {
+// compile uses the cached code if that is intact and was made by this engine for this CPU. Otherwise the engine fails
+// to write to the read-only cache entry, and compile starts again with protocol.OutputDir.
+func compile(binary []byte) (*module, error) {
+	if m, err := compileWithCache(cachedDir, binary); err == nil {
 		return m, nil
 	}
-	m, err := compileWith(orders.Fresh, code)
+	m, err := compileWithCache(protocol.OutputDir, binary)
 	if err != nil {
 		return nil, err
 	}
-	m.compiled = true
-	debug.FreeOSMemory() // the container's own limit comes next
+	m.newlyCompiled = true
+	// The shim is about to lower the memory limit to the container's own.
+	debug.FreeOSMemory()
 	return m, nil
 }
 
-func compileWith(cacheDir string, code []byte) (*module, error) {
+func compileWithCache(cacheDir string, binary []byte) (*module, error) {
+	// wazero would try to create a missing directory.
 	if _, err := os.Stat(cacheDir); err != nil {
 		return nil, err
 	}
@@ -53,63 +56,73 @@ func compileWith(cacheDir string, code []byte) (*module, error) {
 	if err != nil {
 		return nil, err
 	}
+
 	ctx := experimental.WithCompilationWorkers(context.Background(), runtime.GOMAXPROCS(0))
-	m := &module{engine: wazero.NewRuntimeWithConfig(ctx, wazero.NewRuntimeConfig().WithCompilationCache(cache).WithDebugInfoEnabled(false))}
-	if m.code, err = m.engine.CompileModule(ctx, code); err != nil {
+	config := wazero.NewRuntimeConfig().WithCompilationCache(cache).WithDebugInfoEnabled(false)
+	engine := wazero.NewRuntimeWithConfig(ctx, config)
+	code, err := engine.CompileModule(ctx, binary)
+	if err != nil {
 		return nil, err
 	}
-	if m.code.ExportedFunctions()["_start"] == nil {
-		return nil, errors.New("it exports no _start")
+
+	if err := checkCommand(code); err != nil {
+		return nil, err
 	}
-	for _, f := range m.code.ImportedFunctions() {
-		if from, name, _ := f.Import(); from != wasi.ModuleName {
-			return nil, fmt.Errorf("it imports %q from %q", name, from)
-		}
+	if _, err := wasi.Instantiate(ctx, engine); err != nil {
+		return nil, err
 	}
-	_, err = wasi.Instantiate(ctx, m.engine)
-	return m, err
+	return &module{engine: engine, code: code}, nil
 }
 
-func (m *module) run(p *specs.Process) int {
-	config := wazero.NewModuleConfig().WithArgs(p.Args...).WithStdin(os.Stdin).WithStdout(os.Stdout).WithStderr(os.Stderr).
-		WithSysWalltime().WithSysNanotime().WithSysNanosleep().WithRandSource(rand.Reader).
-		WithFSConfig(wazero.NewFSConfig().WithDirMount("/", "/"))
-	if p.Cwd != "/" {
-		// WASI has no working directory. Go, for one, takes it from here.
-		config = config.WithEnv("PWD", p.Cwd)
+// checkCommand checks that code is a WASI command: it exports _start, and imports functions only from WASI preview 1.
+func checkCommand(code wazero.CompiledModule) error {
+	if code.ExportedFunctions()["_start"] == nil {
+		return errors.New("it exports no _start")
 	}
-	for _, entry := range p.Env {
-		if name, value, ok := strings.Cut(entry, "="); ok && name != "" {
-			config = config.WithEnv(name, value)
+	for _, function := range code.ImportedFunctions() {
+		from, name, _ := function.Import()
+		if from != wasi.ModuleName {
+			return fmt.Errorf("it imports %q from %q", name, from)
 		}
 	}
-	ctx := experimental.WithMemoryAllocator(context.Background(), experimental.MemoryAllocatorFunc(reserve))
-	_, err := m.engine.InstantiateModule(ctx, m.code, config)
+	return nil
+}
+
+// run calls the module's _start, and returns its exit status.
+func (m *module) run(process *specs.Process) int {
+	ctx := experimental.WithMemoryAllocator(context.Background(), experimental.MemoryAllocatorFunc(reserveMemory))
+	_, err := m.engine.InstantiateModule(ctx, m.code, moduleConfig(process))
 	if exit, ok := errors.AsType[*sys.ExitError](err); ok {
-		return int(min(exit.ExitCode(), 255)) // a failure must not wrap round to 0
+		// An exit status has 8 bits, so a code such as 256 would otherwise read as success.
+		return int(min(exit.ExitCode(), 255))
 	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "bulkhead-wasm:", err)
-		return trapped
+		printError(err)
+		return trapStatus
 	}
 	return 0
 }
 
-// memory is a module's. All that it may grow to is reserved at once, so that
-// growing copies nothing and only the pages in use count against the limit.
-type memory []byte
-
-func reserve(_, most uint64) experimental.LinearMemory {
-	pages, _ := unix.Mmap(-1, 0, int(most), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE) //nolint:gosec // It is at most 4 GiB.
-	return memory(pages)
-}
-
-func (m memory) Reallocate(size uint64) []byte {
-	if size > uint64(len(m)) || unix.Mprotect(m[:size], unix.PROT_READ|unix.PROT_WRITE) != nil {
-		return nil
+// moduleConfig gives the module its arguments and environment, and the runner's stdio, clocks and root directory.
+func moduleConfig(process *specs.Process) wazero.ModuleConfig {
+	config := wazero.NewModuleConfig().
+		WithArgs(process.Args...).
+		WithStdin(os.Stdin).
+		WithStdout(os.Stdout).
+		WithStderr(os.Stderr).
+		WithSysWalltime().
+		WithSysNanotime().
+		WithSysNanosleep().
+		WithRandSource(rand.Reader).
+		WithFSConfig(wazero.NewFSConfig().WithDirMount("/", "/"))
+	if process.Cwd != "/" {
+		// WASI has no working directory. Some runtimes, such as Go's, emulate one that starts at PWD.
+		config = config.WithEnv("PWD", process.Cwd)
 	}
-	return m[:size:size]
+	for _, entry := range process.Env {
+		if name, value, ok := strings.Cut(entry, "="); ok && name != "" {
+			config = config.WithEnv(name, value)
+		}
+	}
+	return config
 }
-
-// Free leaves the memory to the end of the process.
-func (memory) Free() {}

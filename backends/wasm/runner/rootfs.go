@@ -3,7 +3,6 @@ package runner
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -12,217 +11,242 @@ import (
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/orders"
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
+	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 )
 
-// The jail has the container's files, the module's cached code, and orders.Fresh.
-const containerDir, cachedDir = "/container", "/cached"
+// dataOnly are the flags of every tmpfs that the runner mounts. cloneMount sets the same on bind mounts.
+const dataOnly = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
-const (
-	inert     = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
-	maxModule = 512 << 20
-)
-
-// clone returns a detached copy of the mount at path, on which only data can be read.
-func clone(path string, recursive, readOnly bool) (int, error) {
-	var depth uint
-	if recursive {
-		depth = unix.AT_RECURSIVE
-	}
-	fd, err := unix.OpenTree(unix.AT_FDCWD, path, unix.OPEN_TREE_CLONE|depth)
-	if err != nil {
-		return 0, fmt.Errorf("open_tree %s: %w", path, err)
-	}
-	attrs := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOEXEC}
-	if readOnly {
-		attrs.Attr_set |= unix.MOUNT_ATTR_RDONLY
-	}
-	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|depth, attrs); err != nil {
-		return 0, fmt.Errorf("mount_setattr, which needs Linux 5.12: %w", err)
-	}
-	return fd, nil
-}
-
-// attach mounts a tree, and closes it.
-func attach(tree int, path string) error {
-	defer unix.Close(tree)
-	return unix.MoveMount(tree, "", unix.AT_FDCWD, path, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
-}
-
-// assemble mounts the container's files on a tmpfs over o.Scratch, and reads the module from them.
-func assemble(o *orders.Orders) (code []byte, err error) {
+// setUpRootfs mounts the jail's tmpfs on config.Scratch, and the container's files on containerDir inside it. It
+// returns the module, which it reads from those files. After an error the root is undefined, and the runner must exit.
+func setUpRootfs(config *protocol.Config) (binary []byte, err error) {
 	unix.Umask(0)
-	if err := unix.Mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC, ""); err != nil {
+	if err := jail.MakeMountsPrivate(); err != nil {
 		return nil, err
 	}
-	root, err := clone(o.Root.Path, true, false)
+
+	// The sources are cloned first. The tmpfs hides those that are in the bundle, and the chroot hides the rest.
+	sources, err := cloneSources(config.Mounts)
 	if err != nil {
 		return nil, err
 	}
-	trees := make([]int, len(o.Mounts))
-	for i, m := range o.Mounts {
-		if m.Source != "" {
-			if trees[i], err = clone(m.Source, m.Recursive, m.ReadOnly); err != nil {
-				return nil, err
-			}
-		}
+	if err := mountRoot(config); err != nil {
+		return nil, err
 	}
-	node, err := unix.Open("/", unix.O_PATH, 0)
+	hostRoot, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}
-	defer unix.Close(node)
-	err = inOrder(
-		func() error { return unix.Mount("tmpfs", o.Scratch, "tmpfs", inert, "mode=755,size=1g") },
-		func() error { return unix.Mkdir(o.Scratch+containerDir, 0o755) },
-		func() error { return attach(root, o.Scratch+containerDir) },
-		// From here on no symlink of the image can lead to the node, and there is no /proc to lead there either.
-		func() error { return enter(o.Scratch + containerDir) },
-		func() error { return mountAll(o, trees) },
-		func() (err error) { code, err = readModule(o.Module); return err },
-		func() error { return unix.Fchdir(node) },
-		func() error { return enter(".") },
-	)
-	return code, err
-}
+	defer unix.Close(hostRoot)
 
-func enter(root string) error {
-	return inOrder(func() error { return unix.Chroot(root) }, func() error { return unix.Chdir("/") })
-}
-
-func inOrder(steps ...func() error) error {
-	for _, step := range steps {
-		if err := step(); err != nil {
-			return err
+	// Inside the chroot no symlink in the image can lead to the host, and there is no /proc whose magic links could.
+	if err := chroot(config.Scratch + containerDir); err != nil {
+		return nil, err
+	}
+	if err := mountAll(config, sources); err != nil {
+		return nil, err
+	}
+	if config.Module != "" {
+		binary, err = readModule(config.Module)
+		if err != nil {
+			return nil, err
 		}
 	}
-	return nil
+
+	// Go back to the host's root, where the cache is.
+	if err := unix.Fchdir(hostRoot); err != nil {
+		return nil, err
+	}
+	return binary, chroot(".")
 }
 
-func mountAll(o *orders.Orders, trees []int) error {
-	for i, m := range o.Mounts {
-		if err := mountOne(m, trees[i]); err != nil {
+// mountRoot mounts the jail's tmpfs, and the container's root inside it.
+func mountRoot(config *protocol.Config) error {
+	root, err := cloneMount(config.Root.Path, true, false)
+	if err != nil {
+		return err
+	}
+	if err := unix.Mount("tmpfs", config.Scratch, "tmpfs", dataOnly, "mode=755,size=1g"); err != nil {
+		return err
+	}
+	if err := os.Mkdir(config.Scratch+containerDir, 0o755); err != nil {
+		return err
+	}
+	return attach(root, config.Scratch+containerDir)
+}
+
+// chroot changes the root, and moves the working directory into it.
+func chroot(dir string) error {
+	if err := unix.Chroot(dir); err != nil {
+		return err
+	}
+	return unix.Chdir("/")
+}
+
+// cloneMount returns a detached clone of the mount at path that is nosuid, nodev and noexec.
+func cloneMount(path string, recursive, readOnly bool) (*opentree.Tree, error) {
+	tree, err := opentree.Clone(path, recursive)
+	if err != nil {
+		return nil, err
+	}
+	if err := tree.Restrict(opentree.Restrictions{ReadOnly: readOnly}); err != nil {
+		_ = tree.Close()
+		return nil, err
+	}
+	return tree, nil
+}
+
+// cloneSources returns a clone of each mount's source, at the mount's index. The element for a tmpfs is nil.
+func cloneSources(mounts []protocol.Mount) ([]*opentree.Tree, error) {
+	sources := make([]*opentree.Tree, len(mounts))
+	for i, m := range mounts {
+		if m.Source == "" {
+			continue
+		}
+		source, err := cloneMount(m.Source, m.Recursive, m.ReadOnly)
+		if err != nil {
+			return nil, err
+		}
+		sources[i] = source
+	}
+	return sources, nil
+}
+
+// attach mounts tree on target, following symlinks, and closes tree.
+func attach(tree *opentree.Tree, target string) error {
+	defer tree.Close()
+	return tree.AttachFollow(target)
+}
+
+// mountAll applies the spec's mounts, read-only paths and masked paths. The container's root must be the root.
+func mountAll(config *protocol.Config, sources []*opentree.Tree) error {
+	for i, m := range config.Mounts {
+		if err := mountOne(m, sources[i]); err != nil {
 			return fmt.Errorf("mount %s: %w", m.Destination, err)
 		}
 	}
-	if err := os.MkdirAll(o.Process.Cwd, 0o755); err != nil {
+	if err := os.MkdirAll(config.Process.Cwd, 0o755); err != nil {
 		return err
 	}
-	for _, path := range o.ReadonlyPaths {
-		tree, err := clone(path, true, true)
-		if err == nil {
-			err = attach(tree, path)
-		}
-		if err != nil && !missing(err) {
+	for _, path := range config.ReadonlyPaths {
+		if err := makeReadOnly(path); err != nil && !isMissing(err) {
 			return fmt.Errorf("make %s read-only: %w", path, err)
 		}
 	}
-	for _, path := range o.MaskedPaths {
-		if err := mask(path); err != nil && !missing(err) {
+	for _, path := range config.MaskedPaths {
+		if err := mask(path); err != nil && !isMissing(err) {
 			return fmt.Errorf("mask %s: %w", path, err)
 		}
 	}
-	if o.Root.Readonly {
+	if config.Root.Readonly {
 		return unix.MountSetattr(unix.AT_FDCWD, "/", 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
 	}
 	return nil
 }
 
-func missing(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) }
+func isMissing(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR)
+}
 
-func mountOne(m orders.Mount, tree int) error {
-	// This follows a link whose target has yet to be made.
+// mountOne mounts source on m's destination, or a tmpfs if source is nil.
+func mountOne(m protocol.Mount, source *opentree.Tree) error {
+	// Unlike the kernel, SecureJoin resolves a dangling symlink, so that its target can be created.
 	target, err := securejoin.SecureJoin("/", m.Destination)
 	if err != nil {
 		return err
 	}
-	st := unix.Stat_t{Mode: unix.S_IFDIR}
-	if m.Source != "" {
-		if err := unix.Fstat(tree, &st); err != nil {
-			return err
-		}
+	if source == nil {
+		return mountTmpfs(m, target)
 	}
-	if err := makeMountPoint(target, st.Mode&unix.S_IFMT == unix.S_IFDIR); err != nil {
+
+	info, err := source.File().Stat()
+	if err != nil {
 		return err
 	}
-	if m.Source != "" {
-		return attach(tree, target)
+	if err := makeMountPoint(target, info.IsDir()); err != nil {
+		return err
 	}
-	flags := uintptr(inert)
+	return attach(source, target)
+}
+
+func mountTmpfs(m protocol.Mount, target string) error {
+	if err := makeMountPoint(target, true); err != nil {
+		return err
+	}
+	flags := uintptr(dataOnly)
 	if m.ReadOnly {
 		flags |= unix.MS_RDONLY
 	}
 	return unix.Mount("tmpfs", target, "tmpfs", flags, strings.Join(m.Options, ","))
 }
 
-func makeMountPoint(path string, dir bool) error {
+// makeMountPoint creates a directory or an empty file at path, with its parents, unless something is there already.
+func makeMountPoint(path string, isDir bool) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
-	if dir {
+	if isDir {
 		return os.MkdirAll(path, 0o755)
 	}
-	return errors.Join(makeMountPoint(filepath.Dir(path), true), unix.Mknod(path, unix.S_IFREG|0o644, 0))
+	if err := makeMountPoint(filepath.Dir(path), true); err != nil {
+		return err
+	}
+	return unix.Mknod(path, unix.S_IFREG|0o644, 0)
 }
 
-// mask covers a path with an empty folder or file.
+// makeReadOnly covers path with a read-only clone of itself.
+func makeReadOnly(path string) error {
+	tree, err := cloneMount(path, true, true)
+	if err != nil {
+		return err
+	}
+	return attach(tree, path)
+}
+
+// mask covers path with an empty, read-only directory or file.
 func mask(path string) error {
 	info, err := os.Stat(path)
 	if err != nil {
 		return err
 	}
 	if info.IsDir() {
-		return unix.Mount("tmpfs", path, "tmpfs", inert|unix.MS_RDONLY, "")
+		return unix.Mount("tmpfs", path, "tmpfs", dataOnly|unix.MS_RDONLY, "")
 	}
-	// The empty file is made on a tmpfs that is over the path's folder only for that moment.
+
 	dir := filepath.Dir(path)
 	if dir == "/" {
-		dir = "/dev" // a mount over the root would not be seen
+		// Path lookup starts below a mount that is on top of the process's root, so that one would not be seen.
+		dir = "/dev"
 		if err := makeMountPoint(dir, true); err != nil {
 			return err
 		}
 	}
-	var empty int
-	return inOrder(
-		func() error { return unix.Mount("tmpfs", dir, "tmpfs", inert, "") },
-		func() error { return unix.Mknod(dir+"/empty", unix.S_IFREG|0o444, 0) },
-		func() (err error) { empty, err = clone(dir+"/empty", false, true); return err },
-		func() error { return unix.Unmount(dir, unix.MNT_DETACH) },
-		func() error { return attach(empty, path) },
-	)
-}
-
-func readModule(path string) ([]byte, error) {
-	if path == "" {
-		return nil, nil
-	}
-	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	empty, err := cloneEmptyFile(dir)
 	if err != nil {
-		// Clients choose their exit codes by these words.
-		return nil, fmt.Errorf("exec: %q: %w", path, errors.Unwrap(err))
+		return err
 	}
-	defer f.Close()
-	info, err := f.Stat()
-	if err != nil || !info.Mode().IsRegular() || info.Size() > maxModule {
-		return nil, errors.Join(err, fmt.Errorf("%s is not a file of at most %d MiB", path, maxModule>>20))
-	}
-	code := make([]byte, info.Size())
-	_, err = io.ReadFull(f, code)
-	return code, err
+	return attach(empty, path)
 }
 
-// enterJail makes the tmpfs on scratch the only tree in the namespace. cached need not exist.
-func enterJail(scratch, cached string) error {
-	if tree, err := clone(cached, false, true); err == nil {
-		if err := errors.Join(unix.Mkdir(scratch+cachedDir, 0o755), attach(tree, scratch+cachedDir)); err != nil {
-			return err
-		}
+// cloneEmptyFile returns a read-only mount of an empty file, since the container has no /dev/null to mask a file with.
+// It makes the file on a tmpfs, which covers dir only until it returns.
+func cloneEmptyFile(dir string) (*opentree.Tree, error) {
+	if err := unix.Mount("tmpfs", dir, "tmpfs", dataOnly, ""); err != nil {
+		return nil, err
 	}
-	return inOrder(
-		func() error { return unix.Mkdir(scratch+orders.Fresh, 0o777) },
-		func() error { return unix.Chdir(scratch) },
-		func() error { return unix.PivotRoot(".", ".") },
-		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
-		func() error { return unix.Chdir("/") },
-	)
+	path := dir + "/empty"
+	if err := unix.Mknod(path, unix.S_IFREG|0o444, 0); err != nil {
+		return nil, err
+	}
+	empty, err := cloneMount(path, false, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Unmount(dir, unix.MNT_DETACH); err != nil {
+		_ = empty.Close()
+		return nil, err
+	}
+	return empty, nil
 }

@@ -1,83 +1,137 @@
-// Package runner is bulkhead-wasm. It builds the container's files while it is
-// root, gives everything up, and only then parses the module.
+// Package runner is the program bulkhead-wasm, which runs one WASI preview 1 module with wazero.
+//
+// It mounts the container's files as root, enters a jail, and only then parses the module. So a module that exploits
+// the compiler or the engine is still confined to its own files.
 package runner
 
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"runtime/debug"
 	"time"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/orders"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
 )
 
-// Main returns the module's exit status. It must be started in namespaces of its own.
+// maxModuleSize bounds the file that is read into memory.
+const maxModuleSize = 512 << 20
+
+type shimConn = ipc.Conn[protocol.Config, protocol.Report]
+
+// Main runs the program, and returns the module's exit status. The shim must start it in namespaces of its own.
 func Main() int {
-	if os.Getpid() != 1 {
-		fmt.Fprintln(os.Stderr, "bulkhead-wasm: the shim runs this program")
+	if !jail.InOwnNamespaces() {
+		printError(ipc.ErrNoConfig)
 		return 2
 	}
-	// A collection would only slow down a start that is over in milliseconds.
+	// Garbage collection would only slow down a start that takes a few milliseconds.
 	debug.SetGCPercent(400)
-	shim := os.NewFile(orders.FD, "shim")
-	reports := json.NewEncoder(shim)
-	var o orders.Orders
-	if json.NewDecoder(shim).Decode(&o) != nil {
+
+	shim := protocol.Runner.Connect()
+	config, err := shim.ReadConfig()
+	if errors.Is(err, ipc.ErrNoConfig) {
+		return 1 // The shim has died, and stderr belongs to the container.
+	}
+	if err != nil {
+		shim.Fail(err)
 		return 1
 	}
-	m, err := load(&o, reports)
+	m, err := load(config, shim)
 	if err != nil {
-		_ = reports.Encode(orders.Report{Error: err.Error()})
+		shim.Fail(err)
 		return 1
 	}
 	debug.SetGCPercent(100)
-	if reports.Encode(orders.Report{Compiled: m.compiled}) != nil {
+
+	if err := shim.Report(protocol.Report{Compiled: m.newlyCompiled}); err != nil {
 		return 1
 	}
-	if _, err := shim.Read(make([]byte, 1)); err != nil {
+	if err := shim.AwaitProceed(); err != nil {
 		return 1
 	}
-	if err := errors.Join(shim.Close(), seal(o.Process)); err != nil {
-		fmt.Fprintln(os.Stderr, "bulkhead-wasm:", err)
+
+	if err := shim.Close(); err != nil {
+		printError(err)
 		return 1
 	}
-	for o.Module == "" {
-		time.Sleep(time.Hour) // as a pod's pause container does
+	if err := enterContainer(config.Process); err != nil {
+		printError(err)
+		return 1
 	}
-	return m.run(o.Process)
+	if config.Module == "" {
+		pause()
+	}
+	return m.run(config.Process)
 }
 
-func load(o *orders.Orders, reports *json.Encoder) (*module, error) {
-	code, err := assemble(o)
+func printError(err error) {
+	fmt.Fprintf(os.Stderr, "%s: %v\n", protocol.Runner.Program, err)
+}
+
+// pause stands in for a pod's pause container, and never returns.
+func pause() {
+	for {
+		time.Sleep(time.Hour)
+	}
+}
+
+// load mounts the container's files, reports the module's digest, enters the jail, and compiles the module.
+// For a pause container it returns an empty module.
+func load(config *protocol.Config, shim *shimConn) (*module, error) {
+	binary, err := setUpRootfs(config)
 	if err != nil {
 		return nil, err
 	}
-	var digest, cached string
-	if o.Module != "" {
-		sum := sha256.Sum256(code)
+
+	var digest, cacheEntry string
+	if config.Module != "" {
+		sum := sha256.Sum256(binary)
 		digest = hex.EncodeToString(sum[:])
-		cached = filepath.Join(o.Cache, digest)
+		cacheEntry = filepath.Join(config.Cache, digest)
 	}
-	if err := reports.Encode(orders.Report{Digest: digest}); err != nil {
+	if err := shim.Report(protocol.Report{Digest: digest}); err != nil {
 		return nil, err
 	}
-	if err := enterJail(o.Scratch, cached); err != nil {
+
+	if err := enterJail(config, cacheEntry); err != nil {
 		return nil, fmt.Errorf("enter the jail: %w", err)
 	}
-	if err := dropPrivileges(o.Process); err != nil {
-		return nil, fmt.Errorf("drop privileges: %w", err)
-	}
-	if o.Module == "" {
+	if config.Module == "" {
 		return &module{}, nil
 	}
-	m, err := compile(code)
+	m, err := compile(binary)
 	if err != nil {
-		return nil, fmt.Errorf("%s is not a WASI preview 1 command: %w", o.Module, err)
+		return nil, fmt.Errorf("%s is not a WASI preview 1 command: %w", config.Module, err)
 	}
 	return m, nil
+}
+
+func readModule(path string) ([]byte, error) {
+	// O_NONBLOCK keeps a FIFO at this path from blocking the open.
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		// Clients match on this wording, which is runc's, to choose their exit codes.
+		return nil, fmt.Errorf("exec: %q: %w", path, errors.Unwrap(err))
+	}
+	defer file.Close()
+
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() || info.Size() > maxModuleSize {
+		return nil, fmt.Errorf("%s is not a file of at most %d MiB", path, maxModuleSize>>20)
+	}
+	binary := make([]byte, info.Size())
+	_, err = io.ReadFull(file, binary)
+	return binary, err
 }

@@ -2,4 +2,5 @@ package runner
 
 import "golang.org/x/sys/unix"
 
-const auditArch, sysPoll = unix.AUDIT_ARCH_X86_64, unix.SYS_POLL
+// archSyscalls are the allowed system calls that not every architecture has.
+var archSyscalls = []int{unix.SYS_POLL}

@@ -1,5 +1,4 @@
 package runner
 
-import "golang.org/x/sys/unix"
-
-const auditArch, sysPoll = unix.AUDIT_ARCH_AARCH64, unix.SYS_PPOLL
+// archSyscalls is empty, since arm64 has ppoll but no poll.
+var archSyscalls []int

@@ -1,44 +1,58 @@
-// Package orders is what the shim and bulkhead-wasm say to each other, as JSON
-// on a socket: Orders, Loaded, Ready, and then one byte that starts the module.
-package orders
+// Package protocol defines the messages between the shim and the runner, bulkhead-wasm. The exchange is:
+//
+//  1. The shim sends a Config.
+//  2. The runner mounts the container's files, reads the module, and sends a Report with its Digest.
+//  3. The runner enters its jail, compiles the module, and sends a second Report.
+//  4. At Start, the shim tells the runner to proceed, and the module runs.
+//
+// A failure takes the place of either Report. The field names are the JSON keys that earlier releases use, so they
+// must not change. The directory testdata in package wasm has samples.
+package protocol
 
-import "github.com/opencontainers/runtime-spec/specs-go"
+import (
+	"github.com/opencontainers/runtime-spec/specs-go"
 
-// FD is the runner's end of the socket.
-const FD = 3
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
+)
 
-// Fresh is the folder of the runner's jail in which it puts what it has compiled.
-const Fresh = "/fresh"
+// Runner is the protocol of bulkhead-wasm. It uses a socket because stdio belongs to the module.
+var Runner = ipc.Protocol[Config, Report]{Program: "bulkhead-wasm", Version: 1, Transport: ipc.Socket}
 
-// Orders describe the container.
-type Orders struct {
-	// Module is its path in the container. Without one, the runner only waits.
+// OutputDir is the directory in the runner's jail where it leaves newly compiled code, for the shim to cache.
+const OutputDir = "/fresh"
+
+// Config describes the container.
+type Config struct {
+	// Module is the module's path in the container. If it is empty, the runner stands in for a pod's pause container.
 	Module  string
 	Process *specs.Process
 	Root    specs.Root
 	// Mounts are in the spec's order.
-	Mounts                     []Mount
-	MaskedPaths, ReadonlyPaths []string
-	// Scratch is a folder of the node that the runner may mount over, in its own namespace.
+	Mounts        []Mount
+	MaskedPaths   []string
+	ReadonlyPaths []string
+	// Scratch is a host directory that the runner may mount over, in its own mount namespace.
 	Scratch string
-	// Cache holds a folder of compiled code for each Digest.
+	// Cache is the host directory that holds compiled code, in a subdirectory for each Digest.
 	Cache string
 }
 
-// Mount is a bind, or a tmpfs if it has no Source.
+// Mount is a bind mount, or a tmpfs if Source is empty.
 type Mount struct {
-	Source, Destination string
-	Recursive, ReadOnly bool
-	// Options are a tmpfs's own, such as size=1m.
+	Source      string
+	Destination string
+	Recursive   bool
+	ReadOnly    bool
+	// Options are the filesystem options of a tmpfs, such as size=1m.
 	Options []string
 }
 
-// Report is Loaded or Ready.
+// Report is either of the runner's two reports.
 type Report struct {
-	Error string
-	// Digest comes in Loaded, before any of the module has been parsed. So a
-	// module that takes the compiler over can spoil only its own cached code.
+	ipc.Failure
+	// Digest is the module's SHA-256, in hex. It is in the first report, which is sent before any of the module is
+	// parsed. So a module that exploits the compiler can poison only its own cache entry.
 	Digest string
-	// Compiled, in Ready, says that Fresh has code to keep.
+	// Compiled is in the second report. It is true if the cache had no usable code, and OutputDir now has some.
 	Compiled bool
 }
