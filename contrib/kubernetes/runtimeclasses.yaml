@@ -1,5 +1,5 @@
-# The overhead is what a sandbox needs besides its containers. Set it for the
-# backend that the class's profile gives.
+# A RuntimeClass's overhead is what a sandbox needs in addition to its containers.
+# Adjust it to the backend that the class's profile selects.
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata:
@@ -10,9 +10,9 @@ overhead:
     memory: 64Mi
     cpu: 50m
 ---
-# After bulkhead install --class vm, with a rule that gives
-# runtime = "io.containerd.bulkhead-vm.v1" a profile with Firecracker.
-# It covers pods of up to 1Gi. Add a thirty-second of the memory above that.
+# This class needs `bulkhead install --class vm` on each node, and a policy rule that matches
+# runtime = "io.containerd.bulkhead-vm.v1" and assigns a profile with Firecracker.
+# The overhead is enough for pods with up to 1Gi of memory. Add 1/32 of any memory above that.
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata:
