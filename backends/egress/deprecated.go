@@ -18,7 +18,7 @@ const Program = network.Program
 
 // The network namespaces that the gateway inherits.
 const (
-	NodeNamespace    = network.NodeNamespace
+	NodeNamespace    = network.HostNamespace
 	SandboxNamespace = network.SandboxNamespace
 )
 
@@ -62,9 +62,9 @@ func Plan(d *policy.Decision, pid int, conf ResolvConf) *Orders {
 
 // Start puts a gateway between the network namespace of pid and the network.
 func Start(
-	ctx context.Context, o *Orders, pid int, record func(proc.Identity) error, report func(Attempt), blocked func(int),
+	ctx context.Context, config *Orders, pid int, record func(proc.Identity) error, report func(Attempt), blocked func(int),
 ) (*Gateway, error) {
-	return network.Start(ctx, o, pid, record, report, blocked)
+	return network.Start(ctx, config, pid, record, report, blocked)
 }
 
 // Stop stops a gateway.

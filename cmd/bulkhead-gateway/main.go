@@ -1,4 +1,4 @@
-// Command bulkhead-gateway stands between one sandbox and its network. The shim runs it.
+// Command bulkhead-gateway enforces one sandbox's egress mode. The shim starts it, and it is not for users to run.
 package main
 
 import (

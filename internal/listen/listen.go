@@ -7,19 +7,22 @@ import (
 	"time"
 )
 
+// The delay between attempts doubles from minRetryDelay up to maxRetryDelay.
 const (
-	firstDelay = 5 * time.Millisecond
-	maxDelay   = 250 * time.Millisecond
+	minRetryDelay = 5 * time.Millisecond
+	maxRetryDelay = 250 * time.Millisecond
 )
 
-// Retrying returns a listener whose Accept fails only once it is closed. Any other error is about
-// one connection, or about a shortage of descriptors or memory that will pass.
-func Retrying(listener net.Listener) net.Listener { return retrying{listener} }
+// Retrying returns a listener whose Accept fails only once it is closed. It retries after any other error, because
+// that concerns a single connection (EPROTO) or a temporary shortage of descriptors or memory (EMFILE, ENOMEM).
+func Retrying(listener net.Listener) net.Listener {
+	return retryingListener{listener}
+}
 
-type retrying struct{ net.Listener }
+type retryingListener struct{ net.Listener }
 
-func (l retrying) Accept() (net.Conn, error) {
-	for delay := firstDelay; ; delay = min(2*delay, maxDelay) {
+func (l retryingListener) Accept() (net.Conn, error) {
+	for delay := minRetryDelay; ; delay = min(2*delay, maxRetryDelay) {
 		conn, err := l.Listener.Accept()
 		if err == nil || errors.Is(err, net.ErrClosed) {
 			return conn, err

@@ -9,13 +9,13 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// flaky returns each of its errors before it accepts a connection.
-type flaky struct {
+// flakyListener returns each of its errors before it accepts a connection.
+type flakyListener struct {
 	net.Listener
 	errs []error
 }
 
-func (l *flaky) Accept() (net.Conn, error) {
+func (l *flakyListener) Accept() (net.Conn, error) {
 	if len(l.errs) == 0 {
 		return l.Listener.Accept()
 	}
@@ -24,11 +24,11 @@ func (l *flaky) Accept() (net.Conn, error) {
 	return nil, err
 }
 
-func TestOnlyClosingEndsAccept(t *testing.T) {
+func TestAcceptRetriesUntilClosed(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "s")
 	inner, err := net.Listen("unix", socket)
 	require.NoError(t, err)
-	listener := Retrying(&flaky{inner, []error{syscall.EMFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.EPROTO}})
+	listener := Retrying(&flakyListener{inner, []error{syscall.EMFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.EPROTO}})
 	client, err := net.Dial("unix", socket)
 	require.NoError(t, err)
 	defer client.Close()

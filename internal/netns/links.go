@@ -10,22 +10,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Interface is how a client set up a link.
+// Interface is the configuration that a client, such as Docker or a CNI plugin, gave to a network interface.
+// Its JSON form is part of the guest agent's protocol and of the gateway's messages.
 type Interface struct {
 	Name, MAC string
 	MTU       int
 	Addresses []netip.Prefix
 	Routes    []Route
-	// Neighbours are the permanent entries, as hardware addresses.
+	// Neighbours has the permanent ARP and NDP entries. The values are MAC addresses.
 	Neighbours map[netip.Addr]string
 }
 
-// MovedInterfaces is what a gateway has moved out of a namespace, as it was there.
-type MovedInterfaces struct {
-	Interfaces []Interface
-}
-
-// Route is a route through an Interface.
+// Route is an entry of the main routing table that goes through an Interface.
 type Route struct {
 	To              netip.Prefix
 	Gateway, Source netip.Addr
@@ -34,78 +30,129 @@ type Route struct {
 	Protocol        int
 }
 
-// ConfiguredLinks returns the links of the calling thread's namespace that lead out of it.
+// ConfiguredLinks returns the links of the calling thread's namespace that are up, except for loopback.
 func ConfiguredLinks() ([]netlink.Link, error) {
 	links, err := netlink.LinkList()
-	return slices.DeleteFunc(links, func(l netlink.Link) bool { return l.Attrs().Flags&(net.FlagUp|net.FlagLoopback) != net.FlagUp }), err
+	links = slices.DeleteFunc(links, func(link netlink.Link) bool {
+		flags := link.Attrs().Flags
+		return flags&net.FlagUp == 0 || flags&net.FlagLoopback != 0
+	})
+	return links, err
 }
 
-// Describe reads a link's settings.
+// Describe reads the configuration of a link in the calling thread's namespace.
 func Describe(link netlink.Link) (Interface, error) {
 	attrs := link.Attrs()
-	described := Interface{Name: attrs.Name, MAC: attrs.HardwareAddr.String(), MTU: attrs.MTU, Neighbours: map[netip.Addr]string{}}
-	addresses, addressErr := netlink.AddrList(link, netlink.FAMILY_ALL)
-	for _, a := range addresses {
-		described.Addresses = append(described.Addresses, Prefix(a.IPNet))
+	config := Interface{
+		Name:       attrs.Name,
+		MAC:        attrs.HardwareAddr.String(),
+		MTU:        attrs.MTU,
+		Neighbours: map[netip.Addr]string{},
 	}
-	routes, routeErr := netlink.RouteList(link, netlink.FAMILY_ALL)
-	for _, r := range routes {
-		described.Routes = append(described.Routes, Route{To: Prefix(r.Dst), Gateway: Address(r.Gw), Source: Address(r.Src), Scope: uint8(r.Scope), Protocol: int(r.Protocol), Metric: r.Priority, MTU: r.MTU})
+
+	addresses, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+	if err != nil {
+		return Interface{}, err
 	}
-	neighbours, neighbourErr := netlink.NeighList(attrs.Index, netlink.FAMILY_ALL)
-	for _, n := range neighbours {
-		if n.State&netlink.NUD_PERMANENT != 0 && n.IP != nil {
-			described.Neighbours[Address(n.IP)] = n.HardwareAddr.String()
+	for _, address := range addresses {
+		config.Addresses = append(config.Addresses, Prefix(address.IPNet))
+	}
+
+	routes, err := netlink.RouteList(link, netlink.FAMILY_ALL)
+	if err != nil {
+		return Interface{}, err
+	}
+	for _, route := range routes {
+		config.Routes = append(config.Routes, Route{
+			To:       Prefix(route.Dst),
+			Gateway:  Address(route.Gw),
+			Source:   Address(route.Src),
+			Scope:    uint8(route.Scope),
+			Metric:   route.Priority,
+			MTU:      route.MTU,
+			Protocol: int(route.Protocol),
+		})
+	}
+
+	neighbours, err := netlink.NeighList(attrs.Index, netlink.FAMILY_ALL)
+	if err != nil {
+		return Interface{}, err
+	}
+	for _, neighbour := range neighbours {
+		if neighbour.State&netlink.NUD_PERMANENT != 0 && neighbour.IP != nil {
+			config.Neighbours[Address(neighbour.IP)] = neighbour.HardwareAddr.String()
 		}
 	}
-	return described, errors.Join(addressErr, routeErr, neighbourErr)
+	return config, nil
 }
 
-// Configure brings a link up with the addresses, routes and neighbours of want.
-func Configure(link netlink.Link, want Interface) error {
-	index := link.Attrs().Index
-	err := errors.Join(netlink.LinkSetMTU(link, want.MTU), netlink.LinkSetUp(link))
-	for _, address := range want.Addresses {
-		// The client has given the address out, and its routes say what is on the link.
-		err = errors.Join(err, netlink.AddrReplace(link, &netlink.Addr{IPNet: IPNet(address), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}))
+// Configure brings a link up with the MTU, addresses, routes and neighbours of config.
+//
+// It continues after an error and returns all of them, because clean-up calls it to restore as much of a client's
+// configuration as it can.
+func Configure(link netlink.Link, config Interface) error {
+	var errs []error
+	errs = append(errs, netlink.LinkSetMTU(link, config.MTU))
+	errs = append(errs, netlink.LinkSetUp(link))
+
+	for _, address := range config.Addresses {
+		// The client allocated the address, so duplicate address detection would only delay its use. The kernel must
+		// not add a prefix route, because config.Routes already says which destinations are on-link.
+		const flags = unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE
+		errs = append(errs, netlink.AddrReplace(link, &netlink.Addr{IPNet: IPNet(address), Flags: flags}))
 	}
-	// A gateway must be reachable before a route can go through it.
-	for _, r := range slices.SortedStableFunc(slices.Values(want.Routes), func(a, b Route) int { return a.Gateway.BitLen() - b.Gateway.BitLen() }) {
-		route := &netlink.Route{LinkIndex: index, Dst: IPNet(r.To), Gw: r.Gateway.AsSlice(), Src: r.Source.AsSlice(), Scope: netlink.Scope(r.Scope), Protocol: netlink.RouteProtocol(r.Protocol), Priority: r.Metric, MTU: r.MTU}
-		addErr := netlink.RouteAppend(route)
-		if errors.Is(addErr, unix.ENETUNREACH) || errors.Is(addErr, unix.EHOSTUNREACH) {
-			route.SetFlag(netlink.FLAG_ONLINK)
-			addErr = netlink.RouteAppend(route)
-		}
-		if !errors.Is(addErr, unix.EEXIST) {
-			err = errors.Join(err, addErr)
-		}
+
+	// On-link routes go first, because a next hop must be reachable before a route can use it.
+	routes := slices.Clone(config.Routes)
+	slices.SortStableFunc(routes, func(a, b Route) int { return a.Gateway.BitLen() - b.Gateway.BitLen() })
+	for _, route := range routes {
+		errs = append(errs, addRoute(link, route))
 	}
-	for address, hardware := range want.Neighbours {
-		mac, _ := net.ParseMAC(hardware)
-		err = errors.Join(err, netlink.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: address.AsSlice(), HardwareAddr: mac}))
+
+	for address, mac := range config.Neighbours {
+		errs = append(errs, addNeighbour(link, address, mac))
+	}
+	return errors.Join(errs...)
+}
+
+// addRoute adds a route unless it exists. If no route leads to its next hop, it is added with the onlink flag.
+func addRoute(link netlink.Link, r Route) error {
+	route := &netlink.Route{
+		LinkIndex: link.Attrs().Index,
+		Dst:       IPNet(r.To),
+		Gw:        r.Gateway.AsSlice(),
+		Src:       r.Source.AsSlice(),
+		Scope:     netlink.Scope(r.Scope),
+		Protocol:  netlink.RouteProtocol(r.Protocol),
+		Priority:  r.Metric,
+		MTU:       r.MTU,
+	}
+	err := netlink.RouteAppend(route)
+	if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) {
+		route.SetFlag(netlink.FLAG_ONLINK)
+		err = netlink.RouteAppend(route)
+	}
+	if errors.Is(err, unix.EEXIST) {
+		return nil
 	}
 	return err
 }
 
-// Address converts from netlink's form.
-func Address(ip net.IP) netip.Addr {
-	a, _ := netip.AddrFromSlice(ip)
-	return a.Unmap()
+func addNeighbour(link netlink.Link, address netip.Addr, mac string) error {
+	hardwareAddr, _ := net.ParseMAC(mac) // An entry on a link that is not Ethernet may have no MAC address.
+	return netlink.NeighSet(&netlink.Neigh{
+		LinkIndex:    link.Attrs().Index,
+		State:        netlink.NUD_PERMANENT,
+		IP:           address.AsSlice(),
+		HardwareAddr: hardwareAddr,
+	})
 }
 
-// Prefix converts from netlink's form.
-func Prefix(n *net.IPNet) netip.Prefix {
-	bits, _ := n.Mask.Size()
-	return netip.PrefixFrom(Address(n.IP), bits)
-}
-
-// IPNet converts to netlink's form.
-func IPNet(p netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-}
-
-// Ingress is the queue that holds the filters for what arrives on a link.
+// Ingress returns the tc ingress qdisc of a link, to which filters for incoming packets are attached.
 func Ingress(link netlink.Link) *netlink.Ingress {
-	return &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link.Attrs().Index, Parent: netlink.HANDLE_INGRESS, Handle: netlink.MakeHandle(0xffff, 0)}}
+	return &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{
+		LinkIndex: link.Attrs().Index,
+		Parent:    netlink.HANDLE_INGRESS,
+		Handle:    netlink.MakeHandle(0xffff, 0),
+	}}
 }

@@ -1,4 +1,5 @@
-// Package netns works inside a container's network namespace.
+// Package netns runs code inside a network namespace, reads and applies the configuration of its interfaces, and
+// relays connections that cross from one network stack to another.
 package netns
 
 import (
@@ -11,37 +12,45 @@ import (
 )
 
 // Of returns the path of a process's network namespace.
-func Of(pid int) string { return fmt.Sprintf("/proc/%d/ns/net", pid) }
+func Of(pid int) string {
+	return fmt.Sprintf("/proc/%d/ns/net", pid)
+}
 
-// Do calls f on a thread that is in the network namespace at path. Sockets,
-// devices and processes that f makes stay in that namespace.
+// Do calls f on an OS thread that has joined the network namespace at path. Sockets, devices and processes that f
+// creates stay in that namespace. Goroutines that f starts do not run in it.
 func Do(path string, f func() error) error {
 	target, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
+
 	done := make(chan error, 1)
-	go func() {
-		runtime.LockOSThread()
-		home, err := os.Open("/proc/thread-self/ns/net")
-		if err != nil {
-			runtime.UnlockOSThread()
-			done <- err
-			return
-		}
-		defer home.Close()
-		if err = unix.Setns(int(target.Fd()), unix.CLONE_NEWNET); err == nil {
-			err = f()
-		}
-		// A thread that cannot go back stays locked, and ends with the goroutine.
-		back := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET)
-		if back == nil {
-			runtime.UnlockOSThread()
-		}
-		done <- errors.Join(err, back)
-	}()
+	go func() { done <- doOnLockedThread(target, f) }()
 	return <-done
+}
+
+// doOnLockedThread needs a goroutine of its own. If the thread cannot return to its original namespace, it stays
+// locked, so that the Go runtime ends it with the goroutine and schedules nothing else on it.
+func doOnLockedThread(target *os.File, f func() error) error {
+	runtime.LockOSThread()
+	original, err := os.Open("/proc/thread-self/ns/net")
+	if err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	defer original.Close()
+
+	err = unix.Setns(int(target.Fd()), unix.CLONE_NEWNET)
+	if err == nil {
+		err = f()
+	}
+
+	if restoreErr := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET); restoreErr != nil {
+		return errors.Join(err, restoreErr)
+	}
+	runtime.UnlockOSThread()
+	return err
 }
 
 // LoopbackUp brings up lo in the calling thread's namespace.
@@ -51,11 +60,12 @@ func LoopbackUp() error {
 		return err
 	}
 	defer unix.Close(fd)
+
 	request, err := unix.NewIfreq("lo")
-	if err == nil {
-		err = unix.IoctlIfreq(fd, unix.SIOCGIFFLAGS, request)
-	}
 	if err != nil {
+		return err
+	}
+	if err := unix.IoctlIfreq(fd, unix.SIOCGIFFLAGS, request); err != nil {
 		return err
 	}
 	request.SetUint16(request.Uint16() | unix.IFF_UP)

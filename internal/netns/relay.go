@@ -6,17 +6,39 @@ import (
 	"sync"
 )
 
-// Relay copies both ways between two connections until both have ended, and closes them.
+// halfCloser is a connection that supports shutdown(SHUT_WR).
+type halfCloser interface {
+	CloseWrite() error
+}
+
+// Relay copies data in both directions between two connections until both directions have ended. It then closes both.
 func Relay(a, b net.Conn) {
-	var copies sync.WaitGroup
-	for to, from := range map[net.Conn]net.Conn{a: b, b: a} {
-		copies.Go(func() {
-			_, err := io.Copy(to, from)
-			if half, ok := to.(interface{ CloseWrite() error }); !ok || err != nil || half.CloseWrite() != nil {
-				_, _ = a.Close(), b.Close()
-			}
-		})
+	closeBoth := func() {
+		_ = a.Close()
+		_ = b.Close()
 	}
+	defer closeBoth()
+
+	forward := func(dst, src net.Conn) {
+		if !copyAndHalfClose(dst, src) {
+			closeBoth()
+		}
+	}
+	var copies sync.WaitGroup
+	copies.Go(func() { forward(a, b) })
+	copies.Go(func() { forward(b, a) })
 	copies.Wait()
-	_, _ = a.Close(), b.Close()
+}
+
+// copyAndHalfClose copies src to dst, and passes EOF on as a half-close. It reports whether both steps succeeded, in
+// which case the other direction can continue.
+func copyAndHalfClose(dst, src net.Conn) bool {
+	if _, err := io.Copy(dst, src); err != nil {
+		return false
+	}
+	conn, ok := dst.(halfCloser)
+	if !ok {
+		return false
+	}
+	return conn.CloseWrite() == nil
 }

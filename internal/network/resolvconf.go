@@ -6,42 +6,54 @@ import (
 	"strings"
 )
 
-// ResolvConf is what matters here of a resolv.conf.
+// maxResolvConfEntries bounds each list in a ResolvConf, because the file may come from the container's image.
+const maxResolvConfEntries = 32
+
+// ResolvConf has the parts of a resolv.conf that the gateway uses.
 type ResolvConf struct {
+	// Servers has the addresses in the nameserver lines.
 	Servers []netip.Addr
-	// Behind are the servers that Docker's resolver forwards to, which it lists in a comment.
+	// Behind has the upstream servers of Docker's embedded DNS server, which Docker lists in an "# ExtServers:" comment.
 	Behind []netip.Addr
+	// Search has the search domains, in lower case.
 	Search []string
 }
 
-// ParseResolvConf skips whatever it does not understand, as a C library does.
-func ParseResolvConf(text string) (conf ResolvConf) {
-	const maxEntries = 32
-	addresses := func(to []netip.Addr, words []string) []netip.Addr {
-		for _, word := range words {
-			if a, err := netip.ParseAddr(strings.Trim(word, "[]")); err == nil && len(to) < maxEntries {
-				to = append(to, a.Unmap())
-			}
-		}
-		return to
-	}
+// ParseResolvConf parses a resolv.conf. Like the C library, it skips whatever it does not understand.
+func ParseResolvConf(text string) ResolvConf {
+	var conf ResolvConf
 	for line := range strings.Lines(text) {
-		switch words := strings.Fields(strings.ToLower(line)); {
-		case len(words) < 2:
-		case words[0] == "nameserver":
-			conf.Servers = addresses(conf.Servers, words[1:2])
-		case words[0] == "search" || words[0] == "domain":
-			conf.Search = words[1:min(len(words), maxEntries)]
-		case words[0] == "#" && words[1] == "extservers:":
-			conf.Behind = addresses(conf.Behind, words[2:])
+		fields := strings.Fields(strings.ToLower(line))
+		if len(fields) < 2 {
+			continue
+		}
+		switch {
+		case fields[0] == "nameserver":
+			conf.Servers = appendAddresses(conf.Servers, fields[1:2])
+		case fields[0] == "search" || fields[0] == "domain":
+			conf.Search = fields[1:min(len(fields), maxResolvConfEntries)]
+		case fields[0] == "#" && fields[1] == "extservers:":
+			conf.Behind = appendAddresses(conf.Behind, fields[2:])
 		}
 	}
 	return conf
 }
 
-// PointAtGateway returns a resolv.conf that has the gateway for its one server, and is otherwise the same.
+// appendAddresses appends the fields that are IP addresses. Docker puts brackets around its list.
+func appendAddresses(list []netip.Addr, fields []string) []netip.Addr {
+	for _, field := range fields {
+		address, err := netip.ParseAddr(strings.Trim(field, "[]"))
+		if err == nil && len(list) < maxResolvConfEntries {
+			list = append(list, address.Unmap())
+		}
+	}
+	return list
+}
+
+// PointAtGateway rewrites a resolv.conf so that the gateway is its only name server. Other lines are kept.
 func PointAtGateway(text string) string {
-	lines := slices.DeleteFunc(slices.Collect(strings.Lines(text)), func(line string) bool {
+	lines := slices.Collect(strings.Lines(text))
+	lines = slices.DeleteFunc(lines, func(line string) bool {
 		return strings.HasPrefix(strings.ToLower(strings.TrimSpace(line)), "nameserver")
 	})
 	return "nameserver " + Address4.String() + "\n" + strings.Join(lines, "")

@@ -1,7 +1,6 @@
 package network
 
 import (
-	"fmt"
 	"net/netip"
 	"testing"
 
@@ -9,18 +8,28 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const dockers = "nameserver 127.0.0.11\r\nsearch A.test b.test\noptions ndots:0\n\n# ExtServers: [host(127.0.0.53) 192.0.2.53]\n"
+const dockerResolvConf = "nameserver 127.0.0.11\r\n" +
+	"search A.test b.test\n" +
+	"options ndots:0\n" +
+	"\n" +
+	"# ExtServers: [host(127.0.0.53) 192.0.2.53]\n"
 
 func TestParseResolvConf(t *testing.T) {
-	assert.Equal(t, "{[127.0.0.11] [192.0.2.53] [a.test b.test]}", fmt.Sprint(ParseResolvConf(dockers)))
+	want := ResolvConf{
+		Servers: []netip.Addr{DockerResolver},
+		Behind:  []netip.Addr{netip.MustParseAddr("192.0.2.53")},
+		Search:  []string{"a.test", "b.test"},
+	}
+	assert.Equal(t, want, ParseResolvConf(dockerResolvConf))
 }
 
 func FuzzResolvConf(f *testing.F) {
-	f.Add(dockers)
+	f.Add(dockerResolvConf)
 	f.Add(" NAMESERVER ::1")
 	f.Fuzz(func(t *testing.T, text string) {
-		before, after := ParseResolvConf(text), ParseResolvConf(PointAtGateway(text))
-		require.Equal(t, []netip.Addr{Address4}, after.Servers)
-		require.Equal(t, before.Search, after.Search)
+		original := ParseResolvConf(text)
+		rewritten := ParseResolvConf(PointAtGateway(text))
+		require.Equal(t, []netip.Addr{Address4}, rewritten.Servers)
+		require.Equal(t, original.Search, rewritten.Search)
 	})
 }

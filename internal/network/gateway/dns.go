@@ -1,7 +1,6 @@
 package gateway
 
 import (
-	"errors"
 	"net"
 	"net/netip"
 	"slices"
@@ -18,148 +17,206 @@ import (
 )
 
 const (
-	maxQueries = 256
-	// udpSize fits in one packet on any ordinary link.
-	udpSize = 1232
+	// maxConcurrentQueries bounds the queries in progress, and the connections to each TCP listener.
+	maxConcurrentQueries = 256
+	// ednsUDPSize is the EDNS0 payload size. It avoids fragmentation on any ordinary link.
+	ednsUDPSize = 1232
+
+	// These bound the work that one upstream answer can cause.
+	maxCNAMEChain         = 16
+	maxAddressesPerAnswer = 256
 )
 
-// askedTypes go upstream under an allow-list. HTTPS records do not, since they
-// would lead clients to QUIC, and to hiding the name in TLS.
-var askedTypes = []uint16{dns.TypeA, dns.TypeAAAA, dns.TypeCNAME, dns.TypeMX, dns.TypeNS, dns.TypeSOA, dns.TypeSRV, dns.TypeTXT}
+// forwardedTypes are the query types that go upstream under an allow-list. HTTPS records are left out, because they
+// would lead clients to use QUIC, and to hide the SNI with Encrypted Client Hello.
+var forwardedTypes = []uint16{
+	dns.TypeA, dns.TypeAAAA, dns.TypeCNAME, dns.TypeMX, dns.TypeNS, dns.TypeSOA, dns.TypeSRV, dns.TypeTXT,
+}
 
-// resolver answers the sandbox's DNS.
+// resolver is the DNS server that answers all of the sandbox's queries.
 type resolver struct {
 	*gateway
 	upstreams []upstream
-	recent    *recentAnswers
-	busy      chan struct{}
+	cache     *dnsCache
+	// inProgress is a semaphore with a slot for each query that is being answered.
+	inProgress chan struct{}
 }
 
 func newResolver(g *gateway, upstreams []upstream) *resolver {
-	return &resolver{gateway: g, upstreams: upstreams, recent: newRecentAnswers(), busy: make(chan struct{}, maxQueries)}
+	return &resolver{
+		gateway:    g,
+		upstreams:  upstreams,
+		cache:      newDNSCache(),
+		inProgress: make(chan struct{}, maxConcurrentQueries),
+	}
 }
 
+// listen serves DNS over UDP and TCP on one of the gateway's addresses.
 func (r *resolver) listen(address netip.Addr) error {
-	for _, port := range []uint16{dnsPort, divertedDNSPort} {
-		at := netip.AddrPortFrom(address, port).String()
-		packets, udpErr := net.ListenPacket("udp", at)
-		streams, tcpErr := net.Listen("tcp", at)
-		if err := errors.Join(udpErr, tcpErr); err != nil {
+	for _, port := range []uint16{dnsPort, redirectedDNSPort} {
+		endpoint := netip.AddrPortFrom(address, port).String()
+		handler := r.handler(port == redirectedDNSPort)
+
+		udpConn, err := net.ListenPacket("udp", endpoint)
+		if err != nil {
 			return err
 		}
-		handler := r.handler(port == divertedDNSPort)
-		r.run("serve DNS", (&dns.Server{PacketConn: packets, Handler: handler, UDPSize: udpSize}).ActivateAndServe)
-		r.run("serve DNS over TCP", (&dns.Server{Listener: netutil.LimitListener(listen.Retrying(streams), maxQueries), Handler: handler}).ActivateAndServe)
+		udpServer := &dns.Server{PacketConn: udpConn, Handler: handler, UDPSize: ednsUDPSize}
+		r.supervise("serve DNS", udpServer.ActivateAndServe)
+
+		listener, err := net.Listen("tcp", endpoint)
+		if err != nil {
+			return err
+		}
+		listener = netutil.LimitListener(listen.Retrying(listener), maxConcurrentQueries)
+		tcpServer := &dns.Server{Listener: listener, Handler: handler}
+		r.supervise("serve DNS over TCP", tcpServer.ActivateAndServe)
 	}
 	return nil
 }
 
-func (r *resolver) handler(diverted bool) dns.HandlerFunc {
+// handler returns the handler for one port. redirected is whether its queries were addressed to another server.
+func (r *resolver) handler(redirected bool) dns.HandlerFunc {
 	return func(w dns.ResponseWriter, query *dns.Msg) {
 		select {
-		case r.busy <- struct{}{}:
-			defer func() { <-r.busy }()
+		case r.inProgress <- struct{}{}:
+			defer func() { <-r.inProgress }()
 		default:
-			return // the client asks again
+			return // The query is dropped, and the client will retry.
 		}
-		reply := r.answer(query, diverted)
-		reply.Compress, reply.RecursionAvailable = true, true
-		size := dns.MinMsgSize
-		if options := query.IsEdns0(); options != nil {
-			size = min(int(options.UDPSize()), udpSize)
-			reply.SetEdns0(udpSize, false)
+
+		reply := r.answer(query, redirected)
+		reply.Compress = true
+		reply.RecursionAvailable = true
+
+		maxSize := dns.MinMsgSize
+		if edns := query.IsEdns0(); edns != nil {
+			maxSize = min(int(edns.UDPSize()), ednsUDPSize)
+			reply.SetEdns0(ednsUDPSize, false)
 		}
 		if w.LocalAddr().Network() == "udp" {
-			reply.Truncate(size)
+			reply.Truncate(maxSize)
 		}
 		_ = w.WriteMsg(reply)
 	}
 }
 
-func (r *resolver) answer(query *dns.Msg, diverted bool) *dns.Msg {
+// answer returns the reply to one of the sandbox's queries.
+func (r *resolver) answer(query *dns.Msg, redirected bool) *dns.Msg {
 	reply := new(dns.Msg).SetReply(query)
 	if len(query.Question) != 1 || query.Opcode != dns.OpcodeQuery || query.Question[0].Qclass != dns.ClassINET {
 		return reply.SetRcode(query, dns.RcodeRefused)
 	}
-	question := query.Question[0]
-	name := strings.TrimSuffix(strings.ToLower(question.Name), ".")
+	queryType := query.Question[0].Qtype
+	name := strings.TrimSuffix(strings.ToLower(query.Question[0].Name), ".")
+
 	if r.Enforced == policy.EgressAllowlist {
-		if !policy.IsHostName(name) || len(r.rules.forName(name)) == 0 {
-			r.noteRefused(name, question.Qtype)
-			// Only this code makes every client go on to its next search domain.
+		if !policy.IsHostName(name) || !r.egress.listsName(name) {
+			r.reportBlockedQuery(name, queryType)
+			// NXDOMAIN is the only code that makes every client go on to its next search domain.
 			return reply.SetRcode(query, dns.RcodeNameError)
 		}
-		if !slices.Contains(askedTypes, question.Qtype) {
+		if !slices.Contains(forwardedTypes, queryType) {
 			return reply
 		}
 	}
-	// A new message, so that no ID, flag, option or letter case of the sandbox's goes upstream.
-	answer := r.ask(new(dns.Msg).SetQuestion(dns.Fqdn(name), question.Qtype).SetEdns0(udpSize, false), diverted)
+
+	// The upstream query is a new message, so the sandbox cannot leak data in the ID, flags, options or letter case.
+	upstreamQuery := new(dns.Msg).SetQuestion(dns.Fqdn(name), queryType).SetEdns0(ednsUDPSize, false)
+	answer := r.queryUpstreams(upstreamQuery, redirected)
 	if answer == nil {
 		return reply.SetRcode(query, dns.RcodeServerFailure)
 	}
-	if addresses, ttl := addressesIn(answer, dns.Fqdn(name)); policy.IsHostName(name) {
-		if err := r.names.learn(name, addresses, ttl); err != nil {
-			r.run("open a name's addresses", func() error { return err })
+
+	if policy.IsHostName(name) {
+		addresses, ttl := addressesIn(answer, dns.Fqdn(name))
+		if err := r.names.record(name, addresses, ttl); err != nil {
+			r.fail("open a name's addresses", err)
 		}
 	}
-	reply.Rcode, reply.Answer, reply.Ns = answer.Rcode, answer.Answer, answer.Ns
+
+	reply.Rcode = answer.Rcode
+	reply.Answer = answer.Answer
+	reply.Ns = answer.Ns
 	return reply
 }
 
-// noteRefused leaves out what clients ask on their own: reverse look-ups, and a full name under each search domain.
-func (r *resolver) noteRefused(name string, kind uint16) {
-	if kind == dns.TypePTR || slices.ContainsFunc(r.Conf.Search, func(domain string) bool {
-		short, under := strings.CutSuffix(name, "."+strings.TrimSuffix(domain, "."))
-		return under && (strings.Contains(short, ".") || len(r.rules.forName(short)) > 0)
-	}) && !r.firstSearch(name) {
+// reportBlockedQuery reports a query for a name that is not allowed. It leaves out the queries that resolver libraries
+// make of their own accord: reverse lookups, and a complete name with a search domain appended.
+func (r *resolver) reportBlockedQuery(name string, queryType uint16) {
+	if queryType == dns.TypePTR {
 		return
 	}
+	if r.isSearchExpansion(name) && !r.isShortNameInSearchDomain(name) {
+		return
+	}
+
 	attempt := network.Attempt{Action: network.Blocked, Protocol: "dns", Name: name}
 	if policy.IsHostName(name) {
 		attempt.Allow = []string{name}
 	}
-	r.log.note(attempt)
+	r.reporter.report(attempt)
 }
 
-// firstSearch reports whether name is one label under a search domain, as a service in a cluster is.
-func (r *resolver) firstSearch(name string) bool {
-	label, rest, _ := strings.Cut(name, ".")
-	return slices.Contains(r.Conf.Search, rest) && len(r.rules.forName(label)) == 0
+// isSearchExpansion reports whether name is a search domain appended to a name that has a dot or is allowed, such as
+// pypi.org.svc.cluster.local.
+func (r *resolver) isSearchExpansion(name string) bool {
+	for _, domain := range r.Conf.Search {
+		original, ok := strings.CutSuffix(name, "."+strings.TrimSuffix(domain, "."))
+		if ok && (strings.Contains(original, ".") || r.egress.listsName(original)) {
+			return true
+		}
+	}
+	return false
 }
 
-// ask returns the first answer that can be relied on, or nil.
-func (r *resolver) ask(query *dns.Msg, diverted bool) *dns.Msg {
-	key := asking{query.Question[0], diverted}
-	if answer := r.recent.get(key, time.Now()); answer != nil {
+// isShortNameInSearchDomain reports whether name is one label, which is not itself allowed, under a search domain.
+// That is how a workload looks up a Kubernetes service: db.default.svc.cluster.local.
+func (r *resolver) isShortNameInSearchDomain(name string) bool {
+	label, domain, _ := strings.Cut(name, ".")
+	return slices.Contains(r.Conf.Search, domain) && !r.egress.listsName(label)
+}
+
+// queryUpstreams tries each upstream in turn, and returns the first answer that can be trusted, or nil.
+func (r *resolver) queryUpstreams(query *dns.Msg, redirected bool) *dns.Msg {
+	key := dnsCacheKey{question: query.Question[0], redirected: redirected}
+	if answer := r.cache.get(key, time.Now()); answer != nil {
 		return answer
 	}
+
 	for _, server := range r.upstreams {
-		docker := server.address.Addr() == network.DockerResolver
-		if docker && diverted && r.SharedStack {
-			continue // the query may be its own
+		// On runc, Docker's DNS server runs in the same network stack as the workload.
+		sharedWithWorkload := r.SharedStack && server.address.Addr() == network.DockerResolver
+		if sharedWithWorkload && redirected {
+			continue // This may be a query that the server itself has forwarded, which would loop.
 		}
+
 		answer, err := server.exchange(query)
-		if err != nil || answer.Rcode != dns.RcodeSuccess && answer.Rcode != dns.RcodeNameError {
+		if err != nil || (answer.Rcode != dns.RcodeSuccess && answer.Rcode != dns.RcodeNameError) {
 			continue
 		}
-		// A workload with raw sockets in that resolver's namespace can forge its
-		// answers, so they count only where they open nothing.
-		addresses, _ := addressesIn(answer, query.Question[0].Name)
-		if !docker || !r.SharedStack || r.Enforced != policy.EgressAllowlist || !slices.ContainsFunc(addresses, r.rules.public) {
-			r.recent.add(key, answer, time.Now())
-			return answer
+		// A workload with raw sockets can forge that server's answers, so they must not add to the allow set.
+		if sharedWithWorkload && r.wouldExtendAllowSet(answer, key.question.Name) {
+			continue
 		}
+
+		r.cache.add(key, answer, time.Now())
+		return answer
 	}
 	return nil
 }
 
-// addressesIn follows the aliases from name, and returns the addresses with the shortest TTL on the way.
+func (r *resolver) wouldExtendAllowSet(answer *dns.Msg, name string) bool {
+	addresses, _ := addressesIn(answer, name)
+	return r.Enforced == policy.EgressAllowlist && slices.ContainsFunc(addresses, r.egress.isPublic)
+}
+
+// addressesIn follows the CNAME chain from name. It returns the addresses that it finds and the shortest TTL on the way.
+// Records for other names are ignored.
 func addressesIn(answer *dns.Msg, name string) (addresses []netip.Addr, ttl time.Duration) {
-	const maxAliases, maxAddresses = 16, 256
 	ttl = maxTTL
-	for range maxAliases {
-		alias := ""
+	for range maxCNAMEChain {
+		target := ""
 		for _, record := range answer.Answer {
 			if !strings.EqualFold(record.Header().Name, name) {
 				continue
@@ -170,16 +227,18 @@ func addressesIn(answer *dns.Msg, name string) (addresses []netip.Addr, ttl time
 			case *dns.AAAA:
 				addresses = append(addresses, netns.Address(record.AAAA))
 			case *dns.CNAME:
-				alias = record.Target
+				target = record.Target
 			default:
 				continue
 			}
 			ttl = min(ttl, time.Duration(record.Header().Ttl)*time.Second)
 		}
-		if name = alias; alias == "" {
+		if target == "" {
 			break
 		}
+		name = target
 	}
-	addresses = slices.DeleteFunc(addresses, func(a netip.Addr) bool { return !a.IsValid() })
-	return addresses[:min(len(addresses), maxAddresses)], ttl
+
+	addresses = slices.DeleteFunc(addresses, func(address netip.Addr) bool { return !address.IsValid() })
+	return addresses[:min(len(addresses), maxAddressesPerAnswer)], ttl
 }

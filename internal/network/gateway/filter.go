@@ -1,8 +1,8 @@
 package gateway
 
 import (
-	"errors"
 	"net/netip"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -12,182 +12,245 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// The ports on the gateway's own addresses.
+// The ports that the gateway listens on, at its own addresses.
 const (
 	dnsPort = 53
-	// divertedDNSPort gets the queries that were meant for another server.
-	divertedDNSPort = 54
-	relayPort       = 55
+	// redirectedDNSPort receives, through DNAT, the queries that were addressed to another server.
+	redirectedDNSPort = 54
+	// proxyPort receives, through DNAT, the TCP connections to addresses in the allow set.
+	proxyPort = 55
 )
 
-// webPorts carry nothing under a name rule but TLS and HTTP, over TCP. The name in QUIC is not checked.
+// The regular chains that accept a destination. Each returns to its caller if it does not.
+const (
+	// listedChain accepts the addresses and CIDRs in network.allow.
+	listedChain = "listed"
+	// publicChain accepts public addresses.
+	publicChain = "public"
+	// namedChain accepts UDP and ICMP to the allow set.
+	namedChain = "named"
+)
+
+// webPorts are the ports on which an allowed name permits only TLS and HTTP over TCP. UDP is blocked there, because
+// the gateway does not check the SNI in QUIC.
 var webPorts = []uint16{80, 443}
 
-var (
-	fromSandbox = meta(expr.MetaKeyIIFGROUP, u32(ownGroup))
-	toSandbox   = meta(expr.MetaKeyOIFGROUP, u32(ownGroup))
-	known       = connectionHas(expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
-	// gatewaysOwn matches the connections that the gateway itself has made.
-	gatewaysOwn = connectionHas(expr.CtKeyMARK, ownMark)
-)
-
-// filter is the rules in the gateway's namespace.
-type filter struct {
-	*ruleset
-	// opened has the destinations that allowed names have resolved to, by address family.
-	opened map[byte]*nftables.Set
-}
-
+// bothFamilies has an address of each family.
 var bothFamilies = []netip.Addr{network.Address4, network.Address6}
 
+var (
+	fromSandbox = metaIs(expr.MetaKeyIIFGROUP, vethGroup)
+	toSandbox   = metaIs(expr.MetaKeyOIFGROUP, vethGroup)
+
+	isNew         = conntrackHas(expr.CtKeySTATE, expr.CtStateBitNEW)
+	isEstablished = conntrackHas(expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
+	isInvalid     = conntrackHas(expr.CtKeySTATE, expr.CtStateBitINVALID)
+	// isGatewayConnection matches the connections that the gateway process itself has opened.
+	isGatewayConnection = conntrackHas(expr.CtKeyMARK, gatewayMark)
+)
+
+// filter is the nftables table in the gateway's namespace. It implements allowSet.
+type filter struct {
+	*nftTable
+	// allowed4 and allowed6 are the allow set: the addresses, with their ports, that allowed names have resolved to.
+	allowed4, allowed6 *nftables.Set
+}
+
 func (g *gateway) installFilter() (*filter, error) {
-	rules, err := newRuleset()
+	table, err := newNFTTable()
 	if err != nil {
 		return nil, err
 	}
-	f := &filter{ruleset: rules, opened: map[byte]*nftables.Set{}}
-	for _, a := range bothFamilies {
-		name, address := "opened6", nftables.TypeIP6Addr
-		if a.Is4() {
-			name, address = "opened4", nftables.TypeIPAddr
-		}
-		set := &nftables.Set{Table: f.table, Name: name, KeyType: nftables.MustConcatSetType(address, nftables.TypeInetService)}
-		f.opened[familyOf(a)], err = set, errors.Join(err, f.conn.AddSet(set, nil))
+	f := &filter{nftTable: table}
+
+	f.allowed4, err = f.addDestinationSet("opened4", nftables.TypeIPAddr)
+	if err != nil {
+		return nil, err
 	}
-	f.addListed(g.rules)
-	f.addArrival(g)
-	f.addDiversions(g)
-	f.addForwarding(g)
-	return f, errors.Join(err, f.commit())
+	f.allowed6, err = f.addDestinationSet("opened6", nftables.TypeIP6Addr)
+	if err != nil {
+		return nil, err
+	}
+
+	refuse := f.addRefuseChain()
+	f.addListedChain(g.egress.ranges)
+	f.addPublicChain(g.egress.nonPublic)
+	f.addNamedChain()
+
+	f.addAntiSpoofChain(g.sandboxPrefixes())
+	f.addMarkChains()
+	f.addInputChain(refuse)
+	f.addDNATChain(g.Enforced, g.Watched, g.ownAddresses())
+	f.addForwardChain(g.Enforced, g.Watched, refuse)
+	return f, f.commit()
 }
 
-// addListed adds chains that accept what is listed by address, and what is public.
-func (f *filter) addListed(r *rules) {
-	listed := f.chain("listed", "", nil, 0)
-	for _, d := range r.ranges {
-		if d.Port == 0 {
-			listed(to(d.Prefix), accept)
+// addDestinationSet adds a set whose keys are an address and a port.
+func (f *filter) addDestinationSet(name string, addressType nftables.SetDatatype) (*nftables.Set, error) {
+	set := &nftables.Set{
+		Table:   f.table,
+		Name:    name,
+		KeyType: nftables.MustConcatSetType(addressType, nftables.TypeInetService),
+	}
+	return set, f.conn.AddSet(set, nil)
+}
+
+// setFor returns the part of the allow set for the family of an address.
+func (f *filter) setFor(address netip.Addr) *nftables.Set {
+	if address.Is4() {
+		return f.allowed4
+	}
+	return f.allowed6
+}
+
+func (f *filter) addListedChain(ranges []policy.Destination) {
+	chain := f.addChain(listedChain)
+	for _, entry := range ranges {
+		if entry.Port == 0 {
+			chain.add(destinationIn(entry.Prefix), accept)
 			continue
 		}
-		listed(to(d.Prefix), tcp, toPort(d.Port), accept)
-		listed(to(d.Prefix), udp, toPort(d.Port), accept)
-	}
-	public := f.chain("public", "", nil, 0)
-	for _, p := range r.restricted {
-		public(to(p), back)
-	}
-	public(accept)
-}
-
-// addArrival sorts out the packets that are for the gateway itself.
-func (f *filter) addArrival(g *gateway) {
-	forgery := f.chain("forgery", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw)
-	forgery(not(fromSandbox), accept)
-	for _, p := range g.subnets() {
-		forgery(from(single(p.Addr())), accept)
-	}
-	forgery(drop)
-
-	output := f.chain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, 0)
-	output(not(toSandbox), connectionHas(expr.CtKeySTATE, expr.CtStateBitNEW),
-		step{&expr.Immediate{Register: 1, Data: u32(ownMark)}, &expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true}})
-
-	const firstDiscovery, lastDiscovery = 133, 136
-	discovery := append(protocol(unix.IPPROTO_ICMPV6), &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1},
-		&expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: []byte{firstDiscovery}, ToData: []byte{lastDiscovery}})
-	claim := f.chain("claim", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, *nftables.ChainPriorityMangle)
-	claim(fromSandbox, accept)
-	claim(gatewaysOwn, setMark(ownMark))
-	claim(discovery, setMark(ownMark))
-
-	const diverted = 1 << 5 // IPS_DST_NAT
-	input := f.chain("input", nftables.ChainTypeFilter, nftables.ChainHookInput, 0)
-	input(meta(expr.MetaKeyMARK, u32(ownMark)), accept)
-	input(not(fromSandbox), drop)
-	input(connectionHas(expr.CtKeySTATUS, diverted), accept)
-	input(to(single(network.Address4)), toPort(dnsPort), accept)
-	input(f.addRefusal())
-}
-
-// addDiversions sends DNS to the resolver, and TCP that only a name allows to the relay.
-func (f *filter) addDiversions(g *gateway) {
-	divert := f.chain("divert", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, *nftables.ChainPriorityNATDest)
-	divert(not(fromSandbox), accept)
-	divert(to(single(network.Address4)), accept)
-	if g.Watched == policy.EgressOpen {
-		return
-	}
-	for _, own := range g.ownAddresses() {
-		divert(udp, toPort(dnsPort), divertTo(own, divertedDNSPort))
-		divert(tcp, toPort(dnsPort), divertTo(own, divertedDNSPort))
-	}
-	if g.Enforced != policy.EgressAllowlist {
-		return
-	}
-	divert(jump("listed"))
-	for _, own := range g.ownAddresses() {
-		for _, anyPort := range []bool{false, true} {
-			divert(tcp, toMember(f.opened[familyOf(own)], own, anyPort), divertTo(own, relayPort))
-		}
+		chain.add(destinationIn(entry.Prefix), isTCP, destinationPortIs(entry.Port), accept)
+		chain.add(destinationIn(entry.Prefix), isUDP, destinationPortIs(entry.Port), accept)
 	}
 }
 
-func (f *filter) addForwarding(g *gateway) {
-	named := f.chain("named", "", nil, 0)
+func (f *filter) addPublicChain(nonPublic []netip.Prefix) {
+	chain := f.addChain(publicChain)
+	for _, prefix := range nonPublic {
+		chain.add(destinationIn(prefix), returnToCaller)
+	}
+	chain.add(accept)
+}
+
+// addNamedChain has no rule for TCP, which goes through the proxy and is not forwarded.
+func (f *filter) addNamedChain() {
+	chain := f.addChain(namedChain)
 	for _, port := range webPorts {
-		named(udp, toPort(port), back)
+		chain.add(isUDP, destinationPortIs(port), returnToCaller)
 	}
-	for _, a := range bothFamilies {
-		set := f.opened[familyOf(a)]
-		named(udp, toMember(set, a, false), accept)
-		for _, number := range []byte{unix.IPPROTO_UDP, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6} {
-			named(protocol(number), toMember(set, a, true), accept)
+	for _, family := range bothFamilies {
+		set := f.setFor(family)
+		chain.add(isUDP, destinationAndPortInSet(set, family), accept)
+		for _, protocol := range []byte{unix.IPPROTO_UDP, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6} {
+			chain.add(protocolIs(protocol), destinationInSet(set, family), accept)
 		}
 	}
-
-	forward := f.chain("forward", nftables.ChainTypeFilter, nftables.ChainHookForward, 0)
-	forward(not(fromSandbox), toSandbox, accept)
-	forward(not(fromSandbox), drop)
-	// The sandbox has the same address, and must not speak in the gateway's connections.
-	forward(gatewaysOwn, drop)
-	forward(known, accept)
-	if g.Watched == policy.EgressOpen {
-		return
-	}
-	if g.Enforced != policy.EgressOpen {
-		forward(connectionHas(expr.CtKeySTATE, expr.CtStateBitINVALID), drop)
-	}
-	// In audit mode every connection is reported, so that the log has all that a run needed.
-	report := step{&expr.Limit{Type: expr.LimitTypePkts, Rate: 1000, Unit: expr.LimitTimeSecond, Burst: 1000},
-		&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_SNAPLEN | 1<<unix.NFTA_LOG_QTHRESHOLD, Group: logGroup, Snaplen: 128, QThreshold: 1}}
-	if g.Watched != g.Enforced {
-		forward(report)
-	}
-	if g.Enforced == policy.EgressOpen {
-		return
-	}
-	forward(jump("listed"))
-	if g.Enforced == policy.EgressPublic {
-		forward(jump("public"))
-	} else {
-		forward(jump("named"))
-	}
-	if g.Watched == g.Enforced {
-		forward(report)
-	}
-	forward(goTo("refuse"))
 }
 
-// change opens and closes destinations in one step. Only one call may run at a time.
-func (f *filter) change(opened, closed []netip.AddrPort) error {
-	element := func(d netip.AddrPort) (*nftables.Set, []nftables.SetElement) {
-		return f.opened[familyOf(d.Addr())], []nftables.SetElement{{Key: append(append(d.Addr().AsSlice(), portBytes(d.Port())...), 0, 0)}}
+// addAntiSpoofChain drops packets from the sandbox whose source address is not its own, before conntrack sees them.
+func (f *filter) addAntiSpoofChain(sandboxPrefixes []netip.Prefix) {
+	chain := f.addBaseChain("forgery", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	chain.add(not(fromSandbox), accept)
+	for _, prefix := range sandboxPrefixes {
+		chain.add(sourceIn(singleIP(prefix.Addr())), accept)
 	}
-	for _, d := range opened {
-		f.queue(f.conn.SetAddElements(element(d)))
+	chain.add(drop)
+}
+
+// addMarkChains sets gatewayMark on the inbound packets that are for the gateway and not for the sandbox, which has
+// the same address. Those are the replies in the gateway's own connections, and NDP.
+func (f *filter) addMarkChains() {
+	output := f.addBaseChain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityFilter)
+	output.add(not(toSandbox), isNew, setConntrackMark(gatewayMark))
+
+	inbound := f.addBaseChain("claim", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	inbound.add(fromSandbox, accept)
+	inbound.add(isGatewayConnection, setMark(gatewayMark))
+	inbound.add(isNeighbourDiscovery(), setMark(gatewayMark))
+}
+
+// addInputChain protects the gateway's own sockets. The sandbox reaches only the DNS server and what DNAT leads it to.
+func (f *filter) addInputChain(refuse clause) {
+	const statusDNAT = 1 << 5 // IPS_DST_NAT in linux/netfilter/nf_conntrack_common.h
+
+	chain := f.addBaseChain("input", nftables.ChainTypeFilter, nftables.ChainHookInput, nftables.ChainPriorityFilter)
+	chain.add(metaIs(expr.MetaKeyMARK, gatewayMark), accept)
+	chain.add(not(fromSandbox), drop)
+	chain.add(conntrackHas(expr.CtKeySTATUS, statusDNAT), accept)
+	chain.add(destinationIn(singleIP(network.Address4)), destinationPortIs(dnsPort), accept)
+	chain.add(refuse)
+}
+
+// addDNATChain redirects DNS to the gateway's DNS server, and TCP that only a name allows to the proxy.
+func (f *filter) addDNATChain(enforced, watched policy.EgressMode, ownAddresses []netip.Addr) {
+	chain := f.addBaseChain("divert", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
+	chain.add(not(fromSandbox), accept)
+	chain.add(destinationIn(singleIP(network.Address4)), accept)
+	if watched == policy.EgressOpen {
+		return
 	}
-	for _, d := range closed {
-		f.queue(f.conn.SetDeleteElements(element(d)))
+
+	for _, own := range ownAddresses {
+		chain.add(isUDP, destinationPortIs(dnsPort), dnatTo(own, redirectedDNSPort))
+		chain.add(isTCP, destinationPortIs(dnsPort), dnatTo(own, redirectedDNSPort))
+	}
+	if enforced != policy.EgressAllowlist {
+		return
+	}
+
+	// A destination that is listed by address needs no check of its name, so it bypasses the proxy.
+	chain.add(jump(listedChain))
+	for _, own := range ownAddresses {
+		chain.add(isTCP, destinationAndPortInSet(f.setFor(own), own), dnatTo(own, proxyPort))
+		chain.add(isTCP, destinationInSet(f.setFor(own), own), dnatTo(own, proxyPort))
+	}
+}
+
+// addForwardChain enforces the egress mode on everything that is routed between the sandbox and the network.
+func (f *filter) addForwardChain(enforced, watched policy.EgressMode, refuse clause) {
+	chain := f.addBaseChain("forward", nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
+	chain.add(not(fromSandbox), toSandbox, accept)
+	chain.add(not(fromSandbox), drop)
+	// The sandbox has the same source address as the gateway, and must not inject packets into its connections.
+	chain.add(isGatewayConnection, drop)
+	chain.add(isEstablished, accept)
+	if watched == policy.EgressOpen {
+		return
+	}
+
+	if enforced != policy.EgressOpen {
+		chain.add(isInvalid, drop)
+	}
+
+	// In audit mode every new connection is logged, so that the audit log has all the destinations that a run needed.
+	// Otherwise only the connections that are about to be refused are logged.
+	logPacket := slices.Concat(limitPerSecond(nflogPacketsPerSecond), logTo(nflogGroup, nflogSnaplen))
+	auditMode := watched != enforced
+	if auditMode {
+		chain.add(logPacket)
+	}
+	if enforced == policy.EgressOpen {
+		return
+	}
+
+	chain.add(jump(listedChain))
+	if enforced == policy.EgressPublic {
+		chain.add(jump(publicChain))
+	} else {
+		chain.add(jump(namedChain))
+	}
+	if !auditMode {
+		chain.add(logPacket)
+	}
+	chain.add(refuse)
+}
+
+// update adds and removes elements of the allow set. It is not safe for concurrent use.
+func (f *filter) update(added, removed []netip.AddrPort) error {
+	for _, destination := range added {
+		err := f.conn.SetAddElements(f.setFor(destination.Addr()), setElements(destination))
+		f.noteChange(err)
+	}
+	for _, destination := range removed {
+		err := f.conn.SetDeleteElements(f.setFor(destination.Addr()), setElements(destination))
+		f.noteChange(err)
 	}
 	return f.commit()
+}
+
+// setElements encodes one destination. Each field of a concatenated key is padded to a multiple of four bytes.
+func setElements(destination netip.AddrPort) []nftables.SetElement {
+	key := slices.Concat(destination.Addr().AsSlice(), portBytes(destination.Port()), []byte{0, 0})
+	return []nftables.SetElement{{Key: key}}
 }

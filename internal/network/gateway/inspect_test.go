@@ -14,95 +14,108 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func isSite(name string) bool { return name == "site.test" }
+func allowSiteOnly(name string) bool { return name == "site.test" }
 
+// clientHello returns the first TLS record that crypto/tls sends for a server name.
 func clientHello(name string) string {
 	client, server := net.Pipe()
 	defer server.Close()
 	go func() { _ = tls.Client(client, &tls.Config{ServerName: name, InsecureSkipVerify: true}).Handshake() }()
+
 	hello := make([]byte, 4096)
 	n, _ := server.Read(hello)
 	return string(hello[:n])
 }
 
-// inRecords spreads a hello over TLS records of one byte.
-func inRecords(hello string) string {
+// fragmented splits a TLS record into records of one byte each.
+func fragmented(record string) string {
+	typeAndVersion := record[:3]
+	payload := record[5:]
+
 	var records strings.Builder
-	for _, b := range []byte(hello[5:]) {
-		records.WriteString(hello[:3] + "\x00\x01" + string([]byte{b}))
+	for _, b := range []byte(payload) {
+		records.WriteString(typeAndVersion + "\x00\x01")
+		records.WriteByte(b)
 	}
 	return records.String()
 }
 
 const (
-	goodRequest = "GET / HTTP/1.1\r\nHost: site.test\r\n\r\n"
-	badRequest  = "GET / HTTP/1.1\r\nHost: other.test\r\n\r\n"
-	upgrade     = "GET / HTTP/1.1\r\nHost: site.test\r\nUpgrade: websocket\r\n\r\n"
+	allowedRequest = "GET / HTTP/1.1\r\nHost: site.test\r\n\r\n"
+	refusedRequest = "GET / HTTP/1.1\r\nHost: other.test\r\n\r\n"
+	upgradeRequest = "GET / HTTP/1.1\r\nHost: site.test\r\nUpgrade: websocket\r\n\r\n"
+	// putHead is the start of a request whose other headers follow.
+	putHead = "PUT / HTTP/1.1\r\nHost: site.test\r\n"
 )
 
-// streams has what must reach the server, and then what must be refused.
-var streams = map[string]struct {
-	passes, refused string
-	otherPort       bool
+// inspectCases has streams from a client. Each is a part that must reach the server, then a part that must be refused.
+var inspectCases = map[string]struct {
+	forwarded, refused string
+	nonWebPort         bool
 }{
-	"TLS":                         {passes: clientHello("Site.Test") + "\x17 and so on"},
-	"a hello in pieces":           {passes: inRecords(clientHello("site.test"))},
-	"another name in pieces":      {refused: inRecords(clientHello("other.test"))},
-	"another name on any port":    {refused: clientHello("other.test"), otherPort: true},
-	"no name":                     {refused: clientHello("")},
-	"requests":                    {passes: goodRequest + "GET / HTTP/1.1\r\nhost: SITE.test.:80\r\n\r\n"},
-	"a later request":             {passes: goodRequest, refused: badRequest},
-	"a body like a request":       {passes: "PUT / HTTP/1.1\r\nHost: site.test\r\nContent-Length: 36\r\n\r\n" + badRequest},
-	"a long body":                 {passes: "PUT / HTTP/1.1\r\nHost: site.test\r\nContent-Length: 200000\r\n\r\n" + strings.Repeat("x", 200000), refused: badRequest},
-	"chunks":                      {passes: "PUT / HTTP/1.1\r\nHost: site.test\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nX: y\r\n\r\n", refused: badRequest},
-	"a host in the target":        {refused: "GET http://other.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n"},
-	"a host behind the target":    {refused: "GET http://site.test/ HTTP/1.1\r\nHost: other.test\r\n\r\n"},
-	"two hosts":                   {refused: "GET / HTTP/1.1\r\nHost: site.test\r\nHost: other.test\r\n\r\n"},
-	"no host":                     {refused: "GET / HTTP/1.0\r\n\r\n"},
-	"HTTP/2 in the clear":         {refused: "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", otherPort: true},
-	"a blank line first":          {refused: "\r\n" + badRequest, otherPort: true},
-	"endless headers":             {refused: "GET / HTTP/1.1\r\nHost: site.test\r\nX: " + strings.Repeat("x", maxHeld)},
-	"an upgrade":                  {passes: upgrade + "\x81\x80frame"},
-	"a request after an upgrade":  {passes: upgrade, refused: badRequest},
-	"SSH":                         {passes: "SSH-2.0-OpenSSH_9.2 Debian\r\n\x00\x00", otherPort: true},
-	"another protocol on the web": {refused: "SSH-2.0-OpenSSH_9.2 Debian\r\n"},
+	"allowed SNI":                   {forwarded: clientHello("Site.Test") + "\x17 and so on"},
+	"allowed SNI, fragmented":       {forwarded: fragmented(clientHello("site.test"))},
+	"other SNI, fragmented":         {refused: fragmented(clientHello("other.test"))},
+	"other SNI on a non-web port":   {refused: clientHello("other.test"), nonWebPort: true},
+	"no SNI":                        {refused: clientHello("")},
+	"two allowed requests":          {forwarded: allowedRequest + "GET / HTTP/1.1\r\nhost: SITE.test.:80\r\n\r\n"},
+	"other host in a later request": {forwarded: allowedRequest, refused: refusedRequest},
+	"body that looks like a request": {
+		forwarded: putHead + "Content-Length: 36\r\n\r\n" + refusedRequest,
+	},
+	"request after a long body": {
+		forwarded: putHead + "Content-Length: 200000\r\n\r\n" + strings.Repeat("x", 200000),
+		refused:   refusedRequest,
+	},
+	"request after a chunked body": {
+		forwarded: putHead + "Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nX: y\r\n\r\n",
+		refused:   refusedRequest,
+	},
+	"other host in the URL":    {refused: "GET http://other.test/ HTTP/1.1\r\nHost: site.test\r\n\r\n"},
+	"other host beside a URL":  {refused: "GET http://site.test/ HTTP/1.1\r\nHost: other.test\r\n\r\n"},
+	"two Host headers":         {refused: "GET / HTTP/1.1\r\nHost: site.test\r\nHost: other.test\r\n\r\n"},
+	"no Host header":           {refused: "GET / HTTP/1.0\r\n\r\n"},
+	"cleartext HTTP/2":         {refused: "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", nonWebPort: true},
+	"leading blank line":       {refused: "\r\n" + refusedRequest, nonWebPort: true},
+	"oversized headers":        {refused: "GET / HTTP/1.1\r\nHost: site.test\r\nX: " + strings.Repeat("x", maxHeldBytes)},
+	"WebSocket":                {forwarded: upgradeRequest + "\x81\x80frame"},
+	"request after an upgrade": {forwarded: upgradeRequest, refused: refusedRequest},
+	"SSH on a non-web port":    {forwarded: "SSH-2.0-OpenSSH_9.2 Debian\r\n\x00\x00", nonWebPort: true},
+	"SSH on a web port":        {refused: "SSH-2.0-OpenSSH_9.2 Debian\r\n"},
 }
 
-func TestOnlyWhatNamesAnAllowedServerReachesIt(t *testing.T) {
-	for name, s := range streams {
-		for _, client := range []io.Reader{strings.NewReader(s.passes + s.refused), iotest.OneByteReader(strings.NewReader(s.passes + s.refused))} {
-			var server bytes.Buffer
-			err := inspect(&server, client, !s.otherPort, isSite)
-			_, refused := errors.AsType[*refusal](err)
-			assert.Equal(t, s.refused != "", refused, "%s: %v", name, err)
-			assert.True(t, s.passes == server.String(), "%s: the server got %.80q", name, server.String())
-		}
+func TestInspectForwardsOnlyAllowedNames(t *testing.T) {
+	for name, tc := range inspectCases {
+		t.Run(name, func(t *testing.T) {
+			stream := tc.forwarded + tc.refused
+			for _, client := range []io.Reader{strings.NewReader(stream), iotest.OneByteReader(strings.NewReader(stream))} {
+				var server bytes.Buffer
+				err := inspect(&server, client, !tc.nonWebPort, allowSiteOnly)
+
+				_, refused := errors.AsType[*refusalError](err)
+				assert.Equal(t, tc.refused != "", refused, "error: %v", err)
+				// Equal would print both streams in full.
+				assert.True(t, tc.forwarded == server.String(), "the server got %.80q", server.String())
+			}
+		})
 	}
 }
 
 func FuzzInspect(f *testing.F) {
-	for _, s := range streams {
-		if stream := s.passes + s.refused; len(stream) < 4096 {
-			f.Add([]byte(stream), s.otherPort)
+	for _, tc := range inspectCases {
+		if stream := tc.forwarded + tc.refused; len(stream) < 4096 {
+			f.Add([]byte(stream), tc.nonWebPort)
 		}
 	}
-	f.Fuzz(func(t *testing.T, stream []byte, otherPort bool) {
+	f.Fuzz(func(t *testing.T, stream []byte, nonWebPort bool) {
 		var server bytes.Buffer
-		if err := inspect(&server, bytes.NewReader(stream), !otherPort, isSite); err == nil {
+		if err := inspect(&server, bytes.NewReader(stream), !nonWebPort, allowSiteOnly); err == nil {
 			require.Equal(t, string(stream), server.String())
 		}
-		require.True(t, bytes.HasPrefix(stream, server.Bytes()))
+		require.True(t, bytes.HasPrefix(stream, server.Bytes()), "the server gets the client's bytes unchanged")
+
 		server.Reset()
 		_ = inspect(&server, bytes.NewReader(stream), true, func(string) bool { return false })
 		require.Zero(t, server.Len(), "nothing passes on a web port without an allowed name")
-	})
-}
-
-func FuzzPacket(f *testing.F) {
-	f.Add([]byte("\x45\x00\x00\x1c\x00\x00\x00\x00\x40\x11\x00\x00\x0a\x00\x00\x01\x0a\x00\x00\x02\x00\x01\x00\x07\x00\x08\x00\x00"))
-	f.Fuzz(func(t *testing.T, packet []byte) {
-		if protocol, to := parsePacket(packet); to.Port() != 0 {
-			require.Contains(t, []string{"tcp", "udp"}, protocol)
-		}
 	})
 }

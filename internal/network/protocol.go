@@ -1,0 +1,103 @@
+package network
+
+import (
+	"net/netip"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+// Program is the name of the gateway's binary, which is installed in the same directory as the shim's.
+const Program = "bulkhead-gateway"
+
+// Protocol is how the shim talks to the gateway. A shim that outlives an upgrade starts the new release's gateway, so
+// Config and Report may only gain fields. There are samples of each release's messages in testdata.
+var Protocol = ipc.Protocol[Config, Report]{
+	Program:   Program,
+	Version:   1,
+	Transport: ipc.Stdio,
+	// The first report has every route of the client's interfaces.
+	MaxReportSize: 64 << 20,
+}
+
+// The gateway inherits descriptors for these network namespaces.
+const (
+	HostNamespace    = "/proc/self/fd/3"
+	SandboxNamespace = "/proc/self/fd/4"
+)
+
+var (
+	// Address4 is the gateway's own IPv4 address, at which it serves DNS.
+	Address4 = netip.MustParseAddr("169.254.98.104")
+	// Address6 is the gateway's own IPv6 address.
+	Address6 = netip.MustParseAddr("fd62:756c:6b68::1")
+	// DockerResolver is the address of Docker's embedded DNS server. It listens inside the network namespace of each
+	// container on a user-defined network.
+	DockerResolver = netip.MustParseAddr("127.0.0.11")
+)
+
+// Config is the gateway's configuration.
+type Config struct {
+	// Enforced is the egress mode that the rules enforce. In audit mode, Network.Watched can be stricter.
+	Enforced policy.EgressMode
+	policy.Network
+	// SharedStack is whether the workload uses the host kernel's network stack, as on runc. Its sockets are then in
+	// the sandbox's network namespace. On gVisor and in a VM they are not.
+	SharedStack bool
+	// Docker is whether DockerResolver listens in the sandbox's network namespace.
+	Docker bool
+	// Count asks the gateway to send Report.Blocked.
+	Count bool
+	// Conf is the resolv.conf that the client gave to the workload.
+	Conf ResolvConf
+	// ReportMoved asks the gateway to send Report.Moved. The first release's shim does not ask, and could not read a
+	// report of more than 64 KiB.
+	ReportMoved bool `json:",omitempty"`
+	// Restore asks only for the clean-up of an earlier gateway, in whose network namespace the program has been
+	// started. The other fields are then ignored.
+	Restore *MovedInterfaces `json:",omitempty"`
+}
+
+// MovedInterfaces has the interfaces that a gateway has moved out of a sandbox's namespace, as they were configured there.
+type MovedInterfaces struct {
+	Interfaces []netns.Interface
+}
+
+// Report is a message from the gateway. The first one says whether it has started.
+type Report struct {
+	// Error is set in the first report if the gateway could not start.
+	Error string `json:",omitempty"`
+	// Attempt is a record for the audit log.
+	Attempt *Attempt `json:",omitempty"`
+	// Blocked is the number of blocked attempts since it was last sent, including those that got no record.
+	Blocked int `json:",omitempty"`
+	// Moved is set in the first report if Config.ReportMoved asked for it.
+	Moved *MovedInterfaces `json:",omitempty"`
+}
+
+// The values of Attempt.Action.
+const (
+	Blocked = "blocked"
+	// WouldBlock and Allowed occur only in audit mode, and say what the profile's egress mode would have done.
+	WouldBlock = "would-block"
+	Allowed    = "allowed"
+	// Unrecorded marks a record that only counts the attempts that came too fast to be recorded one by one.
+	Unrecorded = "unrecorded"
+)
+
+// Attempt is a connection or a DNS query, in the form that the audit log stores.
+type Attempt struct {
+	Action string `json:"action,omitempty"`
+	// Protocol is tcp, udp, icmp, dns, or an IP protocol's number.
+	Protocol string `json:"protocol,omitempty"`
+	// Name is the DNS name, the TLS SNI or the HTTP host, where one is known.
+	Name    string     `json:"name,omitempty"`
+	Address netip.Addr `json:"address,omitzero"`
+	Port    uint16     `json:"port,omitempty"`
+	// Allow has the entries of network.allow that the attempt needs.
+	Allow  []string `json:"allow,omitempty"`
+	Detail string   `json:"detail,omitempty"`
+	// Dropped is the number of attempts since the previous record that the rate limit left without one.
+	Dropped int `json:"dropped,omitempty"`
+}
