@@ -28,7 +28,8 @@ func writeLargeLog(b *testing.B) string {
 	size, now := 0, time.Now().UTC()
 	add := func(id, event, fields string) {
 		now = now.Add(1234567 * time.Nanosecond)
-		size += must(fmt.Fprintf(log, `{"version":1,"time":%q,"event":%q,"namespace":"default","id":%q,"profile":"agent","backend":"runc",%s}`+"\n",
+		size += must(fmt.Fprintf(log,
+			`{"version":1,"time":%q,"event":%q,"namespace":"default","id":%q,"profile":"agent","backend":"runc",%s}`+"\n",
 			now.Format(time.RFC3339Nano), event, id, fields))
 	}
 	var ids []string
@@ -39,25 +40,28 @@ func writeLargeLog(b *testing.B) string {
 	violation := `{"check":"hook.program","message":"` + strings.Repeat("x", 102) + `"}`
 	add(ids[0], "refuse", `"request":"exec","violations":[`+strings.Repeat(violation+",", 100_000)+violation+"]")
 	for i := 0; size < 1<<30; i++ {
-		id, process := ids[0], fmt.Sprintf(`"pid":%d,"parent":1,"uid":1000`, 2+i/4%30_000)
+		id := ids[0]
+		processFields := fmt.Sprintf(`"pid":%d,"parent":1,"uid":1000`, 2+i/4%30_000)
 		if i%10 == 9 {
 			id = ids[1+i/10%1000]
 		}
 		switch i % 4 {
 		case 0:
-			add(id, "exec", fmt.Sprintf(`"program":"/usr/bin/gcc",%s,"args":["gcc","-O2","-c","src/file%d.c"],"cwd":"/work"`, process, i))
+			add(id, "exec",
+				fmt.Sprintf(`"program":"/usr/bin/gcc",%s,"args":["gcc","-O2","-c","src/file%d.c"],"cwd":"/work"`, processFields,
+					i))
 		case 1:
-			add(id, "connect", fmt.Sprintf(`"address":"203.0.113.%d","port":443,%s`, i%250, process))
+			add(id, "connect", fmt.Sprintf(`"address":"203.0.113.%d","port":443,%s`, i%250, processFields))
 		default:
-			add(id, "write", fmt.Sprintf(`%s,"path":"/work/build/file%d.o"`, process, i))
+			add(id, "write", fmt.Sprintf(`%s,"path":"/work/build/file%d.o"`, processFields, i))
 		}
 	}
 	require.NoError(b, log.Flush())
-	require.NoError(b, f.Sync()) // or the writeback would fall on the first turn
+	require.NoError(b, f.Sync()) // Otherwise writeback would slow the first iteration.
 	return f.Name()
 }
 
-// BenchmarkAudit has bulkhead audit ID and grep ID take turns on one log, which is in the page cache.
+// BenchmarkAudit alternates bulkhead audit ID and grep ID on one log, which is in the page cache.
 func BenchmarkAudit(b *testing.B) {
 	log := writeLargeLog(b)
 	ids := map[string]string{"a rare ID": generatedID(500), "the commonest ID": generatedID(0)}
@@ -89,7 +93,8 @@ func BenchmarkAudit(b *testing.B) {
 	}
 }
 
-// runIntoPipe returns a command's times, and its peak memory in MiB. grep would stop at its first match if it wrote to /dev/null.
+// runIntoPipe returns a command's elapsed and CPU time, and its peak memory in MiB.
+// The output goes to a pipe because grep would stop at its first match if it wrote to /dev/null.
 func runIntoPipe(b *testing.B, args []string) (elapsed, cpu time.Duration, peak float64) {
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Stdout = io.Discard
@@ -99,7 +104,7 @@ func runIntoPipe(b *testing.B, args []string) (elapsed, cpu time.Duration, peak 
 	go func() { ended <- cmd.Wait() }()
 	for {
 		// The peak that wait4(2) gives would include this process's own, from before the exec.
-		status := read(fmt.Sprintf("/proc/%d/status", cmd.Process.Pid))
+		status := readFile(fmt.Sprintf("/proc/%d/status", cmd.Process.Pid))
 		if found := highWaterMark.FindStringSubmatch(status); found != nil {
 			peak = must(strconv.ParseFloat(found[1], 64)) / 1024
 		}

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// samples are what was measured of each runtime.
+// samples maps each runtime's name to its measurements.
 type samples map[string][]float64
 
 func (s samples) add(name string, value float64) { s[name] = append(s[name], value) }
@@ -33,49 +33,51 @@ func (s samples) percentile(name string, p int) float64 {
 	return sorted[(len(sorted)*p+99)/100-1]
 }
 
-// show prints one percentile of some runtimes, each beside the first's.
+// show prints one percentile of some runtimes, each with its ratio to the first's.
 func (s samples) show(title string, p int, names ...string) {
 	for _, name := range names {
-		fmt.Printf("| %-36s | %-12s | %9.2f | %.2fx |\n", title, name, s.percentile(name, p), s.percentile(name, p)/s.percentile(names[0], p))
+		fmt.Printf("| %-36s | %-12s | %9.2f | %.2fx |\n", title, name, s.percentile(name, p),
+			s.percentile(name, p)/s.percentile(names[0], p))
 	}
 }
 
-// on returns the node with another backend, or one of the stockRuntimes.
-func (n *node) on(backend string) *node { return new(*n).withProfile(backend, "") }
+// withBackend returns a copy of the host with another backend, or one of the stockRuntimes.
+func (h *host) withBackend(backend string) *host { return new(*h).withProfile(backend, "") }
 
-func benchNode(b *testing.B) *node {
-	n := newNode(b, sharedDaemon(b), "default")
+func benchHost(b *testing.B) *host {
+	h := newHost(b, sharedDaemon(b), "default")
 	// runsc keeps this for all its sandboxes, and the stock shim never removes it.
 	b.Cleanup(func() {
 		for _, root := range []string{"/run/peer", "/run/containerd/runsc"} {
 			_ = syscall.Unmount(root+"/default/null-netns", syscall.MNT_DETACH)
 		}
 	})
-	return n
+	return h
 }
 
-func program(args ...string) oci.SpecOpts {
+func benchProgram(args ...string) oci.SpecOpts {
 	return oci.Compose(oci.WithProcessArgs(args...), seccomp.WithDefaultProfile())
 }
 
-// live is NewTask to Delete.
-func (b *box) live() {
+// runLifecycle runs the container from NewTask to Delete.
+func (c *container) runLifecycle() {
 	// gVisor's own shim often loses the status of a short run, and gives 128.
-	if code := b.start(cio.NullIO).finish().code; code != 128 || b.n.backend != "gvisor-shim" {
-		require.Zero(b.n, code)
+	code := c.start(cio.NullIO).finish().code
+	if code != 128 || c.host.backend != "gvisor-shim" {
+		require.Zero(c.host, code)
 	}
 }
 
-// takeTurns times the lives of boxes. Whatever else the machine does falls on all of them alike.
-func takeTurns(b *testing.B, boxes map[string]*box) samples {
-	for _, box := range boxes {
-		box.live() // this fills the caches
+// timeInterleaved times the containers' lifecycles in turn, so that other load on the machine slows them all alike.
+func timeInterleaved(b *testing.B, containers map[string]*container) samples {
+	for _, c := range containers {
+		c.runLifecycle() // This warms the caches.
 	}
 	times := samples{}
 	for b.Loop() {
-		for name, box := range boxes {
-			times.time(name, box.live)
-			// What a runtime leaves the kernel and its shim to finish is not the next one's to pay for.
+		for name, c := range containers {
+			times.time(name, c.runLifecycle)
+			// Let the kernel and the shim finish their teardown, which must not be charged to the next runtime.
 			time.Sleep(20 * time.Millisecond)
 		}
 	}
@@ -83,16 +85,21 @@ func takeTurns(b *testing.B, boxes map[string]*box) samples {
 }
 
 func BenchmarkLifecycle(b *testing.B) {
-	n, boxes := benchNode(b), map[string]*box{}
+	h := benchHost(b)
+	containers := map[string]*container{}
 	for _, name := range []string{"stock", "runc", "stock-runsc", "gvisor", "external"} {
-		boxes[name] = n.on(name).define(newID(), "", program("true"))
+		containers[name] = h.withBackend(name).newContainer(newID(), "", benchProgram("true"))
 	}
 	const nop = "\x01"
-	small := write(b, b.TempDir()+"/small.wasm", "\x00asm\x01\x00\x00\x00"+startsWith(nop))
-	for name, module := range map[string]string{"wasm": small, "wasm-go": write(b, b.TempDir()+"/tool.wasm", read(toolsDir+"/tool.wasm"))} {
-		boxes[name] = n.on("wasm").define(newID(), "", bind(module, "/module", "ro"), program("/module"))
+	small := writeFile(b, b.TempDir()+"/small.wasm", "\x00asm\x01\x00\x00\x00"+moduleWithStart(nop))
+	for name, module := range map[string]string{
+		"wasm":    small,
+		"wasm-go": writeFile(b, b.TempDir()+"/tool.wasm", readFile(toolsDir+"/tool.wasm")),
+	} {
+		containers[name] = h.withBackend("wasm").newContainer(newID(), "", bind(module, "/module", "ro"),
+			benchProgram("/module"))
 	}
-	times := takeTurns(b, boxes)
+	times := timeInterleaved(b, containers)
 	for _, p := range []int{50, 99} {
 		title := fmt.Sprintf("NewTask to Delete, p%d, ms", p)
 		times.show(title, p, "stock", "runc", "external", "wasm", "wasm-go")
@@ -101,23 +108,25 @@ func BenchmarkLifecycle(b *testing.B) {
 }
 
 func BenchmarkExec(b *testing.B) {
-	n, boxes := benchNode(b), map[string]*box{}
+	h := benchHost(b)
+	containers := map[string]*container{}
 	names := []string{"stock", "runc", "gvisor"}
 	for _, name := range names {
-		boxes[name] = n.on(name).define(newID(), "", program("sleep", "100000")).start(cio.NullIO)
+		containers[name] = h.withBackend(name).newContainer(newID(), "", benchProgram("sleep", "100000")).start(cio.NullIO)
 	}
 	const megabytes = 256
 	times, speeds := samples{}, samples{}
 	for i := 0; b.Loop(); i++ {
-		for name, box := range boxes {
-			times.time(name, func() { require.Zero(b, box.exec("true").code) })
+		for name, c := range containers {
+			times.time(name, func() { require.Zero(b, c.exec("true").code) })
 			if i%10 != 0 {
 				continue
 			}
-			flood := n.on(name).define(newID(), "", program("dd", "if=/dev/zero", "bs=1M", fmt.Sprint("count=", megabytes)))
+			flood := h.withBackend(name).newContainer(newID(), "",
+				benchProgram("dd", "if=/dev/zero", "bs=1M", fmt.Sprint("count=", megabytes)))
 			require.NoError(b, flood.create(cio.NewCreator(cio.WithStreams(nil, io.Discard, io.Discard))))
 			began := time.Now()
-			require.NoError(b, flood.Start(n.ctx))
+			require.NoError(b, flood.Start(h.ctx))
 			require.Zero(b, flood.wait())
 			speeds.add(name, megabytes/time.Since(began).Seconds())
 			flood.remove()
@@ -129,20 +138,22 @@ func BenchmarkExec(b *testing.B) {
 }
 
 func BenchmarkRate(b *testing.B) {
-	n, boxes := benchNode(b), map[string][]*box{}
+	h := benchHost(b)
+	containers := map[string][]*container{}
 	names := []string{"stock", "runc", "gvisor"}
 	for _, name := range names {
 		for range 64 {
-			boxes[name] = append(boxes[name], n.on(name).define(newID(), "", program("true")))
+			containers[name] = append(containers[name], h.withBackend(name).newContainer(newID(), "", benchProgram("true")))
 		}
 	}
 	rates := map[int]samples{1: {}, 8: {}, 64: {}}
 	for b.Loop() {
 		for width, rate := range rates {
 			for _, name := range names {
-				lives, began := max(2*width, 32), time.Now()
-				inParallel(lives, width, func(i int) { boxes[name][i%width].live() })
-				rate.add(name, float64(lives)/time.Since(began).Seconds())
+				lifecycles := max(2*width, 32)
+				began := time.Now()
+				inParallel(lifecycles, width, func(i int) { containers[name][i%width].runLifecycle() })
+				rate.add(name, float64(lifecycles)/time.Since(began).Seconds())
 			}
 		}
 	}
@@ -151,7 +162,7 @@ func BenchmarkRate(b *testing.B) {
 	}
 }
 
-// pssSince adds up, in MiB, the processes that are not in before and are not the workloads.
+// pssSince adds up the proportional set size, in MiB, of the processes that are not in before and are not the workloads.
 func pssSince(before []string) (total float64) {
 	for _, item := range processes() {
 		if !slices.Contains(before, item) && !strings.HasSuffix(item, " sleep 100000 ") {
@@ -161,24 +172,26 @@ func pssSince(before []string) (total float64) {
 	return total
 }
 
-// BenchmarkScale measures memory and a life's time with 25 idle sandboxes, and then with 250.
+// BenchmarkScale measures memory and a lifecycle's time with 25 idle sandboxes, and then with 250.
 func BenchmarkScale(b *testing.B) {
-	n := benchNode(b)
+	h := benchHost(b)
 	names := []string{"stock", "runc", "gvisor"}
-	memory, times := map[int]samples{25: {}, 250: {}}, map[int]samples{25: {}, 250: {}}
+	memory := map[int]samples{25: {}, 250: {}}
+	times := map[int]samples{25: {}, 250: {}}
 	for b.Loop() {
 		for _, name := range names {
-			before, on := processes(), n.on(name)
-			var idle []*box
+			before := processes()
+			on := h.withBackend(name)
+			var idle []*container
 			for _, size := range []int{25, 250} {
 				for len(idle) < size {
-					idle = append(idle, on.define(newID(), "", program("sleep", "100000")).start(cio.NullIO))
+					idle = append(idle, on.newContainer(newID(), "", benchProgram("sleep", "100000")).start(cio.NullIO))
 				}
 				time.Sleep(5 * time.Second)
 				memory[size].add(name, pssSince(before)/float64(size))
-				short := on.define(newID(), "", program("true"))
+				short := on.newContainer(newID(), "", benchProgram("true"))
 				for range 40 {
-					times[size].time(name, short.live)
+					times[size].time(name, short.runLifecycle)
 				}
 			}
 			inParallel(len(idle), 8, func(i int) { idle[i].remove() })

@@ -1,12 +1,8 @@
 package integration
 
 import (
-	"bufio"
 	"fmt"
-	"os"
-	"os/exec"
 	"regexp"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -15,78 +11,76 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func emulatedNode(b *testing.B) *node {
-	if os.Getenv("TESTVM") == "" {
+func emulatedHost(b *testing.B) *host {
+	if !underEmulation {
 		b.Skip("make bench-vm runs it, in the emulated host")
 	}
-	return benchNode(b)
+	return benchHost(b)
 }
 
-// BenchmarkVMGVisor is here because gVisor's own shim needs cgroup v2.
+// BenchmarkVMGVisor runs in the emulated host because gVisor's own shim needs cgroup v2.
 func BenchmarkVMGVisor(b *testing.B) {
-	n, boxes := emulatedNode(b), map[string]*box{}
+	h := emulatedHost(b)
+	containers := map[string]*container{}
 	names := []string{"stock-runsc", "gvisor-shim", "gvisor"}
 	for _, name := range names {
-		boxes[name] = n.on(name).define(newID(), "", program("true"))
+		containers[name] = h.withBackend(name).newContainer(newID(), "", benchProgram("true"))
 	}
-	takeTurns(b, boxes).show("NewTask to Delete, p50, ms", 50, names...)
-}
-
-// bareBoot returns a function that times Firecracker alone, booting the guest's kernel to an init that only prints.
-func bareBoot(b *testing.B) func(samples) {
-	dir := b.TempDir()
-	write(b, dir+"/root/init", "#!/busybox sh\necho init is running\n")
-	shell(b, "cd "+dir+"/root; chmod +x init; cp $(command -v busybox) .; find . | busybox cpio -o -H newc >../initrd")
-	const arguments = "console=ttyS0 quiet reboot=k panic=-1 pci=off swiotlb=noforce cryptomgr.notests tsc=reliable no_timer_check transparent_hugepage=madvise i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd sysctl.vm.overcommit_memory=1"
-	config := write(b, dir+"/config.json", fmt.Sprintf(`{"boot-source":{"kernel_image_path":%q,"initrd_path":%q,"boot_args":%q},"drives":[],"machine-config":{"vcpu_count":%d,"mem_size_mib":1216}}`,
-		binDir+"/guest/vmlinux", dir+"/initrd", arguments, min(2, runtime.NumCPU())))
-	return func(times samples) {
-		cmd := exec.Command("firecracker", "--no-api", "--config-file", config)
-		console := bufio.NewScanner(must(cmd.StdoutPipe()))
-		times.time("bare boot", func() {
-			require.NoError(b, cmd.Start())
-			for !strings.Contains(console.Text(), "init is running") {
-				require.True(b, console.Scan(), "the bare guest ended early")
-			}
-		})
-		_, _ = cmd.Process.Kill(), cmd.Wait()
-	}
+	timeInterleaved(b, containers).show("NewTask to Delete, p50, ms", 50, names...)
 }
 
 func BenchmarkVMStart(b *testing.B) {
-	n, bare := emulatedNode(b), bareBoot(b)
-	restored := n.on("firecracker").define(newID(), "", program("true"))
-	cold := new(*n).withProfile("firecracker", "[backends.firecracker]\nsnapshots = false").define(newID(), "", program("true"))
-	restored.live() // this makes the snapshot
-	logged := len(read(n.log()))
+	h := emulatedHost(b)
+	bareGuest := must(writeBareGuest(b.TempDir()))
+	restored := h.withBackend("firecracker").newContainer(newID(), "", benchProgram("true"))
+	cold := new(*h).withProfile("firecracker", "[backends.firecracker]\nsnapshots = false").
+		newContainer(newID(), "", benchProgram("true"))
+	restored.runLifecycle() // The first run makes the snapshot.
+	logged := len(readFile(h.log()))
 	times, answers := samples{}, samples{}
 	for b.Loop() {
-		for _, turn := range []func(){func() { bare(times) }, func() { times.time("cold", cold.live) }, func() { times.time("restored", restored.live) }} {
-			time.Sleep(time.Second) // for the kernel to finish with the last VM
-			turn()
-		}
+		// Each pause lets the kernel finish tearing down the last VM.
+		time.Sleep(time.Second)
+		times.add("bare boot", must(bootBareGuest(bareGuest, waitTimeout)).Seconds()*1000)
+		time.Sleep(time.Second)
+		times.time("cold", cold.runLifecycle)
+		time.Sleep(time.Second)
+		times.time("restored", restored.runLifecycle)
 	}
-	for _, m := range regexp.MustCompile(`agent answered" after=(\S+).* restored=(\w+)`).FindAllStringSubmatch(read(n.log())[logged:], -1) {
-		answers.add(map[string]string{"true": "restored", "false": "cold"}[m[2]], must(time.ParseDuration(m[1])).Seconds()*1000)
+	answered := regexp.MustCompile(`agent answered" after=(\S+).* restored=(\w+)`)
+	for _, m := range answered.FindAllStringSubmatch(readFile(h.log())[logged:], -1) {
+		answers.add(map[string]string{"true": "restored", "false": "cold"}[m[2]],
+			must(time.ParseDuration(m[1])).Seconds()*1000)
 	}
-	times.show("A boot to init, and a whole life, ms", 50, "bare boot", "cold")
+	times.show("A boot to init, and a lifecycle, ms", 50, "bare boot", "cold")
 	times.show("NewTask to Delete, ms", 50, "cold", "restored")
 	answers.show("Launch until the agent answers, ms", 50, "cold", "restored")
 }
 
 const (
 	pythonWork = "import json, re, subprocess, pathlib, argparse"
-	// packWork copies to $1 the node's git, what pythonWork needs of its Python, and a package of those files that is a git repository.
+	// packWork copies the host's git, and the parts of its Python that pythonWork needs, to $1. It also packs those
+	// files, as a git repository, into $1/../package.tar.
 	packWork = `set -e; PATH=/usr/bin:/bin
 python3 -I -S -c '` + pythonWork + `
 import sys
-for m in list(sys.modules.values()): print(getattr(m, "__file__", None) or "", getattr(m, "__cached__", None) or "")' | xargs sh -c 'cp -pL --parents "$@" "$0" 2>/dev/null; true' $1
-cp -L /usr/bin/python3 /usr/bin/git $(ldd /usr/bin/python3 /usr/bin/git | grep -o '/[^ ]*\.so[^ ]*' | sort -u) $1; mv $1/ld-linux* $1/loader
-cp -r $1/usr $1/../package; cd $1/../package; git init -q --template=; git add .; git -c user.name=test -c user.email=test@example.test commit -qm first; git gc -q
+for m in list(sys.modules.values()): print(getattr(m, "__file__", None) or "", getattr(m, "__cached__", None) or "")' |
+	xargs sh -c 'cp -pL --parents "$@" "$0" 2>/dev/null; true' $1
+cp -L /usr/bin/python3 /usr/bin/git $(ldd /usr/bin/python3 /usr/bin/git | grep -o '/[^ ]*\.so[^ ]*' | sort -u) $1
+mv $1/ld-linux* $1/loader
+cp -r $1/usr $1/../package; cd $1/../package
+git init -q --template=; git add .; git -c user.name=test -c user.email=test@example.test commit -qm first; git gc -q
 tar -cf ../package.tar .; rm -rf $PWD`
 	// timeWork runs in the guest. The writable layer, which has /disk, is on a block device.
-	timeWork = `from() { root=$1 program=$2; shift 2; PYTHONHOME=$root/usr $root/loader --library-path $root $root/$program "$@"; }
-timed() { row="$1 $2"; shift 2; read began _ </proc/uptime; "$@" >&2 || exit; read ended _ </proc/uptime; echo $row $began $ended; }
+	timeWork = `from() {
+	root=$1 program=$2; shift 2
+	PYTHONHOME=$root/usr $root/loader --library-path $root $root/$program "$@"
+}
+timed() {
+	row="$1 $2"; shift 2
+	read began _ </proc/uptime; "$@" >&2 || exit; read ended _ </proc/uptime
+	echo $row $began $ended
+}
 python() { timed python-$2 $1 from $1 python3 -S -c '` + pythonWork + `'; }
 cp -a /original /disk; sync
 from /original python3 -S -c 'import os
@@ -101,14 +95,16 @@ for at in /disk /bind; do
 done`
 )
 
-// BenchmarkVMFiles sets the file server beside a block device.
+// BenchmarkVMFiles compares the FUSE file server with a block device.
 func BenchmarkVMFiles(b *testing.B) {
-	n, root := emulatedNode(b), b.TempDir()
-	shell(b, "cd "+root+"; mkdir image; tar -xOf "+imageArchive+" layer.tar | tar -x; (set -- $PWD/image; "+packWork+"); cp -a image original")
-	on := new(*n).withProfile("firecracker", "rootfs = 'ephemeral'\n[backends.firecracker]\nsnapshots = false") // so that no turn pays for a clone's first use of a page
+	h, root := emulatedHost(b), b.TempDir()
+	shell(b, "cd "+root+"; mkdir image; tar -xOf "+imageArchive+" layer.tar | tar -x; (set -- $PWD/image; "+packWork+
+		"); cp -a image original")
+	// Snapshots are off, so that no iteration pays for a restored VM's page faults.
+	h = new(*h).withProfile("firecracker", "rootfs = 'ephemeral'\n[backends.firecracker]\nsnapshots = false")
 	times := map[string]samples{"python-cold": {}, "python-warm": {}, "unpack": {}, "git-status": {}}
 	for b.Loop() {
-		got := on.run(timeWork, oci.WithRootFSPath(root), bind(b.TempDir(), "/bind"))
+		got := h.run(timeWork, oci.WithRootFSPath(root), bind(b.TempDir(), "/bind"))
 		require.Zero(b, got.code, got.stderr)
 		for line := range strings.Lines(got.stdout) {
 			var work, place string

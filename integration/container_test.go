@@ -23,43 +23,43 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// forever is a script that stays until it is signalled.
-const forever = "echo ready; while :; do sleep 0.1; done"
+// runForever is a script that prints ready, and runs until it is signalled.
+const runForever = "echo ready; while :; do sleep 0.1; done"
 
-// buffer collects output while a test reads it.
-type buffer struct {
+// syncBuffer collects output while a test reads it.
+type syncBuffer struct {
 	mu   sync.Mutex
 	data bytes.Buffer
 }
 
-func (b *buffer) Write(p []byte) (int, error) {
+func (b *syncBuffer) Write(p []byte) (int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.data.Write(p)
 }
 
-func (b *buffer) String() string {
+func (b *syncBuffer) String() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.data.String()
 }
 
-// proc is a container's first process, or an exec.
-type proc struct {
+// process is a container's init, or an exec.
+type process struct {
 	containerd.Process
-	n              *node
-	stdout, stderr buffer
+	host           *host
+	stdout, stderr syncBuffer
 }
 
-// box is a container that is removed when its test ends.
-type box struct {
-	proc
-	container containerd.Container
-	task      containerd.Task
+// container is a container and its task. Both are removed when the test ends.
+type container struct {
+	process
+	meta containerd.Container
+	task containerd.Task
 }
 
-// edit turns a function into a change of the spec.
-func edit(change func(*specs.Spec)) oci.SpecOpts {
+// editSpec turns a function into a change of the spec.
+func editSpec(change func(*specs.Spec)) oci.SpecOpts {
 	return func(_ context.Context, _ oci.Client, _ *containers.Container, s *specs.Spec) error {
 		change(s)
 		return nil
@@ -67,195 +67,208 @@ func edit(change func(*specs.Spec)) oci.SpecOpts {
 }
 
 func bind(source, destination string, options ...string) oci.SpecOpts {
-	return oci.WithMounts([]specs.Mount{{Type: "bind", Source: source, Destination: destination, Options: append([]string{"rbind"}, options...)}})
+	return oci.WithMounts([]specs.Mount{
+		{Type: "bind", Source: source, Destination: destination, Options: append([]string{"rbind"}, options...)},
+	})
 }
 
 func annotate(key, value string) oci.SpecOpts {
 	return oci.WithAnnotations(map[string]string{key: value})
 }
 
-// stockRuntimes are the peers, which a node can have in place of a backend.
+// stockRuntimes are the baselines, which a host can have in place of a backend.
 var stockRuntimes = map[string]containerd.NewContainerOpts{
-	"stock":       containerd.WithRuntime("io.containerd.runc.v2", nil),
-	"stock-runsc": containerd.WithRuntime("io.containerd.runc.v2", &runcoptions.Options{BinaryName: "runsc", Root: "/run/peer"}),
+	"stock": containerd.WithRuntime("io.containerd.runc.v2", nil),
+	"stock-runsc": containerd.WithRuntime("io.containerd.runc.v2",
+		&runcoptions.Options{BinaryName: "runsc", Root: "/run/peer"}),
 	"gvisor-shim": containerd.WithRuntime("io.containerd.runsc.v1", nil),
 }
 
-// define makes a container of a shell script, with no task yet.
-func (n *node) define(id, script string, opts ...oci.SpecOpts) *box {
+// newContainer makes a container of a shell script, with no task yet.
+func (h *host) newContainer(id, script string, opts ...oci.SpecOpts) *container {
 	runtime := containerd.WithRuntime(runtimeName, nil)
-	if n.policy != "" {
-		runtime = containerd.WithRuntime(runtimeName, &runtimeoptions.Options{ConfigPath: n.policy})
+	if h.policy != "" {
+		runtime = containerd.WithRuntime(runtimeName, &runtimeoptions.Options{ConfigPath: h.policy})
 	}
-	if stock := stockRuntimes[n.backend]; stock != nil {
+	if stock := stockRuntimes[h.backend]; stock != nil {
 		runtime = stock
 	}
-	image := containerd.NewImage(n.client, n.image.Metadata()) // containerd may have been restarted
-	base := []oci.SpecOpts{oci.WithImageConfig(image), oci.WithProcessArgs("sh", "-c", script), oci.WithCgroup(cgroupRoot + "/" + id)}
-	c, err := n.client.NewContainer(n.ctx, id, runtime, containerd.WithNewSnapshot(id, image), containerd.WithNewSpec(append(base, opts...)...))
-	require.NoError(n, err)
-	b := &box{proc: proc{n: n}, container: c}
-	n.Cleanup(b.remove)
-	return b
+	image := containerd.NewImage(h.client, h.image.Metadata()) // containerd may have been restarted.
+	base := []oci.SpecOpts{
+		oci.WithImageConfig(image), oci.WithProcessArgs("sh", "-c", script), oci.WithCgroup(cgroupRoot + "/" + id),
+	}
+	meta, err := h.client.NewContainer(h.ctx, id, runtime, containerd.WithNewSnapshot(id, image),
+		containerd.WithNewSpec(append(base, opts...)...))
+	require.NoError(h, err)
+	c := &container{process: process{host: h}, meta: meta}
+	h.Cleanup(c.remove)
+	return c
 }
 
-// remove goes through the daemon's present client, since it may have been restarted.
-func (b *box) remove() {
-	c, err := b.n.client.LoadContainer(b.n.ctx, b.container.ID())
+// remove goes through the daemon's current client, since it may have been restarted.
+func (c *container) remove() {
+	meta, err := c.host.client.LoadContainer(c.host.ctx, c.meta.ID())
 	if err != nil {
 		return
 	}
-	if task, err := c.Task(b.n.ctx, nil); err == nil {
-		_, err = task.Delete(b.n.ctx, containerd.WithProcessKill)
-		require.NoError(b.n, err)
+	if task, err := meta.Task(c.host.ctx, nil); err == nil {
+		_, err = task.Delete(c.host.ctx, containerd.WithProcessKill)
+		require.NoError(c.host, err)
 	}
-	require.NoError(b.n, c.Delete(b.n.ctx, containerd.WithSnapshotCleanup))
+	require.NoError(c.host, meta.Delete(c.host.ctx, containerd.WithSnapshotCleanup))
 }
 
-func (p *proc) streams(stdin io.Reader, opts ...cio.Opt) cio.Creator {
+func (p *process) ioCreator(stdin io.Reader, opts ...cio.Opt) cio.Creator {
 	return cio.NewCreator(append(opts, cio.WithStreams(stdin, &p.stdout, &p.stderr))...)
 }
 
-func (b *box) create(creator cio.Creator) (err error) {
+func (c *container) create(creator cio.Creator) (err error) {
 	if creator == nil {
-		creator = b.streams(nil)
+		creator = c.ioCreator(nil)
 	}
-	b.task, err = b.container.NewTask(b.n.ctx, creator)
-	b.Process = b.task
+	c.task, err = c.meta.NewTask(c.host.ctx, creator)
+	c.Process = c.task
 	return err
 }
 
-func (b *box) start(creator cio.Creator) *box {
-	b.n.Helper()
-	require.NoError(b.n, b.create(creator))
-	require.NoError(b.n, b.Start(b.n.ctx))
-	return b
+func (c *container) start(creator cio.Creator) *container {
+	c.host.Helper()
+	require.NoError(c.host, c.create(creator))
+	require.NoError(c.host, c.Start(c.host.ctx))
+	return c
 }
 
-// serve starts a container that stays, and waits until it is running its script.
-func (n *node) serve(opts ...oci.SpecOpts) *box {
-	n.Helper()
-	b := n.define(newID(), forever, opts...).start(nil)
-	b.await("ready")
-	return b
+// startIdle starts a container that runs until it is signalled, and waits until it is running its script.
+func (h *host) startIdle(opts ...oci.SpecOpts) *container {
+	h.Helper()
+	c := h.newContainer(newID(), runForever, opts...).start(nil)
+	c.awaitOutput("ready")
+	return c
 }
 
 // run runs a script to its end, and removes its container.
-func (n *node) run(script string, opts ...oci.SpecOpts) result {
-	n.Helper()
-	b := n.define(newID(), script, opts...).start(nil)
-	defer b.remove()
-	return b.finish()
+func (h *host) run(script string, opts ...oci.SpecOpts) result {
+	h.Helper()
+	c := h.newContainer(newID(), script, opts...).start(nil)
+	defer c.remove()
+	return c.finish()
 }
 
-// refusal returns the error for a container that must be refused by the given check.
-func (n *node) refusal(check string, opts ...oci.SpecOpts) string {
-	n.Helper()
-	return n.requireRefused(check, n.define(newID(), "true", opts...).create(nil))
+// requireCreateRefused creates a container that the given check must refuse, and returns the message.
+func (h *host) requireCreateRefused(check string, opts ...oci.SpecOpts) string {
+	h.Helper()
+	return h.requireRefused(check, h.newContainer(newID(), "true", opts...).create(nil))
 }
 
-func (n *node) requireRefused(check string, err error) string {
-	n.Helper()
-	require.ErrorContains(n, err, "["+check+"]")
-	if n.program == "containerd" { // 1.x passes on no such code
-		require.ErrorIs(n, err, errdefs.ErrPermissionDenied)
+func (h *host) requireRefused(check string, err error) string {
+	h.Helper()
+	require.ErrorContains(h, err, "["+check+"]")
+	if h.program == "containerd" { // containerd 1.x does not pass on the error code.
+		require.ErrorIs(h, err, errdefs.ErrPermissionDenied)
 	}
-	require.NotContains(n, err.Error(), "\n")
-	require.NotContains(n, err.Error(), `"`)
+	require.NotContains(h, err.Error(), "\n")
+	require.NotContains(h, err.Error(), `"`)
 	return err.Error()
 }
 
-func (p *proc) await(text string) {
-	p.n.Helper()
-	eventually(p.n, "the output "+text, func() bool { return strings.Contains(p.stdout.String(), text) })
+func (p *process) awaitOutput(text string) {
+	p.host.Helper()
+	eventually(p.host, "the output "+text, func() bool { return strings.Contains(p.stdout.String(), text) })
 }
 
 // wait returns the exit code.
-func (p *proc) wait() int {
-	p.n.Helper()
-	exited, err := p.Wait(p.n.ctx)
-	require.NoError(p.n, err)
+func (p *process) wait() int {
+	p.host.Helper()
+	exited, err := p.Wait(p.host.ctx)
+	require.NoError(p.host, err)
 	select {
 	case exit := <-exited:
-		require.NoError(p.n, exit.Error())
+		require.NoError(p.host, exit.Error())
 		return int(exit.ExitCode())
-	case <-time.After(patience):
-		require.FailNow(p.n, "the process did not exit", "its output: %s %s", p.stdout.String(), p.stderr.String())
+	case <-time.After(waitTimeout):
+		require.FailNow(p.host, "the process did not exit", "its output: %s %s", p.stdout.String(), p.stderr.String())
 		return 0
 	}
 }
 
 // finish waits for the process, and deletes it.
-func (p *proc) finish() result {
-	p.n.Helper()
+func (p *process) finish() result {
+	p.host.Helper()
 	code := p.wait()
 	if streams := p.IO(); streams != nil {
 		streams.Wait()
 	}
-	deleted, err := p.Delete(p.n.ctx)
-	require.NoError(p.n, err)
-	require.EqualValues(p.n, code, deleted.ExitCode())
+	deleted, err := p.Delete(p.host.ctx)
+	require.NoError(p.host, err)
+	require.EqualValues(p.host, code, deleted.ExitCode())
 	return result{p.stdout.String(), p.stderr.String(), code}
 }
 
-func (p *proc) signal(sig syscall.Signal, opts ...containerd.KillOpts) {
-	p.n.Helper()
-	require.NoError(p.n, p.Kill(p.n.ctx, sig, opts...))
+func (p *process) signal(sig syscall.Signal, opts ...containerd.KillOpts) {
+	p.host.Helper()
+	require.NoError(p.host, p.Kill(p.host.ctx, sig, opts...))
 }
 
-func (p *proc) status() containerd.ProcessStatus {
-	status, err := p.Status(p.n.ctx)
-	require.NoError(p.n, err)
+func (p *process) status() containerd.ProcessStatus {
+	status, err := p.Status(p.host.ctx)
+	require.NoError(p.host, err)
 	return status.Status
 }
 
-// addExec asks for a further process that is like the first, but for change.
-func (b *box) addExec(script string, stdin io.Reader, change func(*specs.Process)) (*proc, error) {
-	spec, err := b.container.Spec(b.n.ctx)
-	require.NoError(b.n, err)
-	spec.Process.Args, spec.Process.Terminal = []string{"sh", "-c", script}, false
+// addExec adds an exec without starting it. Its spec is init's, with the script and any change applied.
+func (c *container) addExec(script string, stdin io.Reader, change func(*specs.Process)) (*process, error) {
+	spec, err := c.meta.Spec(c.host.ctx)
+	require.NoError(c.host, err)
+	spec.Process.Args = []string{"sh", "-c", script}
+	spec.Process.Terminal = false
 	if change != nil {
 		change(spec.Process)
 	}
-	p := &proc{n: b.n}
-	creator := p.streams(stdin)
+	p := &process{host: c.host}
+	creator := p.ioCreator(stdin)
 	if spec.Process.Terminal {
-		creator = p.streams(stdin, cio.WithTerminal)
+		creator = p.ioCreator(stdin, cio.WithTerminal)
 	}
-	p.Process, err = b.task.Exec(b.n.ctx, "x"+newID(), spec.Process, creator)
+	p.Process, err = c.task.Exec(c.host.ctx, "x"+newID(), spec.Process, creator)
 	return p, err
 }
 
-func (b *box) startExec(script string, stdin io.Reader, change func(*specs.Process)) *proc {
-	b.n.Helper()
-	p, err := b.addExec(script, stdin, change)
-	require.NoError(b.n, err)
-	require.NoError(b.n, p.Start(b.n.ctx))
+func (c *container) startExec(script string, stdin io.Reader, change func(*specs.Process)) *process {
+	c.host.Helper()
+	p, err := c.addExec(script, stdin, change)
+	require.NoError(c.host, err)
+	require.NoError(c.host, p.Start(c.host.ctx))
 	return p
 }
 
-func (b *box) exec(script string) result {
-	b.n.Helper()
-	return b.startExec(script, nil, nil).finish()
+func (c *container) exec(script string) result {
+	c.host.Helper()
+	return c.startExec(script, nil, nil).finish()
 }
 
 // shimPid returns the PID of the shim that serves the container.
-func (b *box) shimPid() int {
+func (c *container) shimPid() int {
 	var stored struct{ Shim struct{ Pid int } }
-	require.NoError(b.n, json.Unmarshal([]byte(read(b.bundle()+"/bulkhead.json")), &stored))
-	require.Contains(b.n, read(fmt.Sprintf("/proc/%d/cmdline", stored.Shim.Pid)), "bulkhead-resident")
+	require.NoError(c.host, json.Unmarshal([]byte(readFile(c.bundle()+"/bulkhead.json")), &stored))
+	require.Contains(c.host, readFile(fmt.Sprintf("/proc/%d/cmdline", stored.Shim.Pid)), "bulkhead-resident")
 	return stored.Shim.Pid
 }
 
-func (b *box) bundle() string {
-	return filepath.Join(b.n.state(), "io.containerd.runtime.v2.task", b.n.namespace, b.container.ID())
+func (c *container) bundle() string {
+	return filepath.Join(c.host.state(), "io.containerd.runtime.v2.task", c.host.namespace, c.meta.ID())
 }
 
 // killShim ends the shim as a crash would, and waits for containerd to clean up after it.
-func (b *box) killShim() {
-	require.NoError(b.n, syscall.Kill(b.shimPid(), syscall.SIGKILL))
-	eventually(b.n, "containerd to drop the task", func() bool {
-		_, err := b.container.Task(b.n.ctx, nil)
-		return errdefs.IsNotFound(err) && read(b.bundle()+"/config.json") == ""
+func (c *container) killShim() {
+	require.NoError(c.host, syscall.Kill(c.shimPid(), syscall.SIGKILL))
+	eventually(c.host, "containerd to drop the task", func() bool {
+		_, err := c.meta.Task(c.host.ctx, nil)
+		return errdefs.IsNotFound(err) && readFile(c.bundle()+"/config.json") == ""
 	})
+}
+
+// awaitCleanup waits for containerd to remove the bundle, which it does once the shim's delete command has run.
+func (c *container) awaitCleanup() {
+	c.host.Helper()
+	eventually(c.host, "the clean-up", func() bool { return readFile(c.bundle()+"/config.json") == "" })
 }

@@ -18,47 +18,58 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// standIns have the command that the test image gets under a name that contains the key.
-var standIns = map[string]string{
+// stubImageCommands imitate the images that critest pulls. An image whose name contains a key gets that command.
+var stubImageCommands = map[string]string{
 	"pause": `trap 'exit 0' TERM INT; while :; do sleep 1000 & wait; done`,
-	"nginx": `trap 'exit 0' TERM; mkdir -p /www; echo nginx >/www/index.html; httpd -p 80 -h /www; echo $$ >/var/run/nginx.pid; sleep 100000 & wait`,
-	"httpd": `trap 'exit 0' TERM; mkdir -p /www; echo httpd >/www/index.html; httpd -p 81 -h /www; echo httpd -D FOREGROUND; sleep 100000 & wait`,
+	"nginx": `trap 'exit 0' TERM; mkdir -p /www; echo nginx >/www/index.html; httpd -p 80 -h /www; ` +
+		`echo $$ >/var/run/nginx.pid; sleep 100000 & wait`,
+	"httpd": `trap 'exit 0' TERM; mkdir -p /www; echo httpd >/www/index.html; httpd -p 81 -h /www; ` +
+		`echo httpd -D FOREGROUND; sleep 100000 & wait`,
 }
 
-// serveRegistry has the test image under every name.
+// serveRegistry starts a registry that serves the test image under every name.
 func serveRegistry(t *testing.T) (url string) {
+	type blob struct{ mediaType, data string }
 	var blobs sync.Map
-	store := func(mediaType, data string) string {
-		digest := fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(data)))
-		blobs.Store(digest, [2]string{mediaType, data})
+	// store adds a blob, and returns its digest and its OCI descriptor.
+	store := func(kind, data string) (digest, descriptor string) {
+		mediaType := "application/vnd.oci.image." + kind
+		digest = fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(data)))
+		blobs.Store(digest, blob{mediaType, data})
+		return digest, fmt.Sprintf(`{"mediaType":%q,"digest":%q,"size":%d}`, mediaType, digest, len(data))
+	}
+	layerDigest, layer := store("layer.v1.tar", shell(t, "tar -xOf "+imageArchive+" layer.tar"))
+
+	storeManifest := func(path string) (digest string) {
+		command := []string{"sh"}
+		for name, script := range stubImageCommands {
+			if strings.Contains(path, name) {
+				command = []string{"sh", "-c", script}
+			}
+		}
+		const configFormat = `{"architecture":%q,"os":"linux","config":{"Env":["PATH=/bin"],"Cmd":%s},` +
+			`"rootfs":{"type":"layers","diff_ids":[%q]}}`
+		_, config := store("config.v1+json",
+			fmt.Sprintf(configFormat, runtime.GOARCH, must(json.Marshal(command)), layerDigest))
+		digest, _ = store("manifest.v1+json", fmt.Sprintf(`{"schemaVersion":2,"config":%s,"layers":[%s]}`, config, layer))
 		return digest
 	}
-	const media = "application/vnd.oci.image."
-	layer := shell(t, "tar -xOf "+imageArchive+" layer.tar")
-	layerDigest := store(media+"layer.v1.tar", layer)
+
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		digest := filepath.Base(r.URL.Path)
 		if !strings.HasPrefix(digest, "sha256:") {
-			command := []string{"sh"}
-			for name, script := range standIns {
-				if strings.Contains(r.URL.Path, name) {
-					command = []string{"sh", "-c", script}
-				}
-			}
-			config := fmt.Sprintf(`{"architecture":%q,"os":"linux","config":{"Env":["PATH=/bin"],"Cmd":%s},"rootfs":{"type":"layers","diff_ids":[%q]}}`,
-				runtime.GOARCH, must(json.Marshal(command)), layerDigest)
-			digest = store(media+"manifest.v1+json", fmt.Sprintf(`{"schemaVersion":2,"config":{"mediaType":"%sconfig.v1+json","digest":%q,"size":%d},"layers":[{"mediaType":"%[1]slayer.v1.tar","digest":%[4]q,"size":%d}]}`,
-				media, store(media+"config.v1+json", config), len(config), layerDigest, len(layer)))
+			digest = storeManifest(r.URL.Path)
 		}
-		blob, found := blobs.Load(digest)
+		stored, found := blobs.Load(digest)
 		if !found {
 			http.NotFound(w, r)
 			return
 		}
-		w.Header().Set("Content-Type", blob.([2]string)[0])
+		content := stored.(blob)
+		w.Header().Set("Content-Type", content.mediaType)
 		w.Header().Set("Docker-Content-Digest", digest)
-		w.Header().Set("Content-Length", fmt.Sprint(len(blob.([2]string)[1])))
-		_, _ = w.Write([]byte(blob.([2]string)[1]))
+		w.Header().Set("Content-Length", fmt.Sprint(len(content.data)))
+		_, _ = w.Write([]byte(content.data))
 	}))
 	t.Cleanup(server.Close)
 	return server.URL
@@ -73,7 +84,8 @@ func criDaemon(t *testing.T, profile string) *daemon {
 
 // bridgeNetwork is a CNI configuration for the distribution's plugins.
 const bridgeNetwork = `{"cniVersion":"1.0.0","name":"test","plugins":[
-	{"type":"bridge","bridge":"pods0","isGateway":true,"ipMasq":true,"ipam":{"type":"host-local","subnet":"10.211.0.0/16","routes":[{"dst":"0.0.0.0/0"}]}},
+	{"type":"bridge","bridge":"pods0","isGateway":true,"ipMasq":true,
+		"ipam":{"type":"host-local","subnet":"10.211.0.0/16","routes":[{"dst":"0.0.0.0/0"}]}},
 	{"type":"portmap","capabilities":{"portMappings":true}}]}`
 
 // configureCRI returns the daemon that criDaemon starts, with the given CNI configuration.
@@ -81,13 +93,14 @@ const bridgeNetwork = `{"cniVersion":"1.0.0","name":"test","plugins":[
 func configureCRI(t *testing.T, profile, network string, pluginDirs ...string) *daemon {
 	dir := must(os.MkdirTemp("", "cri"))
 	require.NoError(t, os.Chmod(dir, 0o711))
-	write(t, dir+"/hosts/_default/hosts.toml", fmt.Sprintf("server = %q\n", serveRegistry(t)))
-	write(t, dir+"/cni/10-test.conflist", network)
+	writeFile(t, dir+"/hosts/_default/hosts.toml", fmt.Sprintf("server = %q\n", serveRegistry(t)))
+	writeFile(t, dir+"/cni/10-test.conflist", network)
 	policy := "version = 1\n"
 	for _, backend := range allBackends {
-		policy += fmt.Sprintf("[profiles.%s]\nbackends = [%[1]q]\n%s\n[[rules]]\nmatch.runtime = 'io.containerd.bulkhead-%[1]s.v1'\nprofile = %[1]q\n", backend, profile)
+		policy += fmt.Sprintf("[profiles.%s]\nbackends = [%[1]q]\n%s\n", backend, profile)
+		policy += fmt.Sprintf("[[rules]]\nmatch.runtime = 'io.containerd.bulkhead-%s.v1'\nprofile = %[1]q\n", backend)
 	}
-	write(t, "/etc/bulkhead/policy.toml", policy)
+	writeFile(t, "/etc/bulkhead/policy.toml", policy)
 	t.Cleanup(func() { _ = os.Remove("/etc/bulkhead/policy.toml") })
 	return &daemon{
 		program: "containerd", env: []string{"PATH=" + dir + "/bin:" + os.Getenv("PATH")},
@@ -100,16 +113,20 @@ restrict_oom_score_adj = true
 cni = { bin_dirs = %s, conf_dir = %q }
 `, dir+"/hosts", must(json.Marshal(append(pluginDirs, "/usr/lib/cni"))), dir+"/cni"),
 		prepare: func(config string) {
-			shell(t, fmt.Sprintf("bulkhead install --prefix %s --containerd-config %s --class %s; ln -s %s/guest %[1]s/bin/", dir, config, strings.Join(allBackends, ","), binDir))
+			classes := strings.Join(allBackends, ",")
+			shell(t, fmt.Sprintf("bulkhead install --prefix %s --containerd-config %s --class %s", dir, config, classes))
+			shell(t, fmt.Sprintf("ln -s %s/guest %s/bin/", binDir, dir))
 		},
 	}
 }
 
-// critestSkips are the groups that need the node itself, its security modules, or real images.
-const critestSkips = `Host(Network|Ipc|PID)|host network|[Pp]rivileged|[Ss]eccomp|AppArmor|SELinux|NRI|Image (Manager|Consistency|Identifier|Volume)|RemoveImage|[Bb]enchmark|` +
+// critestSkips are the groups that need the host itself, its security modules, or real images.
+const critestSkips = `Host(Network|Ipc|PID)|host network|[Pp]rivileged|[Ss]eccomp|AppArmor|SELinux|NRI|` +
+	`Image (Manager|Consistency|Identifier|Volume)|RemoveImage|[Bb]enchmark|` +
 	`should support network|ContainerPID|RunAsUserName|groups in the image|privilege escalation|execSync with timeout`
 
-// critestFailures are those that the stock shim passes. docs/support.md has the reasons.
+// critestFailures are the tests that a backend fails although the stock shim passes them.
+// docs/support.md has the reasons.
 var critestFailures = map[string][]string{
 	"gvisor": {
 		"should terminate with exitCode 137 and reason OOMKilled",
@@ -126,9 +143,10 @@ var critestFailures = map[string][]string{
 // critest returns the tests that pass and fail with a handler.
 func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []string) {
 	report := t.TempDir() + "/report.json"
-	cmd := []string{"-runtime-endpoint", "unix://" + d.socket(), "-runtime-handler", handler, "-ginkgo.no-color", "-ginkgo.seed", "1",
+	cmd := []string{"-runtime-endpoint", "unix://" + d.socket(), "-runtime-handler", handler, "-ginkgo.no-color",
+		"-ginkgo.seed", "1",
 		"-ginkgo.skip", critestSkips, "-ginkgo.focus", focus, "-ginkgo.json-report", report}
-	got := commandWithin(30*patience, nil, "critest", cmd...)
+	got := runCommandWithin(30*waitTimeout, nil, "critest", cmd...)
 	var suites []struct {
 		SpecReports []struct {
 			ContainerHierarchyTexts []string
@@ -136,7 +154,7 @@ func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []s
 			Failure                 struct{ Message string }
 		}
 	}
-	require.NoError(t, json.Unmarshal([]byte(read(report)), &suites), got)
+	require.NoError(t, json.Unmarshal([]byte(readFile(report)), &suites), got)
 	for _, spec := range suites[0].SpecReports {
 		switch name := strings.TrimSuffix(spec.LeafNodeText, " [Conformance]"); {
 		case name == "" || spec.State == "skipped":
@@ -152,8 +170,10 @@ func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []s
 }
 
 func TestCRIConformanceIsTheStockShims(t *testing.T) {
-	needClients(t)
-	d := criDaemon(t, "waive = ['mount.propagation', 'capability.dangerous', 'mount.sys-writable', 'mount.cgroup-writable', 'device.host', 'device.rule', 'harden.seccomp', 'harden.paths']")
+	needCritest(t)
+	builtInBackendsOnly(t)
+	d := criDaemon(t, `waive = ['mount.propagation', 'capability.dangerous', 'mount.sys-writable', 'mount.cgroup-writable',
+		'device.host', 'device.rule', 'harden.seccomp', 'harden.paths']`)
 	focus := "."
 	if testing.Short() {
 		focus = `\] (PodSandbox|Container|Streaming) runtime`
@@ -165,6 +185,8 @@ func TestCRIConformanceIsTheStockShims(t *testing.T) {
 	onBackends(t, func(t *testing.T, backend string) {
 		passed, failed := critest(t, d, "bulkhead-"+backend, focus)
 		require.NotEmpty(t, passed)
-		assert.ElementsMatch(t, critestFailures[backend], slices.DeleteFunc(failed, func(name string) bool { return slices.Contains(stockFails, name) }))
+		assert.ElementsMatch(t, critestFailures[backend], slices.DeleteFunc(failed, func(name string) bool {
+			return slices.Contains(stockFails, name)
+		}))
 	})
 }

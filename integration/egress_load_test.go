@@ -2,7 +2,7 @@ package integration
 
 import (
 	"fmt"
-	"regexp"
+	"os"
 	"strconv"
 	"strings"
 	"testing"
@@ -12,48 +12,62 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// peakMemory returns the most that a process has had resident, in bytes.
+// peakMemory returns a process's peak resident set size, in bytes.
 func peakMemory(pid int) int {
-	return 1024 * must(strconv.Atoi(regexp.MustCompile(`VmHWM:\s*(\d+)`).FindStringSubmatch(read(fmt.Sprintf("/proc/%d/status", pid)))[1]))
+	kb := kilobytes(fmt.Sprintf("/proc/%d/status", pid), "VmHWM")
+	if kb == 0 {
+		panic(fmt.Sprintf("process %d has exited", pid))
+	}
+	return kb * 1024
 }
 
 func TestEgressKeepsItsSizeUnderAFlood(t *testing.T) {
-	needBackend(t, "runc") // the gateway is the same for all
-	i := newInternet(t)
-	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", egressProfile("allowlist"))
-	network, _ := i.connected(t)
-	b := n.serve(network.spec(), i.clients(t, ""))
-	flood := count(100_000, 500)
-	for _, kind := range []string{"allowed-names", "blocked-names", "blocked-connections", "relayed-connections"} {
-		require.Equal(t, result{}, b.exec(fmt.Sprint("/test/probe flood ", kind, " ", flood)), kind)
-		t.Logf("after %d %s, the gateway has had %d MiB and the shim %d MiB", flood, kind, peakMemory(b.gatewayPid())/mib, peakMemory(b.shimPid())/mib)
+	slowUnderEmulation(t)
+	if os.Getenv("GORACE") != "" {
+		t.Skip("the race detector multiplies the memory that the gateway uses")
 	}
-	assert.Less(t, peakMemory(b.gatewayPid()), 48*mib)
-	assert.Less(t, peakMemory(b.shimPid()), 48*mib)
-	assert.Less(t, len(n.attempts(b.ID())), 1000)
-	assert.Equal(t, result{}, b.exec(curl+"https://site.test/"))
+	needBackend(t, "runc") // The gateway is the same on every backend.
+	inet := newFakeInternet(t)
+	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", egressProfile("allowlist"))
+	ns, _ := inet.newConnectedNetns(t)
+	c := h.startIdle(ns.spec(), inet.withNetworkTools(t, ""))
+	flood := scaled(100_000, 500)
+	for _, kind := range []string{"allowed-names", "blocked-names", "blocked-connections", "relayed-connections"} {
+		require.Equal(t, result{}, c.exec(fmt.Sprint("/test/probe flood ", kind, " ", flood)), kind)
+		t.Logf("after %d %s, the gateway has had %d MiB and the shim %d MiB", flood, kind, peakMemory(c.gatewayPid())/mib,
+			peakMemory(c.shimPid())/mib)
+	}
+	assert.Less(t, peakMemory(c.gatewayPid()), 48*mib)
+	assert.Less(t, peakMemory(c.shimPid()), 48*mib)
+	assert.Less(t, len(h.egressAttempts(c.ID())), 1000)
+	assert.Equal(t, result{}, c.exec(curl+"https://site.test/"))
 }
 
 // BenchmarkEgress has curl measure itself in three sandboxes, which take turns.
 func BenchmarkEgress(b *testing.B) {
 	for _, backend := range []string{"runc", "gvisor"} {
 		b.Run(backend, func(b *testing.B) {
-			i, n := newInternet(b), newNode(b, sharedDaemon(b), "default")
+			inet := newFakeInternet(b)
+			h := newHost(b, sharedDaemon(b), "default")
 			const base = "waive = ['mount.protected']\nnetwork.resolvers = ['" + resolverAddress + "']\n"
-			boxes := map[string]*box{}
+			containers := map[string]*container{}
 			for rule, settings := range map[string]string{
 				"open":    "",
 				"address": "network.egress = 'allowlist'\nnetwork.allow = ['site.test', '" + siteAddress + "']",
 				"name":    "network.egress = 'allowlist'\nnetwork.allow = ['site.test']",
 			} {
-				network, _ := i.connected(b)
-				boxes[rule] = n.withProfile(backend, base+settings).define(newID(), "exec sleep 10000", network.spec(), i.clients(b, "nameserver "+resolverAddress)).start(nil)
+				ns, _ := inet.newConnectedNetns(b)
+				containers[rule] = h.withProfile(backend, base+settings).newContainer(newID(), "exec sleep 10000",
+					ns.spec(), inet.withNetworkTools(b, "nameserver "+resolverAddress)).start(nil)
 			}
-			plain, encrypted, first, later := samples{}, samples{}, samples{}, samples{}
-			const speed, took = curl + "-w '%{speed_download}' ", curl + "-w '%{time_total} ' https://site.test/"
+			plain := samples{}
+			encrypted := samples{}
+			first := samples{}
+			later := samples{}
+			const speed, stepDurations = curl + "-w '%{speed_download}' ", curl + "-w '%{time_total} ' https://site.test/"
 			measure := func(into samples, command string, scale float64) {
-				for rule, box := range boxes {
-					got := box.exec(command)
+				for rule, c := range containers {
+					got := c.exec(command)
 					require.Zero(b, got.code, got.stderr)
 					for field := range strings.FieldsSeq(got.stdout) {
 						into.add(rule, scale*must(strconv.ParseFloat(field, 64)))
@@ -63,9 +77,9 @@ func BenchmarkEgress(b *testing.B) {
 			for b.Loop() {
 				measure(plain, speed+"http://site.test/zeros/256", 1.0/mib)
 				measure(encrypted, speed+"https://site.test/zeros/128", 1.0/mib)
-				measure(later, "for i in 1 2 3 4 5; do "+took+"; done", 1000)
-				time.Sleep(time.Second) // for the gateways to forget the name
-				measure(first, took, 1000)
+				measure(later, "for i in 1 2 3 4 5; do "+stepDurations+"; done", 1000)
+				time.Sleep(time.Second) // Let the gateways' DNS caches expire.
+				measure(first, stepDurations, 1000)
 			}
 			rules := []string{"open", "address", "name"}
 			plain.show(backend+": HTTP download, MiB/s", 50, rules...)

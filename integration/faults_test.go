@@ -30,23 +30,30 @@ var (
 	seedFlag   = flag.Uint64("seed", 1, "chooses the faults' steps and moments")
 )
 
-// life is the steps of a round. Its container floods stdout, which nobody may be reading.
-var life = []struct {
+// lifecycleSteps are the steps of a round. Its container floods stdout, which nobody may be reading.
+var lifecycleSteps = []struct {
 	name string
 	do   func(r *round) error
 }{
 	{"create", func(r *round) (err error) {
-		r.task, err = r.container.NewTask(r.ctx, r.stdio)
+		r.task, err = r.meta.NewTask(r.ctx, r.stdio)
 		return err
 	}},
 	{"start", func(r *round) error { return r.task.Start(r.ctx) }},
 	{"exec", func(r *round) error {
-		p, err := r.task.Exec(r.ctx, "x", &specs.Process{Args: []string{"/bin/touch", "/written", "/data/written"}, Cwd: "/", Capabilities: &specs.LinuxCapabilities{}}, cio.NullIO)
+		p, err := r.task.Exec(r.ctx, "x", &specs.Process{
+			Args:         []string{"/bin/touch", "/written", "/data/written"},
+			Cwd:          "/",
+			Capabilities: &specs.LinuxCapabilities{},
+		}, cio.NullIO)
 		if err != nil {
 			return err
 		}
 		exited, err := p.Wait(r.ctx)
-		if err = errors.Join(err, p.Start(r.ctx)); err != nil {
+		if err != nil {
+			return err
+		}
+		if err := p.Start(r.ctx); err != nil {
 			return err
 		}
 		<-exited
@@ -59,36 +66,36 @@ var life = []struct {
 	}},
 }
 
-// fault strikes during a step, or is arranged before the first.
+// fault is injected during a step, or prepared before the first step.
 type fault struct {
 	name    string
-	strike  func(r *round)
-	arrange func(r *round)
+	inject  func(r *round)
+	prepare func(r *round)
 }
 
 var faults = []fault{
-	{name: "kill the shim", strike: func(r *round) { r.signal(syscall.SIGKILL, true) }},
-	{name: "kill containerd", strike: func(r *round) {
+	{name: "kill the shim", inject: func(r *round) { r.signal(syscall.SIGKILL, true) }},
+	{name: "kill containerd", inject: func(r *round) {
 		_ = r.cmd.Process.Kill()
-		r.mend = func() {
+		r.restore = func() {
 			r.stop(syscall.SIGKILL)
 			r.start(r.TB)
 		}
 	}},
-	{name: "kill a backend process", strike: func(r *round) { r.signal(syscall.SIGKILL, false) }},
-	{name: "cancel the request", strike: func(r *round) { r.cancel() }},
-	{name: "fill the state disk", strike: func(r *round) { r.fill("/run") }},
-	{name: "fill the log disk", strike: func(r *round) { r.fill(filepath.Dir(r.auditLog)) }},
-	{name: "fill the snapshot disk", strike: func(r *round) { r.fill(r.snapshots) }},
-	{name: "hang a backend process", strike: func(r *round) {
+	{name: "kill a backend process", inject: func(r *round) { r.signal(syscall.SIGKILL, false) }},
+	{name: "cancel the request", inject: func(r *round) { r.cancel() }},
+	{name: "fill the state disk", inject: func(r *round) { r.fillDisk("/run") }},
+	{name: "fill the log disk", inject: func(r *round) { r.fillDisk(filepath.Dir(r.auditLog)) }},
+	{name: "fill the snapshot disk", inject: func(r *round) { r.fillDisk(r.snapshots) }},
+	{name: "hang a backend process", inject: func(r *round) {
 		r.signal(syscall.SIGSTOP, false)
-		r.giveUp()
+		r.cancelWhenOverdue()
 	}},
-	{name: "hang a hook", arrange: func(r *round) {
-		r.hooks.CreateRuntime = []specs.Hook{{Path: r.hanger}}
+	{name: "hang a hook", prepare: func(r *round) {
+		r.hooks.CreateRuntime = []specs.Hook{{Path: r.hangScript}}
 	}},
-	{name: "hang a logger", arrange: func(r *round) { r.stdio = cio.BinaryIO(r.hanger, nil) }},
-	{name: "never read stdout", arrange: func(r *round) {
+	{name: "hang a logger", prepare: func(r *round) { r.stdio = cio.BinaryIO(r.hangScript, nil) }},
+	{name: "never read stdout", prepare: func(r *round) {
 		fifo := filepath.Join(r.TempDir(), "stdout")
 		require.NoError(r, unix.Mkfifo(fifo, 0o600))
 		unread := must(os.OpenFile(fifo, os.O_RDWR, 0))
@@ -97,130 +104,141 @@ var faults = []fault{
 	}},
 }
 
-// harness runs rounds on one backend, with a containerd and disks of its own.
-type harness struct {
-	*node
-	random                  *rand.Rand
-	snapshots, hanger, data string
-	// took is how long each step takes with no fault.
-	took []time.Duration
+// faultHarness runs rounds on one backend, with a containerd and disks of its own.
+type faultHarness struct {
+	*host
+	random                      *rand.Rand
+	snapshots, hangScript, data string
+	// stepDurations has how long each step takes with no fault.
+	stepDurations []time.Duration
 }
 
-// round is one container's life, with one fault in it.
+// round is one container's lifecycle, with one fault in it.
 type round struct {
-	*harness
-	ctx       context.Context
-	cancel    func()
-	before    []string
-	container containerd.Container
-	task      containerd.Task
-	stdio     cio.Creator
-	hooks     specs.Hooks
-	// mend ends the fault.
-	mend func()
+	*faultHarness
+	ctx    context.Context
+	cancel func()
+	before []string
+	meta   containerd.Container
+	task   containerd.Task
+	stdio  cio.Creator
+	hooks  specs.Hooks
+	// restore ends the fault.
+	restore func()
 }
 
 func smallDisk(t testing.TB, dir string) string {
-	require.NoError(t, errors.Join(os.MkdirAll(dir, 0o700), unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=711")))
-	write(t, dir+"/first", "a tmpfs of size 0 has no limit")
+	require.NoError(t, os.MkdirAll(dir, 0o700))
+	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=711"))
+	writeFile(t, dir+"/first", "a tmpfs of size 0 has no limit")
 	t.Cleanup(func() { _ = unix.Unmount(dir, unix.MNT_DETACH) })
 	return dir
 }
 
-func newHarness(t testing.TB, backend string) *harness {
+func newFaultHarness(t testing.TB, backend string) *faultHarness {
 	d := &daemon{program: "containerd", dir: must(os.MkdirTemp("", "c"))}
-	h := &harness{
-		random: rand.New(rand.NewPCG(*seedFlag, 0)), snapshots: smallDisk(t, d.dir+"/root/io.containerd.snapshotter.v1.overlayfs"),
-		hanger: script(t, t.TempDir()+"/hang", "sleep 1000"), data: t.TempDir(),
+	fh := &faultHarness{
+		random:     rand.New(rand.NewPCG(*seedFlag, 0)),
+		snapshots:  smallDisk(t, d.dir+"/root/io.containerd.snapshotter.v1.overlayfs"),
+		hangScript: writeScript(t, t.TempDir()+"/hang", "sleep 1000"), data: t.TempDir(),
 	}
 	logs := smallDisk(t, t.TempDir())
-	write(t, h.data+"/kept/file", "the user's")
-	h.node = &node{TB: t, daemon: ownDaemon(t, d), ctx: namespaces.WithNamespace(context.Background(), "default"), namespace: "default"}
-	h.image = d.image(h.ctx, t, h.namespace)
-	settings := fmt.Sprintf("hooks.allow = [%q]\nloggers.allow = [%[1]q]\n", h.hanger)
+	writeFile(t, fh.data+"/kept/file", "the user's")
+	fh.host = &host{
+		TB:        t,
+		daemon:    ownDaemon(t, d),
+		ctx:       namespaces.WithNamespace(context.Background(), "default"),
+		namespace: "default",
+	}
+	fh.image = d.image(fh.ctx, t, fh.namespace)
+	settings := fmt.Sprintf("hooks.allow = [%q]\nloggers.allow = [%[1]q]\n", fh.hangScript)
 	if backend != "external" {
 		settings += "network.egress = 'public'\nmonitor.events = ['exec']"
 	}
-	h.withProfile(backend, settings)
-	write(t, h.policy, strings.Replace(read(h.policy), h.auditLog, logs+"/audit.jsonl", 1))
-	h.auditLog = logs + "/audit.jsonl"
-	for range 2 { // the first fills the caches
-		require.Empty(t, h.play(fault{}, -1))
+	fh.withProfile(backend, settings)
+	fh.moveAuditLog(logs)
+	for range 2 { // The first round warms the caches, and the second measures the steps.
+		require.Empty(t, fh.runRound(fault{}, -1))
 	}
-	return h
+	return fh
 }
 
-// play runs a round, and then does what an operator would. It returns what is wrong after that.
-func (h *harness) play(f fault, at int) []string {
-	r := &round{harness: h, before: footprint(), stdio: cio.NullIO, mend: func() {}}
-	r.ctx, r.cancel = context.WithTimeout(h.ctx, patience)
+// runRound runs a round, and then does what an operator would. It returns what is wrong after that.
+func (fh *faultHarness) runRound(f fault, at int) []string {
+	r := &round{faultHarness: fh, before: hostResources(), stdio: cio.NullIO, restore: func() {}}
+	r.ctx, r.cancel = context.WithTimeout(fh.ctx, waitTimeout)
 	defer r.cancel()
-	if f.arrange != nil {
-		f.arrange(r)
-		r.giveUp()
+	if f.prepare != nil {
+		f.prepare(r)
+		r.cancelWhenOverdue()
 	}
 	id := newID()
-	b := h.define(id, "head -c 300000 /dev/zero; exec sleep 1000", bind(h.data, "/data"), edit(func(s *specs.Spec) { s.Hooks = &r.hooks }))
-	r.container = b.container
-	var striking sync.WaitGroup
+	c := fh.newContainer(id, "head -c 300000 /dev/zero; exec sleep 1000", bind(fh.data, "/data"),
+		editSpec(func(s *specs.Spec) { s.Hooks = &r.hooks }))
+	r.meta = c.meta
+	var injecting sync.WaitGroup
 	var took []time.Duration
-	for i, step := range life {
-		if i == at && f.strike != nil {
-			delay := time.Duration(h.random.Float64() * float64(h.took[i]))
-			striking.Go(func() {
+	for i, step := range lifecycleSteps {
+		if i == at && f.inject != nil {
+			delay := time.Duration(fh.random.Float64() * float64(fh.stepDurations[i]))
+			injecting.Go(func() {
 				time.Sleep(delay)
-				f.strike(r)
+				f.inject(r)
 			})
 		}
 		began := time.Now()
 		err := step.do(r)
-		if took = append(took, time.Since(began)); err != nil {
-			require.NotEmpty(h, f.name, "%s failed with no fault: %v", step.name, err)
+		took = append(took, time.Since(began))
+		if err != nil {
+			require.NotEmpty(fh, f.name, "%s failed with no fault: %v", step.name, err)
 			break
 		}
 	}
-	if striking.Wait(); f.name == "" {
-		h.took = took
+	injecting.Wait()
+	if f.name == "" {
+		fh.stepDurations = took
 	}
-	r.mend()
+	r.restore()
 	if err := r.deleteTask(id); err != nil {
 		return []string{"the task cannot be deleted: " + err.Error()}
 	}
-	wrong := leftSince(r.before)
-	if read(h.data+"/kept/file") != "the user's" {
-		wrong = append(wrong, "a file in the bound folder is lost")
+	problems := leakedSince(r.before)
+	if readFile(fh.data+"/kept/file") != "the user's" {
+		problems = append(problems, "a file in the bound directory is lost")
 	}
-	b.remove()
-	if len(wrong) > 0 {
-		return wrong
+	c.remove()
+	if len(problems) > 0 {
+		return problems
 	}
-	again := h.define(id, "true")
+	again := fh.newContainer(id, "true")
 	if err := again.create(cio.NullIO); err != nil {
-		wrong = append(wrong, "the ID is not free: "+err.Error())
+		problems = append(problems, "the ID is not free: "+err.Error())
 	}
 	again.remove()
-	return append(wrong, leftSince(r.before)...)
+	return append(problems, leakedSince(r.before)...)
 }
 
 // deleteTask tries again as the kubelet does, since containerd may still be cleaning up.
 func (r *round) deleteTask(id string) (err error) {
-	ctx, cancel := context.WithTimeout(r.node.ctx, patience)
+	ctx, cancel := context.WithTimeout(r.host.ctx, waitTimeout)
 	defer cancel()
 	for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
 		var task containerd.Task
-		if task, err = must(r.client.LoadContainer(r.node.ctx, id)).Task(ctx, nil); errdefs.IsNotFound(err) {
+		task, err = must(r.client.LoadContainer(r.host.ctx, id)).Task(ctx, nil)
+		if errdefs.IsNotFound(err) {
 			return nil
-		} else if err == nil {
+		}
+		if err == nil {
 			_, err = task.Delete(ctx, containerd.WithProcessKill)
 		}
 	}
 	return errors.Join(err, ctx.Err())
 }
 
-// giveUp has the client cancel once a whole life should have been over.
-func (r *round) giveUp() {
+// cancelWhenOverdue has the client cancel once a whole lifecycle should have been over.
+func (r *round) cancelWhenOverdue() {
 	limit := 200 * time.Millisecond
-	for _, took := range r.took {
+	for _, took := range r.stepDurations {
 		limit += took
 	}
 	time.AfterFunc(limit, r.cancel)
@@ -232,61 +250,68 @@ func (r *round) signal(sig syscall.Signal, shim bool) {
 	for _, item := range processes() {
 		var pid int
 		_, _ = fmt.Sscanf(item, "process /proc/%d", &pid)
-		isShim := strings.Contains(item, "bulkhead-resident") || strings.Contains(item, "containerd-shim-bulkhead") || r.backend == "stock" && strings.Contains(item, "containerd-shim-")
+		isShim := strings.Contains(item, "bulkhead-resident") || strings.Contains(item, "containerd-shim-bulkhead") ||
+			r.backend == "stock" && strings.Contains(item, "containerd-shim-")
 		if isShim == shim && !slices.Contains(r.before, item) && !strings.HasSuffix(item, " delete ") {
 			pids = append(pids, pid)
 		}
 	}
-	if pick := r.random.IntN(1 << 20); len(pids) > 0 {
+	// The number is always drawn, so that a seed gives the same sequence whatever processes there are.
+	pick := r.random.IntN(1 << 20)
+	if len(pids) > 0 {
 		_ = syscall.Kill(pids[pick%len(pids)], sig)
 	}
 }
 
-// fill shrinks one of the test's own disks to what is on it.
-func (r *round) fill(dir string) {
+// fillDisk shrinks one of the test's own disks to what is on it.
+func (r *round) fillDisk(dir string) {
 	resize := func(size string) error { return unix.Mount("", dir, "", unix.MS_REMOUNT, "size="+size) }
 	for full := false; !full; {
 		var disk unix.Statfs_t
 		_ = unix.Statfs(dir, &disk)
 		full = resize(fmt.Sprint(max(disk.Blocks-disk.Bfree, 1)*uint64(disk.Bsize))) == nil
 	}
-	r.mend = func() { require.NoError(r, resize("50%")) }
+	r.restore = func() { require.NoError(r, resize("50%")) }
 }
 
-// inject runs rounds, and calls failed for each that goes wrong. Every kind of fault meets every step in turn.
-func (h *harness) inject(failed func(name string, wrong []string)) (rounds int) {
+// runRounds runs rounds, and calls failed for each that goes wrong. Every kind of fault meets every step in turn.
+func (fh *faultHarness) runRounds(failed func(name string, problems []string)) (rounds int) {
 	rounds = cmp.Or(*faultsFlag, len(faults))
-	first := h.random.IntN(len(life))
+	first := fh.random.IntN(len(lifecycleSteps))
 	for i := range rounds {
-		f, at := faults[i%len(faults)], (first+i)%len(life)
+		f := faults[i%len(faults)]
+		at := (first + i) % len(lifecycleSteps)
 		began := time.Now()
-		wrong := h.play(f, at)
+		problems := fh.runRound(f, at)
 		if took := time.Since(began); took > 10*time.Second {
-			h.Logf("fault %d, %s during %s, took %s", i, f.name, life[at].name, took.Round(time.Second))
+			fh.Logf("fault %d, %s during %s, took %s", i, f.name, lifecycleSteps[at].name, took.Round(time.Second))
 		}
-		if len(wrong) > 0 {
-			failed(fmt.Sprintf("%d, %s during %s", i, f.name, life[at].name), wrong)
+		if len(problems) > 0 {
+			failed(fmt.Sprintf("%d, %s during %s", i, f.name, lifecycleSteps[at].name), problems)
 		}
 	}
 	return rounds
 }
 
 func TestFaultsLeaveNothing(t *testing.T) {
+	injectsFaults(t)
 	onBackends(t, func(t *testing.T, backend string) {
-		h := newHarness(t, backend)
-		t.Logf("%d faults with seed %d", h.inject(func(name string, wrong []string) {
-			log := read(h.log())
-			t.Errorf("after fault %s:\n%s\ncontainerd's log ends:\n%s", name, strings.Join(wrong, "\n"), log[max(0, len(log)-2500):])
-		}), *seedFlag)
+		fh := newFaultHarness(t, backend)
+		rounds := fh.runRounds(func(name string, problems []string) {
+			t.Errorf("after fault %s:\n%s\ncontainerd's log ends:\n%s", name, strings.Join(problems, "\n"),
+				tail(fh.log(), 2500))
+		})
+		t.Logf("%d faults with seed %d", rounds, *seedFlag)
 	})
 }
 
 // BenchmarkFaults counts the same faults after which the stock shim leaves something.
 func BenchmarkFaults(b *testing.B) {
-	h, failures := newHarness(b, "stock"), 0
-	rounds := h.inject(func(name string, wrong []string) {
+	fh := newFaultHarness(b, "stock")
+	failures := 0
+	rounds := fh.runRounds(func(name string, problems []string) {
 		failures++
-		fmt.Printf("stock shim, fault %s: %.150s\n", name, wrong[0])
+		fmt.Printf("stock shim, fault %s: %.150s\n", name, problems[0])
 	})
 	b.ReportMetric(float64(rounds), "faults")
 	b.ReportMetric(float64(failures), "left-something")

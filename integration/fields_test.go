@@ -20,29 +20,29 @@ func TestFieldsThatReachBeyondTheContainerAreRefused(t *testing.T) {
 	realtime := func(p *specs.Process) { p.Scheduler = &specs.Scheduler{Policy: specs.SchedFIFO, Priority: 1} }
 	// To the kernel, process 0 is the writer itself.
 	moveProcess := &specs.LinuxResources{Unified: map[string]string{"cgroup.procs": "0"}}
-	onEachBackend(t, "limits.cpus = 1", func(t *testing.T, n *node) {
+	onEachBackend(t, "limits.cpus = 1", func(t *testing.T, h *host) {
 		for check, change := range map[string]func(*specs.Spec){
 			"cgroup.setting":    func(s *specs.Spec) { s.Linux.Resources.Unified = moveProcess.Unified },
 			"resource.priority": func(s *specs.Spec) { realtime(s.Process) },
 			"resource.oom":      func(s *specs.Spec) { s.Process.OOMScoreAdj = new(-1000) },
 			"spec.unsupported":  func(s *specs.Spec) { s.VM = &specs.VM{Kernel: specs.VMKernel{Path: t.TempDir()}} },
 		} {
-			n.refusal(check, edit(change))
+			h.requireCreateRefused(check, editSpec(change))
 		}
 
-		b := n.serve(edit(func(s *specs.Spec) {
+		c := h.startIdle(editSpec(func(s *specs.Spec) {
 			s.Process.OOMScoreAdj = new(-998)
 			s.Process.Scheduler = &specs.Scheduler{Policy: specs.SchedBatch, Nice: 5}
 		}))
-		_, err := b.addExec("true", nil, realtime)
-		n.requireRefused("resource.priority", err)
-		n.requireRefused("cgroup.setting", b.task.Update(n.ctx, containerd.WithResources(moveProcess)))
-		assert.Equal(t, "ran\n", b.exec("echo ran").stdout)
+		_, err := c.addExec("true", nil, realtime)
+		h.requireRefused("resource.priority", err)
+		h.requireRefused("cgroup.setting", c.task.Update(h.ctx, containerd.WithResources(moveProcess)))
+		assert.Equal(t, "ran\n", c.exec("echo ran").stdout)
 	})
 }
 
 func withSeccompProfile(defaultAction specs.LinuxSeccompAction, rules ...specs.LinuxSyscall) oci.SpecOpts {
-	return edit(func(s *specs.Spec) {
+	return editSpec(func(s *specs.Spec) {
 		s.Linux.Seccomp = &specs.LinuxSeccomp{DefaultAction: defaultAction, Syscalls: rules}
 	})
 }
@@ -53,7 +53,9 @@ func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
 	denyMkdir := specs.LinuxSyscall{Names: []string{"mkdir", "mkdirat"}, Action: specs.ActErrno}
 	const sigcont = 18
 	denyCont := specs.LinuxSyscall{
-		Names: []string{"kill"}, Action: specs.ActErrno, Args: []specs.LinuxSeccompArg{{Index: 1, Op: specs.OpEqualTo, Value: sigcont}},
+		Names: []string{"kill"}, Action: specs.ActErrno, Args: []specs.LinuxSeccompArg{
+			{Index: 1, Op: specs.OpEqualTo, Value: sigcont},
+		},
 	}
 	// This one must be merged with the default's own conditions on socket.
 	const afNetlink = 16
@@ -62,31 +64,33 @@ func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
 		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: afNetlink}, {Index: 2, Op: specs.OpEqualTo, Value: 0}},
 	}
 	// containerd's default profile, with unshare added.
-	allowList := edit(func(s *specs.Spec) {
+	allowList := editSpec(func(s *specs.Spec) {
 		s.Linux.Seccomp = ctdseccomp.DefaultProfile(s)
-		s.Linux.Seccomp.Syscalls = append(s.Linux.Seccomp.Syscalls, specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActAllow})
+		s.Linux.Seccomp.Syscalls = append(s.Linux.Seccomp.Syscalls,
+			specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActAllow})
 	})
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		if !n.onRunc() {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		if !h.usesHostKernel() {
 			t.Skip("only a container on the host's kernel gets the default seccomp profile")
 		}
-		stock := newNode(t, n.daemon, "default")
+		stock := newHost(t, h.daemon, "default")
 		stock.backend = "stock"
-		for _, c := range []struct {
+		for _, tc := range []struct {
 			name, want string
 			profile    oci.SpecOpts
 		}{
 			{"a deny-list", "cont\nprobe\n", withSeccompProfile(specs.ActAllow, denyMkdir)},
 			{"conditions", "mkdir\nprobe\nno-netlink\n", withSeccompProfile(specs.ActAllow, denyCont, denyNetlink)},
-			{"logging", "mkdir\ncont\nprobe\n", withSeccompProfile(specs.ActAllow, specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActLog})},
+			{"logging", "mkdir\ncont\nprobe\n",
+				withSeccompProfile(specs.ActAllow, specs.LinuxSyscall{Names: []string{"unshare"}, Action: specs.ActLog})},
 			{"an empty profile", "mkdir\ncont\nprobe\n", withSeccompProfile("")},
 			{"an allow-list", "mkdir\ncont\nprobe\n", allowList},
 		} {
-			assert.Equal(t, c.want+"unshare\n", stock.run(script, c.profile).stdout, c.name)
-			b := n.define(newID(), script, c.profile).start(nil)
-			assert.Equal(t, c.want, b.finish().stdout, c.name)
-			assert.Contains(t, strings.Join(n.records(b.ID())[0].Changes, "\n"), "seccomp profile", c.name)
-			b.remove()
+			assert.Equal(t, tc.want+"unshare\n", stock.run(script, tc.profile).stdout, tc.name)
+			c := h.newContainer(newID(), script, tc.profile).start(nil)
+			assert.Equal(t, tc.want, c.finish().stdout, tc.name)
+			assert.Contains(t, strings.Join(h.auditRecords(c.ID())[0].Changes, "\n"), "seccomp profile", tc.name)
+			c.remove()
 		}
 	})
 }
@@ -98,29 +102,30 @@ func TestASeccompProfileCannotFakeTheDropOfCapabilities(t *testing.T) {
 		Names: []string{"prctl"}, Action: specs.ActErrno, ErrnoRet: new(uint(0)),
 		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: prCapbsetDrop}},
 	})}
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		n.refusal("seccomp.errno", faked...)
-		if n.backend == "runc" {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		h.requireCreateRefused("seccomp.errno", faked...)
+		if h.backend == "runc" {
 			const show = "grep CapEff /proc/self/status"
-			waived := n.withProfile("runc", "waive = ['seccomp.errno']")
-			assert.NotEqual(t, waived.run(show).stdout, waived.run(show, faked...).stdout, "the check guards against something real")
+			waived := h.withProfile("runc", "waive = ['seccomp.errno']")
+			assert.NotEqual(t, waived.run(show).stdout, waived.run(show, faked...).stdout,
+				"the check guards against something real")
 		}
 	})
 }
 
 func TestAFloodOfHooksLeavesAShortRecord(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		refusal := n.refusal("spec.limit", edit(func(s *specs.Spec) {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		refusal := h.requireCreateRefused("spec.limit", editSpec(func(s *specs.Spec) {
 			s.Hooks = &specs.Hooks{Poststop: slices.Repeat([]specs.Hook{{Path: "/none"}}, 100_000)}
 		}))
 		assert.Contains(t, refusal, "hooks.poststop has 100000 entries and the limit is 256")
-		assert.Less(t, len(read(n.auditLog)), 1024)
+		assert.Less(t, len(readFile(h.auditLog)), 1024)
 	})
 }
 
 // cliIn2GiB runs the command line with 2 GiB of address space, on a file with the given contents.
 func cliIn2GiB(t *testing.T, contents string, args ...string) (output string, code int) {
-	file := write(t, filepath.Join(t.TempDir(), "input"), contents)
+	file := writeFile(t, filepath.Join(t.TempDir(), "input"), contents)
 	shell := []string{"-c", `ulimit -v 2097152 && exec "$@"`, "sh", filepath.Join(binDir, "bulkhead")}
 	cmd := exec.CommandContext(t.Context(), "sh", slices.Concat(shell, args, []string{file})...)
 	out, _ := cmd.CombinedOutput()

@@ -35,50 +35,51 @@ stat -c '%n %a %h %s' *
 cat linked
 `
 
-// borrowPrograms gives a container this machine's git, curl and Python, which the image lacks.
-func borrowPrograms() oci.SpecOpts {
-	borrowed := []oci.SpecOpts{oci.WithEnv([]string{"PATH=/usr/bin:/bin"})}
+// withHostPrograms gives a container this machine's git, curl and Python, which the image lacks.
+func withHostPrograms() oci.SpecOpts {
+	mounts := []oci.SpecOpts{oci.WithEnv([]string{"PATH=/usr/bin:/bin"})}
 	for _, dir := range []string{"/usr", "/lib", "/lib64"} {
 		if _, err := os.Stat(dir); err == nil {
-			borrowed = append(borrowed, bind(dir, dir, "ro"))
+			mounts = append(mounts, bind(dir, dir, "ro"))
 		}
 	}
-	return oci.Compose(borrowed...)
+	return oci.Compose(mounts...)
 }
 
-func TestEverydayWorkInABoundFolderIsAsOnTheNode(t *testing.T) {
+func TestEverydayWorkInABindMountIsAsOnTheHost(t *testing.T) {
 	workspace := func(t *testing.T) string {
 		dir := t.TempDir()
-		write(t, dir+"/origin/file", "old contents\n")
-		shell(t, "cd "+dir+"/origin; git init -q; git add .; git -c user.name=test -c user.email=test@example.test commit -qm first")
+		writeFile(t, dir+"/origin/file", "old contents\n")
+		shell(t, "cd "+dir+
+			"/origin; git init -q; git add .; git -c user.name=test -c user.email=test@example.test commit -qm first")
 		return dir
 	}
-	want := command(nil, "sh", "-c", everydayWork, "", workspace(t))
+	want := runCommand(nil, "sh", "-c", everydayWork, "", workspace(t))
 	require.Contains(t, want.stdout, "renamed 751 2 13\nNEW contents", want.stderr)
 
-	onEachBackend(t, "waive = ['mount.protected']", func(t *testing.T, n *node) {
+	onEachBackend(t, "waive = ['mount.protected']", func(t *testing.T, h *host) {
 		dir := workspace(t)
-		got := n.run("", borrowPrograms(), bind(dir, "/work"), oci.WithProcessArgs("sh", "-c", everydayWork, "", "/work"))
+		got := h.run("", withHostPrograms(), bind(dir, "/work"), oci.WithProcessArgs("sh", "-c", everydayWork, "", "/work"))
 		assert.Equal(t, want, got)
-		assert.Equal(t, "NEW contents\n", read(dir+"/clone/renamed"))
+		assert.Equal(t, "NEW contents\n", readFile(dir+"/clone/renamed"))
 	})
 }
 
 // posixFailures are the tests of go-fuse's POSIX suite that fail on each backend.
 var posixFailures = map[string][]string{"gvisor": {"FallocateKeepSize", "FstatDeleted", "NlinkZero"}}
 
-func TestABoundFolderPassesThePOSIXSuite(t *testing.T) {
+func TestABindMountPassesThePOSIXSuite(t *testing.T) {
 	suite := filepath.Join(t.TempDir(), "posixtest")
 	shell(t, "cp "+toolsDir+"/posixtest "+suite)
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		got := n.run("/posixtest -test.v -posixdir /work", bind(suite, "/posixtest", "ro"), bind(t.TempDir(), "/work"))
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		got := h.run("/posixtest -test.v -posixdir /work", bind(suite, "/posixtest", "ro"), bind(t.TempDir(), "/work"))
 		results := map[string][]string{}
 		for _, m := range regexp.MustCompile(`--- (\w+): TestAll/(\w+) `).FindAllStringSubmatch(got.stdout, -1) {
 			results[m[1]] = append(results[m[1]], m[2])
 		}
 		t.Logf("%d passed; failed: %v; skipped: %v", len(results["PASS"]), results["FAIL"], results["SKIP"])
 		require.NotEmpty(t, results["PASS"], got)
-		assert.ElementsMatch(t, posixFailures[n.backend], results["FAIL"], got.stdout)
+		assert.ElementsMatch(t, posixFailures[h.backend], results["FAIL"], got.stdout)
 	})
 }
 
@@ -89,15 +90,16 @@ func TestEveryKindOfChangeToTheRootIsThereNextTime(t *testing.T) {
 		echo text >/changed; chown 12:34 /changed; chmod 6755 /changed; ln /changed /var/linked; mkfifo /var/fifo
 		dd if=/changed of=/sparse bs=1 seek=90000000 2>/dev/null; touch -d '2001-02-03 04:05:00' /changed
 	fi
-	ls /bin/yes /etc 2>&1; stat -c '%N %F %a %u:%g' /etc /root /var/run /var/fifo; stat -c '%a %u:%g %h %Y' /var/linked; tail -c 5 /sparse`
-	onEachBackend(t, "", func(t *testing.T, n *node) {
+	ls /bin/yes /etc 2>&1; stat -c '%N %F %a %u:%g' /etc /root /var/run /var/fifo
+	stat -c '%a %u:%g %h %Y' /var/linked; tail -c 5 /sparse`
+	onEachBackend(t, "", func(t *testing.T, h *host) {
 		script := script
-		if n.backend == "gvisor" { // which keeps a FIFO in its own memory
+		if h.backend == "gvisor" { // gVisor keeps a FIFO in its own memory.
 			script = strings.Replace(script, "mkfifo", "touch", 1)
 		}
-		b := n.define(newID(), script).start(nil)
-		first := b.finish()
+		c := h.newContainer(newID(), script).start(nil)
+		first := c.finish()
 		require.Contains(t, first.stdout, "6755 12:34 2 981173100\ntext\n", first.stderr)
-		assert.Equal(t, first.stdout+first.stdout, b.start(nil).finish().stdout)
+		assert.Equal(t, first.stdout+first.stdout, c.start(nil).finish().stdout)
 	})
 }

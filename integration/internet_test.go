@@ -28,7 +28,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The servers of the tests' own internet. All of them answer on all of these.
+// These are the addresses of the fake internet. Its web and echo servers answer on all of them.
 const (
 	siteAddress   = "203.0.113.10"
 	otherAddress  = "203.0.113.20"
@@ -42,8 +42,8 @@ const (
 	listedPrivate   = "10.9.5.5"
 	privateAddress6 = "fd00:9::5"
 	linkLocal       = "169.254.7.7"
-	// nodeAddress is a public address of the node.
-	nodeAddress = "198.51.100.1"
+	// hostAddress is a public address of the host.
+	hostAddress = "198.51.100.1"
 )
 
 var zone = []string{
@@ -53,31 +53,32 @@ var zone = []string{
 	"rebind.test. A " + privateAddress, "api.team.svc.cluster.test. A " + listedPrivate, "echo.test. A 203.0.113.13",
 }
 
-// internet is a network namespace with servers in it, which the test's own namespace routes to.
-type internet struct {
+// fakeInternet is a network namespace with servers in it, which the test's own namespace routes to.
+type fakeInternet struct {
 	t    testing.TB
 	path string
-	// files is what the web server has, and the certificate that vouches for it.
+	// files is the web server's root directory. It also has the server's certificate, ca.pem.
 	files   string
 	subnets int
 
-	mu    sync.Mutex
-	asked []string
+	mu      sync.Mutex
+	queried []string
 }
 
-func newNamespace(t testing.TB) string {
+func newNetnsFile(t testing.TB) string {
 	name := newID()
 	shell(t, "ip netns add "+name)
 	t.Cleanup(func() { shell(t, "ip netns delete "+name+`; [ -n "$(ip netns)" ] || umount /run/netns`) })
 	return "/run/netns/" + name
 }
 
-// inNetwork calls f on a thread in a network namespace. Its sockets stay there.
-func inNetwork(t testing.TB, path string, f func()) {
+// inNetns calls f on a thread that has entered a network namespace. The sockets that f makes stay in that namespace.
+func inNetns(t testing.TB, path string, f func()) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	enter := func(ns *os.File) { require.NoError(t, unix.Setns(int(ns.Fd()), unix.CLONE_NEWNET)) }
-	home, target := must(os.Open("/proc/thread-self/ns/net")), must(os.Open(path))
+	home := must(os.Open("/proc/thread-self/ns/net"))
+	target := must(os.Open(path))
 	defer home.Close()
 	defer target.Close()
 	enter(target)
@@ -85,60 +86,58 @@ func inNetwork(t testing.TB, path string, f func()) {
 	f()
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func newInternet(t testing.TB) *internet {
-	i := &internet{t: t, path: newNamespace(t), files: t.TempDir()}
-	shell(t, `ip link add uplink type veth peer name eth0 netns `+i.path+`
+func newFakeInternet(t testing.TB) *fakeInternet {
+	inet := &fakeInternet{t: t, path: newNetnsFile(t), files: t.TempDir()}
+	shell(t, `ip link add uplink type veth peer name eth0 netns `+inet.path+`
 		echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
 		echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad; echo 0 >/proc/sys/net/ipv6/conf/uplink/accept_dad
-		ip address add `+nodeAddress+`/24 dev uplink; ip address add 2001:db8:f::1/64 dev uplink nodad; ip link set uplink up
+		ip address add `+hostAddress+
+		`/24 dev uplink; ip address add 2001:db8:f::1/64 dev uplink nodad; ip link set uplink up
 		ip route add default via 198.51.100.2; ip route add default via 2001:db8:f::2`)
 	t.Cleanup(func() { shell(t, "ip link delete uplink") })
-	hosted := []string{siteAddress, otherAddress, listedAddress, siteAddress6, otherAddress6, resolverAddress, secondResolver,
+	hosted := []string{siteAddress, otherAddress, listedAddress, siteAddress6, otherAddress6, resolverAddress,
+		secondResolver,
 		privateAddress, listedPrivate, privateAddress6, linkLocal, "203.0.113.11", "203.0.113.12", "203.0.113.13"}
-	network{t, i.path}.run(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set lo up; ip link set eth0 up
+	netns{t, inet.path}.run(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set lo up; ip link set eth0 up
 		ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8:f::2/64 dev eth0 nodad
-		ip route add default via ` + nodeAddress + `; ip route add default via 2001:db8:f::1
+		ip route add default via ` + hostAddress + `; ip route add default via 2001:db8:f::1
 		for a in ` + strings.Join(hosted, " ") + `; do ip address add $a dev lo; done`)
-	web := &http.Server{Handler: i.site(), TLSConfig: i.certificate(), ErrorLog: log.New(io.Discard, "", 0)}
+	web := &http.Server{Handler: inet.site(), TLSConfig: inet.certificate(), ErrorLog: log.New(io.Discard, "", 0)}
 	plainWeb := &http.Server{Handler: web.Handler}
-	t.Cleanup(func() { _, _ = web.Close(), plainWeb.Close() })
-	inNetwork(t, i.path, func() {
-		plain, secure := i.listen(":80"), i.listen(":443")
+	t.Cleanup(func() { _ = web.Close() })
+	t.Cleanup(func() { _ = plainWeb.Close() })
+
+	inNetns(t, inet.path, func() {
+		plain := inet.listen(":80")
+		secure := inet.listen(":443")
 		go func() { _ = plainWeb.Serve(plain) }()
 		go func() { _ = web.ServeTLS(secure, "", "") }()
-		i.echoTCP(":7")
+		inet.echoTCP(":7")
 		for _, address := range hosted {
-			i.echoUDP(net.JoinHostPort(address, "7"))
+			inet.echoUDP(net.JoinHostPort(address, "7"))
 		}
-		i.echoUDP(siteAddress + ":443")
-		i.resolve(resolverAddress, zone)
-		i.resolve(secondResolver, []string{"secret.test. A " + otherAddress})
+		inet.echoUDP(siteAddress + ":443")
+		inet.serveDNS(resolverAddress, zone)
+		inet.serveDNS(secondResolver, []string{"secret.test. A " + otherAddress})
 	})
-	i.echoTCP(":7") // on the node
-	return i
+	inet.echoTCP(":7") // This one listens on the host.
+	return inet
 }
 
-func (i *internet) listen(address string) net.Listener {
+func (inet *fakeInternet) listen(address string) net.Listener {
 	listener := must(net.Listen("tcp", address))
-	i.t.Cleanup(func() { _ = listener.Close() })
+	inet.t.Cleanup(func() { _ = listener.Close() })
 	return listener
 }
 
-func (i *internet) listenUDP(address string) net.PacketConn {
+func (inet *fakeInternet) listenUDP(address string) net.PacketConn {
 	conn := must(net.ListenPacket("udp", address))
-	i.t.Cleanup(func() { _ = conn.Close() })
+	inet.t.Cleanup(func() { _ = conn.Close() })
 	return conn
 }
 
-func (i *internet) echoTCP(address string) {
-	listener := i.listen(address)
+func (inet *fakeInternet) echoTCP(address string) {
+	listener := inet.listen(address)
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
 			go func() {
@@ -149,8 +148,8 @@ func (i *internet) echoTCP(address string) {
 	}()
 }
 
-func (i *internet) echoUDP(address string) {
-	conn := i.listenUDP(address)
+func (inet *fakeInternet) echoUDP(address string) {
+	conn := inet.listenUDP(address)
 	go func() {
 		packet := make([]byte, 1500)
 		for n, from, err := conn.ReadFrom(packet); err == nil; n, from, err = conn.ReadFrom(packet) {
@@ -159,30 +158,36 @@ func (i *internet) echoUDP(address string) {
 	}()
 }
 
-// resolve serves records on port 53 of an address, and notes each name that it is asked.
-func (i *internet) resolve(address string, records []string) {
+// serveDNS serves records on port 53 of an address, and records each name that is queried.
+func (inet *fakeInternet) serveDNS(address string, records []string) {
 	var parsed []dns.RR
 	for _, text := range records {
 		parsed = append(parsed, must(dns.NewRR(text)))
 	}
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 		question := query.Question[0]
-		i.mu.Lock()
-		i.asked = append(i.asked, question.Name)
-		i.mu.Unlock()
+		inet.mu.Lock()
+		inet.queried = append(inet.queried, question.Name)
+		inet.mu.Unlock()
 		reply := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
 		reply.RecursionAvailable = true
 		known := parsed
 		if n, err := strconv.Atoi(strings.TrimSuffix(question.Name, ".wild.test.")); err == nil {
 			// Each has an address of its own, which nothing connects to.
-			known = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: question.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 3600}, A: net.IPv4(11, byte(n>>16), byte(n>>8), byte(n))}}
+			known = []dns.RR{
+				&dns.A{
+					Hdr: dns.RR_Header{Name: question.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 3600},
+					A:   net.IPv4(11, byte(n>>16), byte(n>>8), byte(n)),
+				},
+			}
 		}
 		for _, record := range known {
 			if !strings.EqualFold(record.Header().Name, question.Name) {
 				continue
 			}
 			alias, isAlias := record.(*dns.CNAME)
-			if reply.Rcode = dns.RcodeSuccess; isAlias {
+			reply.Rcode = dns.RcodeSuccess
+			if isAlias {
 				question.Name = alias.Target
 			}
 			if isAlias || record.Header().Rrtype == question.Qtype {
@@ -191,37 +196,48 @@ func (i *internet) resolve(address string, records []string) {
 		}
 		_ = w.WriteMsg(reply)
 	})
-	for _, server := range []*dns.Server{{PacketConn: i.listenUDP(address + ":53"), Handler: handler}, {Listener: i.listen(address + ":53"), Handler: handler}} {
+	for _, server := range []*dns.Server{
+		{PacketConn: inet.listenUDP(address + ":53"), Handler: handler},
+		{Listener: inet.listen(address + ":53"), Handler: handler},
+	} {
 		go func() { _ = server.ActivateAndServe() }()
 	}
 }
 
-// namesAsked returns those since the last call.
-func (i *internet) namesAsked() []string {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	asked := slices.Compact(slices.Sorted(slices.Values(i.asked)))
-	i.asked = nil
+// queriedNames returns the names that were queried since the last call.
+func (inet *fakeInternet) queriedNames() []string {
+	inet.mu.Lock()
+	defer inet.mu.Unlock()
+	asked := slices.Compact(slices.Sorted(slices.Values(inet.queried)))
+	inet.queried = nil
 	return asked
 }
 
-// site has a page, a git repository, a Python package, and /zeros/N.
-func (i *internet) site() http.Handler {
-	write(i.t, i.files+"/index.html", "served\n")
-	shell(i.t, "cd "+i.files+`; git init -q repo; cd repo; git -c user.name=test -c user.email=test@example.test commit -q --allow-empty -m first; git update-server-info`)
+// site serves a page, a git repository, a Python package, and /zeros/N.
+func (inet *fakeInternet) site() http.Handler {
+	writeFile(inet.t, inet.files+"/index.html", "served\n")
+	shell(inet.t, "cd "+inet.files+
+		`; git init -q repo; cd repo
+		git -c user.name=test -c user.email=test@example.test commit -q --allow-empty -m first
+		git update-server-info`)
 	const wheel = "tool-1.0-py3-none-any.whl"
-	write(i.t, i.files+"/simple/tool/index.html", `<a href="https://files.wild.test/`+wheel+`">`+wheel+`</a>`)
-	file := must(os.Create(i.files + "/" + wheel))
+	writeFile(inet.t, inet.files+"/simple/tool/index.html", `<a href="https://files.wild.test/`+wheel+`">`+wheel+`</a>`)
+	file := must(os.Create(inet.files + "/" + wheel))
 	defer file.Close()
 	archive := zip.NewWriter(file)
-	for name, text := range map[string]string{"METADATA": "Metadata-Version: 2.1\nName: tool\nVersion: 1.0\n", "WHEEL": "Wheel-Version: 1.0\n", "RECORD": ""} {
+	for name, text := range map[string]string{
+		"METADATA": "Metadata-Version: 2.1\nName: tool\nVersion: 1.0\n",
+		"WHEEL":    "Wheel-Version: 1.0\n",
+		"RECORD":   "",
+	} {
 		must(io.WriteString(must(archive.Create("tool-1.0.dist-info/"+name)), text))
 	}
-	require.NoError(i.t, archive.Close())
+	require.NoError(inet.t, archive.Close())
 	mux := http.NewServeMux()
-	mux.Handle("/", http.FileServer(http.Dir(i.files)))
+	mux.Handle("/", http.FileServer(http.Dir(inet.files)))
 	mux.HandleFunc("/zeros/{mib}", func(w http.ResponseWriter, r *http.Request) {
-		size, block := must(strconv.Atoi(r.PathValue("mib"))), make([]byte, mib)
+		size := must(strconv.Atoi(r.PathValue("mib")))
+		block := make([]byte, mib)
 		w.Header().Set("Content-Length", strconv.Itoa(size*mib))
 		for range size {
 			_, _ = w.Write(block)
@@ -230,47 +246,51 @@ func (i *internet) site() http.Handler {
 	return mux
 }
 
-func (i *internet) certificate() *tls.Config {
+func (inet *fakeInternet) certificate() *tls.Config {
 	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	template := &x509.Certificate{
-		DNSNames: []string{"site.test", "shared.test", "other.test", "six.test", "other6.test", "alias.test", "*.wild.test"},
+		DNSNames: []string{
+			"site.test", "shared.test", "other.test", "six.test", "other6.test", "alias.test", "*.wild.test",
+		},
 		NotAfter: time.Now().Add(24 * time.Hour), IsCA: true, BasicConstraintsValid: true,
 	}
 	template.Subject.CommonName = "test"
 	der := must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))
-	write(i.t, i.files+"/ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})))
+	writeFile(inet.t, inet.files+"/ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})))
 	return &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}}
 }
 
-// plugIn gives a namespace an interface with both address families, and returns its IPv4 address.
-func (i *internet) plugIn(t testing.TB, path, name string) string {
-	i.subnets++
-	fill := strings.NewReplacer("$N", strconv.Itoa(i.subnets)).Replace
+// addVeth gives a namespace a veth with both address families, and returns its IPv4 address.
+func (inet *fakeInternet) addVeth(t testing.TB, path, name string) string {
+	inet.subnets++
+	fill := strings.NewReplacer("$N", strconv.Itoa(inet.subnets)).Replace
 	shell(t, fill(`ip link add test$N type veth peer name `+name+` netns `+path+`
 		ip address add 10.200.$N.1/24 dev test$N; ip address add 2001:db8:2:$N::1/64 dev test$N nodad
 		ip address add 2001:db8:2:$N::99/128 dev test$N nodad; ip link set test$N up`))
-	t.Cleanup(func() { command(nil, "ip", "link", "delete", fill("test$N")) })
-	network{t, path}.run(fill(`echo 0 >/proc/sys/net/ipv6/conf/` + name + `/accept_dad; ip link set lo up; ip link set ` + name + ` up
+	t.Cleanup(func() { runCommand(nil, "ip", "link", "delete", fill("test$N")) })
+	netns{t, path}.run(fill(`echo 0 >/proc/sys/net/ipv6/conf/` + name + `/accept_dad; ip link set lo up; ip link set ` +
+		name + ` up
 		ip address add 10.200.$N.2/24 dev ` + name + `; ip address add 2001:db8:2:$N::2/64 dev ` + name + ` nodad
 		ip route add default via 10.200.$N.1; ip route add default via 2001:db8:2:$N::1`))
 	return fill("10.200.$N.2")
 }
 
-// connected returns a namespace that is wired before Create, and its address.
-func (i *internet) connected(t testing.TB) (network, string) {
-	path := newNamespace(t)
-	return network{t, path}, i.plugIn(t, path, "eth0")
+// newConnectedNetns returns a namespace that already has its veth, as under CRI, and its address.
+func (inet *fakeInternet) newConnectedNetns(t testing.TB) (netns, string) {
+	path := newNetnsFile(t)
+	return netns{t, path}, inet.addVeth(t, path, "eth0")
 }
 
-// clients gives a container the probe, and this machine's curl, git and pip, which trust the test's servers.
-func (i *internet) clients(t testing.TB, resolvConf string) oci.SpecOpts {
+// withNetworkTools gives a container the probe, and this machine's curl, git and pip, which trust the test's servers.
+func (inet *fakeInternet) withNetworkTools(t testing.TB, resolvConf string) oci.SpecOpts {
 	dir := t.TempDir()
-	shell(t, fmt.Sprintf("cp %s/probe %s/ca.pem %s", toolsDir, i.files, dir))
-	return oci.Compose(borrowPrograms(), bind(dir, "/test", "ro"), bind(write(t, dir+"/resolv.conf", resolvConf), "/etc/resolv.conf", "ro"),
+	shell(t, fmt.Sprintf("cp %s/probe %s/ca.pem %s", toolsDir, inet.files, dir))
+	return oci.Compose(withHostPrograms(), bind(dir, "/test", "ro"),
+		bind(writeFile(t, dir+"/resolv.conf", resolvConf), "/etc/resolv.conf", "ro"),
 		oci.WithEnv([]string{"CURL_CA_BUNDLE=/test/ca.pem", "GIT_SSL_CAINFO=/test/ca.pem", "PIP_CERT=/test/ca.pem"}))
 }
 
-// withProbe mounts a copy, since the folder of bulkhead's programs is protected.
+// withProbe mounts the probe at path. It mounts a copy, since the directory of bulkhead's programs is protected.
 func withProbe(t testing.TB, path string) oci.SpecOpts {
 	dir := t.TempDir()
 	shell(t, "cp "+toolsDir+"/probe "+dir)

@@ -19,42 +19,76 @@ import (
 
 var kubernetesBin = toolsDir + "/kubernetes/bin/"
 
-// startKubernetes starts etcd, an API server and a kubelet, and returns kubectl's command line.
-func startKubernetes(t *testing.T, d *daemon) []string {
-	const address = "10.210.0.1"
-	dir := t.TempDir()
-	shell(t, "ip link add node0 type bridge; ip address add "+address+"/24 dev node0; ip link set node0 up")
+const nodeAddress = "10.210.0.1"
+
+// prepareNode sets up the address, procfs, sysctls and cgroups that a kubelet expects.
+func prepareNode(t *testing.T, dir string) {
+	shell(t, "ip link add node0 type bridge; ip address add "+nodeAddress+"/24 dev node0; ip link set node0 up")
 	t.Cleanup(func() { shell(t, "ip link delete node0") })
-	// A user namespace may mount a procfs only where one is in full view.
+
+	// The kernel lets a user namespace mount procfs only if one is already mounted with nothing over it.
 	shell(t, "mkdir "+dir+"/proc; mount -t proc proc "+dir+"/proc")
 	t.Cleanup(func() { shell(t, "umount "+dir+"/proc") })
-	// The kubelet would set these for the whole machine.
-	for name, value := range map[string]string{"vm/overcommit_memory": "1", "vm/panic_on_oom": "0", "kernel/panic": "10", "kernel/panic_on_oops": "1",
-		"kernel/keys/root_maxkeys": "1000000", "kernel/keys/root_maxbytes": "25000000"} {
-		require.NoError(t, syscall.Mount(write(t, dir+"/sysctl/"+name, value+"\n"), "/proc/sys/"+name, "", syscall.MS_BIND, ""))
+
+	// The kubelet would set these sysctls for the whole machine, so bind private files over them.
+	sysctls := map[string]string{
+		"vm/overcommit_memory":      "1",
+		"vm/panic_on_oom":           "0",
+		"kernel/panic":              "10",
+		"kernel/panic_on_oops":      "1",
+		"kernel/keys/root_maxkeys":  "1000000",
+		"kernel/keys/root_maxbytes": "25000000",
+	}
+	for name, value := range sysctls {
+		private := writeFile(t, dir+"/sysctl/"+name, value+"\n")
+		require.NoError(t, syscall.Mount(private, "/proc/sys/"+name, "", syscall.MS_BIND, ""))
 		t.Cleanup(func() { _ = syscall.Unmount("/proc/sys/"+name, syscall.MNT_DETACH) })
 	}
+
 	shell(t, `cd /sys/fs/cgroup; if [ -e cgroup.controllers ]; then
 			echo +cpu +cpuset +memory +pids +hugetlb >cgroup.subtree_control; mkdir -p .`+cgroupRoot+`
 		else
 			for controller in */; do mkdir -p $controller`+cgroupRoot+`; done; mkdir -p devices`+cgroupRoot+`/kubepods
 		fi`)
+}
 
-	key := write(t, dir+"/key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(must(rsa.GenerateKey(rand.Reader, 2048)))})))
+// startKubernetes starts etcd, an API server and a kubelet, and returns kubectl's command line.
+func startKubernetes(t *testing.T, d *daemon) []string {
+	dir := t.TempDir()
+	prepareNode(t, dir)
+
+	key := writeFile(t, dir+"/key.pem", string(pem.EncodeToMemory(&pem.Block{
+		Type:  "RSA PRIVATE KEY",
+		Bytes: x509.MarshalPKCS1PrivateKey(must(rsa.GenerateKey(rand.Reader, 2048))),
+	})))
 	token := rand.Text()
-	config := write(t, dir+"/kubeconfig", `{apiVersion: v1, kind: Config, current-context: test, contexts: [{name: test, context: {cluster: test, user: test}}],
-  clusters: [{name: test, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}], users: [{name: test, user: {token: `+token+`}}]}`)
-	background(t, kubernetesBin+"etcd", "--data-dir", dir+"/etcd")
-	background(t, kubernetesBin+"kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--bind-address=127.0.0.1", "--advertise-address="+address,
-		"--token-auth-file="+write(t, dir+"/tokens", token+",test,test,system:masters\n"), "--service-cluster-ip-range=10.212.0.0/24",
-		"--service-account-key-file="+key, "--service-account-signing-key-file="+key, "--service-account-issuer=https://example.test",
-		"--disable-admission-plugins=ServiceAccount", "--kubelet-preferred-address-types=InternalIP", "--shutdown-watch-termination-grace-period=1s")
+	config := writeFile(t, dir+"/kubeconfig",
+		`{apiVersion: v1, kind: Config, current-context: test, contexts: [{name: test, context: {cluster: test, user: test}}],
+  clusters: [{name: test, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}],
+  users: [{name: test, user: {token: `+token+`}}]}`)
+	runInBackground(t, kubernetesBin+"etcd", "--data-dir", dir+"/etcd")
+	runInBackground(t, kubernetesBin+"kube-apiserver",
+		"--etcd-servers=http://127.0.0.1:2379",
+		"--cert-dir="+dir,
+		"--bind-address=127.0.0.1",
+		"--advertise-address="+nodeAddress,
+		"--token-auth-file="+writeFile(t, dir+"/tokens", token+",test,test,system:masters\n"),
+		"--service-cluster-ip-range=10.212.0.0/24",
+		"--service-account-key-file="+key,
+		"--service-account-signing-key-file="+key,
+		"--service-account-issuer=https://example.test",
+		"--disable-admission-plugins=ServiceAccount",
+		"--kubelet-preferred-address-types=InternalIP",
+		"--shutdown-watch-termination-grace-period=1s")
+
 	kubectl := []string{kubernetesBin + "kubectl", "--kubeconfig", config, "--cache-dir", dir + "/cache"}
 	ready := func(args ...string) func() bool {
-		return func() bool { return command(nil, kubectl[0], append(kubectl[1:5:5], args...)...).code == 0 }
+		return func() bool { return runCommand(nil, kubectl[0], append(kubectl[1:5:5], args...)...).code == 0 }
 	}
-	within(t, 5*patience, "the API server", ready("get", "namespace", "default"))
-	background(t, kubernetesBin+"kubelet", "--kubeconfig", config, "--hostname-override=node", "--node-ip="+address, "--config", write(t, dir+"/kubelet.yaml", fmt.Sprintf(`
+	eventuallyWithin(t, 5*waitTimeout, "the API server", ready("get", "namespace", "default"))
+
+	runInBackground(t, kubernetesBin+"kubelet", "--kubeconfig", config, "--hostname-override=node", "--node-ip="+nodeAddress,
+		"--config", writeFile(t, dir+"/kubelet.yaml", fmt.Sprintf(`
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix://%s
@@ -70,134 +104,165 @@ failCgroupV1: false
 oomScoreAdj: 0
 maxOpenFiles: 20000
 `, d.socket(), cgroupRoot, dir)))
-	within(t, 5*patience, "the node", ready("wait", "--for=condition=Ready", "node/node", "--timeout=1s"))
+	eventuallyWithin(t, 5*waitTimeout, "the node", ready("wait", "--for=condition=Ready", "node/node", "--timeout=1s"))
 	return kubectl
 }
 
-func (c *client) apply(manifest string) {
-	c.t.Helper()
-	got := c.try(strings.NewReader(manifest), "apply", "--validate=false", "-f", "-")
-	require.Zero(c.t, got.code, got.stderr)
+func (cli *client) apply(manifest string) {
+	cli.t.Helper()
+	got := cli.try(strings.NewReader(manifest), "apply", "--validate=false", "-f", "-")
+	require.Zero(cli.t, got.code, got.stderr)
 }
 
-// pod makes one from the rest of its spec, in which IMAGE is the test image.
-func (c *client) pod(annotations, spec string) string {
+// pod creates a pod from the rest of its spec, in which IMAGE is the test image.
+func (cli *client) pod(annotations, spec string) string {
 	name := newID()
-	c.apply(fmt.Sprintf(`{apiVersion: v1, kind: Pod, metadata: {name: %s, annotations: {%s}},
-  spec: {nodeName: node, runtimeClassName: %s, restartPolicy: Never, dnsPolicy: Default, terminationGracePeriodSeconds: 100, %s}}`,
-		name, annotations, c.backend, strings.ReplaceAll(spec, "IMAGE", "image: example.test/box:1")))
-	c.t.Cleanup(func() {
-		if c.t.Failed() {
-			c.t.Log(c.try(nil, "describe", "pod", name).stdout)
+	cli.apply(fmt.Sprintf(`{apiVersion: v1, kind: Pod, metadata: {name: %s, annotations: {%s}},
+  spec: {nodeName: node, runtimeClassName: %s, restartPolicy: Never, dnsPolicy: Default,
+    terminationGracePeriodSeconds: 100, %s}}`,
+		name, annotations, cli.backend, strings.ReplaceAll(spec, "IMAGE", "image: example.test/box:1")))
+	cli.t.Cleanup(func() {
+		if cli.t.Failed() {
+			cli.t.Log(cli.try(nil, "describe", "pod", name).stdout)
 		}
-		c.do("delete", "pod", "--ignore-not-found", name)
+		cli.do("delete", "pod", "--ignore-not-found", name)
 	})
 	return name
 }
 
-func sh(script string) string {
+// shellContainer returns the fields of a container that runs a script. Kubernetes would expand an unescaped $.
+func shellContainer(script string) string {
 	return fmt.Sprintf("IMAGE, command: [sh, -c, %q]", strings.ReplaceAll(script, "$", "$$"))
 }
 
-func (c *client) awaitStatus(pod, path, want string) {
-	c.t.Helper()
-	within(c.t, patience*time.Duration(count(1, 5)), path+" to be "+want, func() bool { return c.do("get", "pod", pod, "-o", "jsonpath={.status."+path+"}") == want })
+func (cli *client) awaitStatus(pod, path, want string) {
+	cli.t.Helper()
+	eventuallyWithin(cli.t, waitTimeout*time.Duration(scaled(1, 5)), path+" to be "+want, func() bool {
+		return cli.do("get", "pod", pod, "-o", "jsonpath={.status."+path+"}") == want
+	})
 }
 
 // podStories are the rows of Kubernetes in docs/support.md.
 var podStories = []struct {
 	name string
-	tell func(t *testing.T, c *client)
+	run  func(t *testing.T, cli *client)
 }{
-	{"init containers, sidecars, emptyDir and logs", func(t *testing.T, c *client) {
+	{"init containers, sidecars, emptyDir and logs", func(t *testing.T, cli *client) {
 		const shared = ", volumeMounts: [{name: shared, mountPath: /shared}]"
-		pod := c.pod("", `volumes: [{name: shared, emptyDir: {}}], initContainers: [
-			{name: first, `+sh("echo prepared >/shared/index.html")+shared+`},
-			{name: sidecar, restartPolicy: Always, startupProbe: {tcpSocket: {port: 8080}, periodSeconds: 1, failureThreshold: 600}, `+sh("httpd -p 8080 -h /shared; "+stoppable)+shared+`}],
-			containers: [{name: app, `+sh("wget -qO- http://127.0.0.1:8080/")+`}]`)
-		c.awaitStatus(pod, "phase", "Succeeded")
-		assert.Equal(t, "prepared\n", c.do("logs", pod, "-c", "app"))
-		assert.Contains(t, read(c.auditLog), `"profile":"`+c.backend+`","backend":"`+c.backend)
+		pod := cli.pod("", `volumes: [{name: shared, emptyDir: {}}], initContainers: [
+			{name: first, `+shellContainer("echo prepared >/shared/index.html")+shared+`},
+			{name: sidecar, restartPolicy: Always,
+				startupProbe: {tcpSocket: {port: 8080}, periodSeconds: 1, failureThreshold: 600},
+				`+shellContainer("httpd -p 8080 -h /shared; "+stoppable)+shared+`}],
+			containers: [{name: app, `+shellContainer("wget -qO- http://127.0.0.1:8080/")+`}]`)
+		cli.awaitStatus(pod, "phase", "Succeeded")
+		assert.Equal(t, "prepared\n", cli.do("logs", pod, "-c", "app"))
+		assert.Contains(t, readFile(cli.auditLog), `"profile":"`+cli.backend+`","backend":"`+cli.backend)
 	}},
-	{"probes, exec and port-forward, under egress rules", func(t *testing.T, c *client) {
-		pod := c.pod("io.bulkhead.egress: public", `containers: [{name: app, `+sh("mkdir /in; echo local >/in/index.html; httpd -p 127.0.0.1:9090 -h /in; "+webServer)+`,
-			startupProbe: {exec: {command: [test, -e, /www/index.html]}, periodSeconds: 1, timeoutSeconds: 60, failureThreshold: 600},
+	{"probes, exec and port-forward, under egress rules", func(t *testing.T, cli *client) {
+		pod := cli.pod("io.bulkhead.egress: public",
+			`containers: [{name: app, `+
+				shellContainer("mkdir /in; echo local >/in/index.html; httpd -p 127.0.0.1:9090 -h /in; "+webServer)+`,
+			startupProbe: {exec: {command: [test, -e, /www/index.html]},
+				periodSeconds: 1, timeoutSeconds: 60, failureThreshold: 600},
 			readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 60}}]`)
-		c.awaitStatus(pod, "containerStatuses[0].ready", "true")
-		got := c.try(strings.NewReader("in\n"), "exec", "-i", pod, "--", "sh", "-c", "cat; wget http://10.210.0.1:10250/ 2>&1 | grep -o refused; exit 3")
+		cli.awaitStatus(pod, "containerStatuses[0].ready", "true")
+		got := cli.try(strings.NewReader("in\n"), "exec", "-i", pod, "--", "sh", "-c",
+			"cat; wget http://10.210.0.1:10250/ 2>&1 | grep -o refused; exit 3")
 		assert.Equal(t, "in\nrefused\n", got.stdout)
 		assert.Equal(t, 3, got.code)
-		background(t, c.command[0], append(c.command[1:5:5], "port-forward", pod, "19090:9090")...)
-		eventually(t, "the forwarded port", func() bool { return fetch("http://127.0.0.1:19090/") == "local\n" })
+		runInBackground(t, cli.command[0], append(cli.command[1:5:5], "port-forward", pod, "19090:9090")...)
+		eventually(t, "the forwarded port", func() bool { return httpGet("http://127.0.0.1:19090/") == "local\n" })
 	}},
-	{"ConfigMaps and Secrets that update, and subPath", func(_ *testing.T, c *client) {
+	{"ConfigMaps and Secrets that update, and subPath", func(_ *testing.T, cli *client) {
 		name := newID()
 		set := func(value string) {
-			c.apply(fmt.Sprintf("{apiVersion: v1, kind: ConfigMap, metadata: {name: %s}, data: {key: %s}}\n---\n{apiVersion: v1, kind: Secret, metadata: {name: %[1]s}, stringData: {key: %s}}", name, value))
+			cli.apply(fmt.Sprintf("{apiVersion: v1, kind: ConfigMap, metadata: {name: %s}, data: {key: %s}}", name, value))
+			cli.apply(fmt.Sprintf("{apiVersion: v1, kind: Secret, metadata: {name: %s}, stringData: {key: %s}}",
+				name, value))
 		}
 		set("old")
-		pod := c.pod("", `volumes: [{name: config, configMap: {name: `+name+`}}, {name: secret, secret: {secretName: `+name+`}}],
-			containers: [{name: app, `+sh("trap exit TERM; while :; do echo $(cat /config/key /secret/key /one); sleep 1; done")+`,
-			volumeMounts: [{name: config, mountPath: /config}, {name: secret, mountPath: /secret}, {name: config, mountPath: /one, subPath: key}]}]`)
-		c.awaitStatus(pod, "phase", "Running")
-		c.awaitLog(pod, "oldoldold")
+		pod := cli.pod("",
+			`volumes: [{name: config, configMap: {name: `+name+`}}, {name: secret, secret: {secretName: `+name+`}}],
+			containers: [{name: app, `+
+				shellContainer("trap exit TERM; while :; do echo $(cat /config/key /secret/key /one); sleep 1; done")+`,
+			volumeMounts: [{name: config, mountPath: /config}, {name: secret, mountPath: /secret},
+				{name: config, mountPath: /one, subPath: key}]}]`)
+		cli.awaitStatus(pod, "phase", "Running")
+		cli.awaitLog(pod, "oldoldold")
 		set("new")
-		c.awaitLog(pod, "newnewold")
+		cli.awaitLog(pod, "newnewold")
 	}},
-	{"resource limits", func(_ *testing.T, c *client) {
-		pod := c.pod("", `containers: [{name: app, resources: {limits: {memory: 128Mi, cpu: 1}}, `+sh("sleep 1; exec dd if=/dev/zero of=/dev/null bs=600M count=1")+`}]`)
-		c.awaitStatus(pod, "containerStatuses[0].state.terminated.reason", "OOMKilled")
+	{"resource limits", func(_ *testing.T, cli *client) {
+		pod := cli.pod("", `containers: [{name: app, resources: {limits: {memory: 128Mi, cpu: 1}}, `+
+			shellContainer("sleep 1; exec dd if=/dev/zero of=/dev/null bs=600M count=1")+`}]`)
+		cli.awaitStatus(pod, "containerStatuses[0].state.terminated.reason", "OOMKilled")
 	}},
-	{"statistics", func(t *testing.T, c *client) {
-		pod := c.pod("", `containers: [{name: app, `+sh(stoppable)+`}]`)
-		c.awaitStatus(pod, "phase", "Running")
+	{"statistics", func(t *testing.T, cli *client) {
+		pod := cli.pod("", `containers: [{name: app, `+shellContainer(stoppable)+`}]`)
+		cli.awaitStatus(pod, "phase", "Running")
 		inUse := regexp.MustCompile(`container_memory_working_set_bytes\{container="app",.*pod="` + pod + `"\} [1-9]`)
 		eventually(t, "the kubelet to report the container's memory", func() bool {
-			return inUse.MatchString(c.do("get", "--raw", "/api/v1/nodes/node/proxy/metrics/resource"))
+			return inUse.MatchString(cli.do("get", "--raw", "/api/v1/nodes/node/proxy/metrics/resource"))
 		})
-		assert.Contains(t, c.do("get", "--raw", "/api/v1/nodes/node/proxy/stats/summary"), `"`+pod+`"`)
+		assert.Contains(t, cli.do("get", "--raw", "/api/v1/nodes/node/proxy/stats/summary"), `"`+pod+`"`)
 	}},
-	{"hostUsers false", func(t *testing.T, c *client) {
-		pod := c.pod("", `hostUsers: false, volumes: [{name: work, emptyDir: {}}], containers: [{name: app, volumeMounts: [{name: work, mountPath: /work}], `+sh("touch /work/file /file && id -u")+`}]`)
-		if c.backend == "firecracker" {
-			eventually(t, "the refusal", func() bool { return strings.Contains(c.do("describe", "pod", pod), "does not map user IDs") })
+	{"hostUsers false", func(t *testing.T, cli *client) {
+		pod := cli.pod("",
+			`hostUsers: false, volumes: [{name: work, emptyDir: {}}],
+			containers: [{name: app, volumeMounts: [{name: work, mountPath: /work}],
+				`+shellContainer("touch /work/file /file && id -u")+`}]`)
+		if cli.backend == "firecracker" {
+			eventually(t, "the refusal", func() bool {
+				return strings.Contains(cli.do("describe", "pod", pod), "does not map user IDs")
+			})
 			return
 		}
-		c.awaitStatus(pod, "phase", "Succeeded")
-		assert.Equal(t, "0\n", c.do("logs", pod))
+		cli.awaitStatus(pod, "phase", "Succeeded")
+		assert.Equal(t, "0\n", cli.do("logs", pod))
 	}},
-	{"graceful termination", func(t *testing.T, c *client) {
+	{"graceful termination", func(t *testing.T, cli *client) {
 		dir := t.TempDir()
-		pod := c.pod("", `volumes: [{name: out, hostPath: {path: `+dir+`}}], containers: [{name: app, volumeMounts: [{name: out, mountPath: /out}],
-			lifecycle: {preStop: {exec: {command: [sh, -c, "echo hook >>/out/file"]}}}, `+sh("trap 'sleep 1; echo term >>/out/file; exit' TERM; "+forever)+`}]`)
-		c.awaitStatus(pod, "phase", "Running")
-		c.awaitLog(pod, "ready")
-		c.do("delete", "pod", pod)
-		assert.Equal(t, "hook\nterm\n", read(dir+"/file"))
+		pod := cli.pod("",
+			`volumes: [{name: out, hostPath: {path: `+dir+`}}],
+			containers: [{name: app, volumeMounts: [{name: out, mountPath: /out}],
+			lifecycle: {preStop: {exec: {command: [sh, -c, "echo hook >>/out/file"]}}}, `+
+				shellContainer("trap 'sleep 1; echo term >>/out/file; exit' TERM; "+runForever)+`}]`)
+		cli.awaitStatus(pod, "phase", "Running")
+		cli.awaitLog(pod, "ready")
+		cli.do("delete", "pod", pod)
+		assert.Equal(t, "hook\nterm\n", readFile(dir+"/file"))
 	}},
-	{"refusal", func(t *testing.T, c *client) {
-		pod := c.pod("", `volumes: [{name: etc, hostPath: {path: /etc}}], containers: [{name: app, volumeMounts: [{name: etc, mountPath: /host}], `+sh("true")+`}]`)
-		c.awaitStatus(pod, "phase", "Failed")
-		assert.Regexp(t, `Message: +failed to create containerd task: failed to create shim task: bulkhead: refused \[mount.protected\]: .*/etc.*; `, c.do("describe", "pod", pod))
+	{"refusal", func(t *testing.T, cli *client) {
+		pod := cli.pod("",
+			`volumes: [{name: etc, hostPath: {path: /etc}}],
+			containers: [{name: app, volumeMounts: [{name: etc, mountPath: /host}], `+shellContainer("true")+`}]`)
+		cli.awaitStatus(pod, "phase", "Failed")
+		assert.Regexp(t,
+			`Message: +failed to create containerd task: failed to create shim task: `+
+				`bulkhead: refused \[mount.protected\]: .*/etc.*; `, cli.do("describe", "pod", pod))
 	}},
 }
 
 func TestClientKubernetes(t *testing.T) {
-	needClients(t)
+	needKubernetes(t)
+	builtInBackendsOnly(t)
 	if _, err := os.Stat(kubernetesBin + "kubelet"); err != nil {
 		t.Skip("the kubelet comes from conda-forge, and micromamba is not on PATH")
 	}
 	d := criDaemon(t, "")
 	kubectl := startKubernetes(t, d)
-	(&client{t: t, command: kubectl}).apply(read("../contrib/kubernetes/runtimeclasses.yaml"))
+	admin := &client{t: t, command: kubectl}
+	admin.apply(readFile("../contrib/kubernetes/runtimeclasses.yaml"))
 	onBackends(t, func(t *testing.T, backend string) {
 		overhead := map[string]string{"runc": "0", "gvisor": "64Mi", "firecracker": "320Mi"}[backend]
-		(&client{t: t, command: kubectl}).apply(fmt.Sprintf("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: %s}, handler: bulkhead-%[1]s, overhead: {podFixed: {memory: %q}}}", backend, overhead))
+		admin.apply(fmt.Sprintf(`{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: %s},
+  handler: bulkhead-%[1]s, overhead: {podFixed: {memory: %q}}}`, backend, overhead))
 		for _, story := range podStories {
 			t.Run(story.name, func(t *testing.T) {
-				n := newNode(t, d, "k8s.io")
-				n.backend = backend
-				story.tell(t, &client{n, t, kubectl})
+				h := newHost(t, d, "k8s.io")
+				h.backend = backend
+				story.run(t, &client{h, t, kubectl})
 			})
 		}
 	})

@@ -27,71 +27,59 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// inParallel calls do for 0 to total-1, a few at a time.
-func inParallel(total, width int, do func(i int)) {
-	var workers sync.WaitGroup
-	for first := range width {
-		workers.Go(func() {
-			for i := first; i < total; i += width {
-				do(i)
-			}
-		})
-	}
-	workers.Wait()
-}
-
 func TestShortRunsGiveTheirOutputAndExitCode(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		inParallel(count(200, 4), count(8, 2), func(i int) {
-			got := n.ctrRun(fmt.Sprint("short", i), fmt.Sprintf("echo out %d; echo err %[1]d >&2; exit %[1]d", i), "--rm")
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		inParallel(scaled(200, 4), scaled(8, 2), func(i int) {
+			got := h.ctrRun(fmt.Sprint("short", i), fmt.Sprintf("echo out %d; echo err %[1]d >&2; exit %[1]d", i), "--rm")
 			assert.Equal(t, result{fmt.Sprintf("out %d\n", i), fmt.Sprintf("err %d\n", i), i}, got)
 		})
-		for i := range count(200, 4) {
-			assert.Equal(t, i, *n.exitRecord(fmt.Sprint("short", i)).ExitCode)
+		for i := range scaled(200, 4) {
+			assert.Equal(t, i, *h.exitRecord(fmt.Sprint("short", i)).ExitCode)
 		}
 	})
 }
 
 func TestAWorkloadRunsOnTheBackendOfItsProfile(t *testing.T) {
-	kernel := command(nil, "uname", "-r").stdout
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		got := n.run("uname -r").stdout
-		assert.Equal(t, n.onRunc(), got == kernel, got) // the guest's kernel is another flavour
-		assert.Equal(t, n.backend == "gvisor", strings.Contains(got, "gvisor"), got)
+	kernel := runCommand(nil, "uname", "-r").stdout
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		got := h.run("uname -r").stdout
+		assert.Equal(t, h.usesHostKernel(), got == kernel, got) // A guest's kernel is another build.
+		assert.Equal(t, h.backend == "gvisor", strings.Contains(got, "gvisor"), got)
 	})
 }
 
-func TestAProcessGetsItsUserFolderAndLimits(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		got := n.run("id -u; pwd; echo $GREETING; ulimit -n; hostname",
-			oci.WithUIDGID(1000, 1000), oci.WithProcessCwd("/tmp"), oci.WithEnv([]string{"GREETING=hello"}), oci.WithHostname("box"),
-			edit(func(s *specs.Spec) {
+func TestAProcessGetsItsUserDirectoryAndLimits(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		got := h.run("id -u; pwd; echo $GREETING; ulimit -n; hostname",
+			oci.WithUIDGID(1000, 1000), oci.WithProcessCwd("/tmp"), oci.WithEnv([]string{"GREETING=hello"}),
+			oci.WithHostname("box"),
+			editSpec(func(s *specs.Spec) {
 				s.Process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: 900, Hard: 900}}
 			}))
 		assert.Equal(t, result{stdout: "1000\n/tmp\nhello\n900\nbox\n"}, got)
-		assert.Equal(t, result{stdout: "by name\n"}, n.run("echo by name >/dev/stdout"))
+		assert.Equal(t, result{stdout: "by name\n"}, h.run("echo by name >/dev/stdout"))
 	})
 }
 
 // watchEvents collects a container's task events until its delete event.
-func watchEvents(n *node, id string) func() []string {
-	envelopes, _ := n.client.Subscribe(n.ctx, fmt.Sprintf(`topic~="^/tasks/",event.container_id==%q`, id))
+func watchEvents(h *host, id string) func() []string {
+	envelopes, _ := h.client.Subscribe(h.ctx, fmt.Sprintf(`topic~="^/tasks/",event.container_id==%q`, id))
 	// The subscription is live once containerd has answered a later call.
-	_, err := n.client.Version(n.ctx)
-	require.NoError(n, err)
+	_, err := h.client.Version(h.ctx)
+	require.NoError(h, err)
 	return func() (topics []string) {
 		for len(topics) == 0 || topics[len(topics)-1] != "delete" {
 			select {
 			case e := <-envelopes:
 				topic := strings.TrimPrefix(e.Topic, "/tasks/")
 				event, err := typeurl.UnmarshalAny(e.Event)
-				require.NoError(n, err)
+				require.NoError(h, err)
 				if exit, ok := event.(*eventtypes.TaskExit); ok && exit.GetID() != id {
 					topic = "exec-exit"
 				}
 				topics = append(topics, topic)
-			case <-time.After(patience):
-				require.FailNow(n, "no delete event", "after %v", topics)
+			case <-time.After(waitTimeout):
+				require.FailNow(h, "no delete event", "after %v", topics)
 			}
 		}
 		return topics
@@ -99,22 +87,22 @@ func watchEvents(n *node, id string) func() []string {
 }
 
 func TestEveryEventComesInOrder(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.define(newID(), forever)
-		events := watchEvents(n, b.container.ID())
-		require.NoError(t, b.create(nil))
-		assert.Equal(t, containerd.Created, b.status())
-		require.NoError(t, b.Start(n.ctx))
-		assert.Equal(t, containerd.Running, b.status())
-		assert.Equal(t, 3, b.exec("exit 3").code)
-		require.NoError(t, b.task.Pause(n.ctx))
-		assert.Equal(t, containerd.Paused, b.status())
-		require.NoError(t, b.task.Resume(n.ctx))
-		lingering := b.startExec(forever, nil, nil)
-		lingering.await("ready")
-		b.signal(syscall.SIGKILL)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), runForever)
+		events := watchEvents(h, c.meta.ID())
+		require.NoError(t, c.create(nil))
+		assert.Equal(t, containerd.Created, c.status())
+		require.NoError(t, c.Start(h.ctx))
+		assert.Equal(t, containerd.Running, c.status())
+		assert.Equal(t, 3, c.exec("exit 3").code)
+		require.NoError(t, c.task.Pause(h.ctx))
+		assert.Equal(t, containerd.Paused, c.status())
+		require.NoError(t, c.task.Resume(h.ctx))
+		lingering := c.startExec(runForever, nil, nil)
+		lingering.awaitOutput("ready")
+		c.signal(syscall.SIGKILL)
 		assert.Equal(t, 137, lingering.wait())
-		assert.Equal(t, 137, b.finish().code)
+		assert.Equal(t, 137, c.finish().code)
 		assert.Equal(t, []string{
 			"create", "start", "exec-added", "exec-started", "exec-exit", "paused", "resumed",
 			"exec-added", "exec-started", "exec-exit", "exit", "delete",
@@ -123,139 +111,142 @@ func TestEveryEventComesInOrder(t *testing.T) {
 }
 
 func TestSignalsReachOneProcessOrAll(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
 		const trapping = "trap 'echo usr1' USR1; trap 'exit 42' TERM; echo ready; while :; do sleep 0.1; done 2>/dev/null"
-		b := n.define(newID(), trapping).start(nil)
-		other := b.startExec(trapping, nil, nil)
-		b.await("ready")
-		other.await("ready")
+		c := h.newContainer(newID(), trapping).start(nil)
+		other := c.startExec(trapping, nil, nil)
+		c.awaitOutput("ready")
+		other.awaitOutput("ready")
 
-		b.signal(syscall.SIGUSR1)
-		b.await("usr1")
+		c.signal(syscall.SIGUSR1)
+		c.awaitOutput("usr1")
 		assert.NotContains(t, other.stdout.String(), "usr1")
-		if n.backend != "external" { // the stock shim sends nothing but SIGKILL to all
-			b.signal(syscall.SIGUSR1, containerd.WithKillAll)
-			other.await("usr1")
+		if h.backend != "external" { // The stock shim sends only SIGKILL to all processes.
+			c.signal(syscall.SIGUSR1, containerd.WithKillAll)
+			other.awaitOutput("usr1")
 		}
 
 		other.signal(syscall.SIGTERM)
 		assert.Equal(t, 42, other.finish().code)
-		assert.Equal(t, containerd.Running, b.status())
-		b.signal(syscall.SIGTERM)
-		assert.Equal(t, 42, b.finish().code)
+		assert.Equal(t, containerd.Running, c.status())
+		c.signal(syscall.SIGTERM)
+		assert.Equal(t, 42, c.finish().code)
 	})
 }
 
 func TestKillingTwiceThenDeletingIsPrompt(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.serve()
-		_, err := b.Delete(n.ctx)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.startIdle()
+		_, err := c.Delete(h.ctx)
 		require.ErrorIs(t, err, errdefs.ErrFailedPrecondition)
-		b.signal(syscall.SIGKILL)
-		if err := b.Kill(n.ctx, syscall.SIGKILL); err != nil {
+		c.signal(syscall.SIGKILL)
+		if err := c.Kill(h.ctx, syscall.SIGKILL); err != nil {
 			require.ErrorIs(t, err, errdefs.ErrNotFound)
 		}
-		assert.Equal(t, 137, b.wait())
-		require.ErrorIs(t, b.Kill(n.ctx, syscall.SIGKILL), errdefs.ErrNotFound)
-		assert.Equal(t, 137, b.finish().code)
+		assert.Equal(t, 137, c.wait())
+		require.ErrorIs(t, c.Kill(h.ctx, syscall.SIGKILL), errdefs.ErrNotFound)
+		assert.Equal(t, 137, c.finish().code)
 	})
 }
 
 func TestAContainerThatNeverStartedCanBeKilled(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.define(newID(), "echo ran", bind(t.TempDir(), "/data"))
-		require.NoError(t, b.create(nil))
-		b.signal(syscall.SIGKILL)
-		assert.Equal(t, result{code: 137}, b.finish())
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), "echo ran", bind(t.TempDir(), "/data"))
+		require.NoError(t, c.create(nil))
+		c.signal(syscall.SIGKILL)
+		assert.Equal(t, result{code: 137}, c.finish())
 	})
 }
 
-func TestAPausedContainerStandsStill(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.define(newID(), "trap 'echo usr1' USR1; while :; do echo tick; sleep 0.02; done").start(nil)
-		b.await("tick")
-		require.NoError(t, b.task.Pause(n.ctx))
-		_, err := b.addExec("true", nil, nil)
+func TestAPausedContainerIsFrozen(t *testing.T) {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), "trap 'echo usr1' USR1; while :; do echo tick; sleep 0.02; done").start(nil)
+		c.awaitOutput("tick")
+		require.NoError(t, c.task.Pause(h.ctx))
+		_, err := c.addExec("true", nil, nil)
 		require.ErrorIs(t, err, errdefs.ErrFailedPrecondition)
-		b.signal(syscall.SIGUSR1)
+		c.signal(syscall.SIGUSR1)
 		var frozen string
 		eventually(t, "the output to stop", func() bool {
-			frozen = b.stdout.String()
+			frozen = c.stdout.String()
 			time.Sleep(500 * time.Millisecond)
-			return b.stdout.String() == frozen
+			return c.stdout.String() == frozen
 		})
 		assert.NotContains(t, frozen, "usr1")
 
-		require.NoError(t, b.task.Resume(n.ctx))
-		b.await("usr1")
-		require.NoError(t, b.task.Pause(n.ctx))
-		b.signal(syscall.SIGKILL)
-		assert.Equal(t, 137, b.finish().code)
+		require.NoError(t, c.task.Resume(h.ctx))
+		c.awaitOutput("usr1")
+		require.NoError(t, c.task.Pause(h.ctx))
+		c.signal(syscall.SIGKILL)
+		assert.Equal(t, 137, c.finish().code)
 	})
 }
 
 func TestAMissingProgramIsAnErrorThatLeavesNothing(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.define(newID(), "", oci.WithProcessArgs("no-such-program"), bind(t.TempDir(), "/data"))
-		err := b.create(nil)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), "", oci.WithProcessArgs("no-such-program"), bind(t.TempDir(), "/data"))
+		err := c.create(nil)
 		if err == nil {
-			err = b.Start(n.ctx)
-			assert.NotZero(t, b.finish().code)
+			err = c.Start(h.ctx)
+			assert.NotZero(t, c.finish().code)
 		}
 		require.ErrorContains(t, err, "no-such-program")
 
-		p, err := n.serve().addExec("", nil, func(p *specs.Process) { p.Args = []string{"no-such-program"} })
+		p, err := h.startIdle().addExec("", nil, func(p *specs.Process) { p.Args = []string{"no-such-program"} })
 		require.NoError(t, err)
-		require.ErrorContains(t, p.Start(n.ctx), "no-such-program")
-		_, err = p.Delete(n.ctx)
+		require.ErrorContains(t, p.Start(h.ctx), "no-such-program")
+		_, err = p.Delete(h.ctx)
 		require.NoError(t, err)
 	})
 }
 
 func TestShortExecsGiveTheirExitCode(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.serve()
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.startIdle()
 		for _, code := range []int{0, 1, 2, 128, 255} {
-			assert.Equal(t, result{stdout: "hi\n", code: code}, b.exec(fmt.Sprint("echo hi; exit ", code)))
+			assert.Equal(t, result{stdout: "hi\n", code: code}, c.exec(fmt.Sprint("echo hi; exit ", code)))
 		}
-		assert.Equal(t, 128+int(syscall.SIGTERM), b.exec("kill -TERM $$").code)
+		assert.Equal(t, 128+int(syscall.SIGTERM), c.exec("kill -TERM $$").code)
 	})
 }
 
 func TestWritesReachTheSnapshotUnlessEphemeral(t *testing.T) {
 	for rootfs, second := range map[string]string{"persistent": "run\nrun\n", "ephemeral": "run\n"} {
 		t.Run(rootfs, func(t *testing.T) {
-			onEachBackend(t, "rootfs = '"+rootfs+"'", func(t *testing.T, n *node) {
-				b := n.define(newID(), "echo run >>/runs; cat /runs").start(nil)
-				assert.Equal(t, result{stdout: "run\n"}, b.finish())
-				assert.Equal(t, result{stdout: "run\n" + second}, b.start(nil).finish())
+			onEachBackend(t, "rootfs = '"+rootfs+"'", func(t *testing.T, h *host) {
+				c := h.newContainer(newID(), "echo run >>/runs; cat /runs").start(nil)
+				assert.Equal(t, result{stdout: "run\n"}, c.finish())
+				assert.Equal(t, result{stdout: "run\n" + second}, c.start(nil).finish())
 			})
 		})
 	}
 }
 
 func TestCheckpointAndRestoreAreRefused(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.serve()
-		_, err := n.client.TaskService().Checkpoint(n.ctx, &tasks.CheckpointTaskRequest{ContainerID: b.ID()})
-		n.requireRefused("checkpoint", errgrpc.ToNative(err))
-		assert.Equal(t, containerd.Running, b.status())
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.startIdle()
+		_, err := h.client.TaskService().Checkpoint(h.ctx, &tasks.CheckpointTaskRequest{ContainerID: c.ID()})
+		h.requireRefused("checkpoint", errgrpc.ToNative(err))
+		assert.Equal(t, containerd.Running, c.status())
 
 		options, err := typeurl.MarshalAnyToProto(&runcoptions.Options{CriuImagePath: t.TempDir()})
 		require.NoError(t, err)
-		_, err = n.client.TaskService().Create(n.ctx, &tasks.CreateTaskRequest{ContainerID: n.define(newID(), "true").container.ID(), Options: options})
-		n.requireRefused("checkpoint", errgrpc.ToNative(err))
+		_, err = h.client.TaskService().Create(h.ctx, &tasks.CreateTaskRequest{
+			ContainerID: h.newContainer(newID(), "true").meta.ID(),
+			Options:     options,
+		})
+		h.requireRefused("checkpoint", errgrpc.ToNative(err))
 	})
 }
 
 func TestAKilledShimLeavesNothingAndItsExitIsRecorded(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.serve()
-		b.startExec(forever, nil, nil).await("ready")
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.startIdle()
+		c.startExec(runForever, nil, nil).awaitOutput("ready")
 		// Clean-up does not depend on the policy.
-		write(t, n.policy, "broken")
-		b.killShim()
-		exit := n.exitRecord(b.ID())
+		writeFile(t, h.policy, "broken")
+		c.killShim()
+		exit := h.exitRecord(c.ID())
 		assert.Equal(t, 137, *exit.ExitCode)
 		assert.Equal(t, "shim lost", exit.Reason)
 	})
@@ -264,25 +255,25 @@ func TestAKilledShimLeavesNothingAndItsExitIsRecorded(t *testing.T) {
 func TestAContainerOutlivesARestartOfContainerd(t *testing.T) {
 	d := ownDaemon(t, &daemon{program: "containerd"})
 	onBackends(t, func(t *testing.T, backend string) {
-		n := newNode(t, d, "default").withProfile(backend, "")
+		h := newHost(t, d, "default").withProfile(backend, "")
 		id := newID()
-		require.Zero(t, n.ctrRun(id, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--detach").code)
+		require.Zero(t, h.ctrRun(id, "trap 'exit 7' TERM; while :; do echo tick; sleep 0.05; done", "--detach").code)
 		d.stop(syscall.SIGKILL)
 		d.start(t)
 
-		b := &box{proc: proc{n: n}}
+		c := &container{process: process{host: h}}
 		var err error
-		b.container, err = d.client.LoadContainer(n.ctx, id)
+		c.meta, err = d.client.LoadContainer(h.ctx, id)
 		require.NoError(t, err)
-		defer b.remove()
-		b.Process, err = b.container.Task(n.ctx, cio.NewAttach(cio.WithStreams(nil, &b.stdout, &b.stderr)))
+		defer c.remove()
+		c.Process, err = c.meta.Task(h.ctx, cio.NewAttach(cio.WithStreams(nil, &c.stdout, &c.stderr)))
 		require.NoError(t, err)
-		b.await("tick")
-		seen := len(b.stdout.String())
-		eventually(t, "more output", func() bool { return len(b.stdout.String()) > seen })
-		events := watchEvents(n, id)
-		b.signal(syscall.SIGTERM)
-		assert.Equal(t, 7, b.finish().code)
+		c.awaitOutput("tick")
+		seen := len(c.stdout.String())
+		eventually(t, "more output", func() bool { return len(c.stdout.String()) > seen })
+		events := watchEvents(h, id)
+		c.signal(syscall.SIGTERM)
+		assert.Equal(t, 7, c.finish().code)
 		assert.Equal(t, []string{"exit", "delete"}, events())
 	})
 }
@@ -298,19 +289,19 @@ func TestOlderContainerdsRunTheSameBinary(t *testing.T) {
 			require.NoError(t, err)
 			t.Log("containerd", version.Version)
 			onBackends(t, func(t *testing.T, backend string) {
-				n := newNode(t, d, "default").withProfile(backend, "")
-				assert.Equal(t, result{stdout: "hi\n", code: 5}, n.run("echo hi; exit 5"))
-				n.refusal("annotation.unknown", annotate("io.bulkhead.trait", "x"))
-				b := n.serve()
-				assert.Equal(t, result{stdout: "inside\n"}, b.exec("echo inside"))
-				b.killShim()
+				h := newHost(t, d, "default").withProfile(backend, "")
+				assert.Equal(t, result{stdout: "hi\n", code: 5}, h.run("echo hi; exit 5"))
+				h.requireCreateRefused("annotation.unknown", annotate("io.bulkhead.trait", "x"))
+				c := h.startIdle()
+				assert.Equal(t, result{stdout: "inside\n"}, c.exec("echo inside"))
+				c.killShim()
 			})
 		})
 	}
 }
 
 func TestInfoHasWhatTheKubeletLooksFor(t *testing.T) {
-	got := newNode(t, sharedDaemon(t), "default").ctr(nil, "plugins", "inspect-runtime", "--runtime", runtimeName)
+	got := newHost(t, sharedDaemon(t), "default").ctr(nil, "plugins", "inspect-runtime", "--runtime", runtimeName)
 	require.Zero(t, got.code, got.stderr)
 	var info struct {
 		Name     string
@@ -324,30 +315,30 @@ func TestInfoHasWhatTheKubeletLooksFor(t *testing.T) {
 }
 
 func TestCallsThatMeetAContainersExitAreFailedPreconditions(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		for range count(5, 1) {
-			b := n.serve()
-			spec := must(b.container.Spec(n.ctx)).Process
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		for range scaled(5, 1) {
+			c := h.startIdle()
+			spec := must(c.meta.Spec(h.ctx)).Process
 			spec.Args = []string{"true"}
 			calls := map[string]func() error{
 				"exec": func() error {
-					p, err := b.task.Exec(n.ctx, "x"+newID(), spec, cio.NullIO)
+					p, err := c.task.Exec(h.ctx, "x"+newID(), spec, cio.NullIO)
 					if err != nil {
 						return err
 					}
-					return p.Start(n.ctx)
+					return p.Start(h.ctx)
 				},
 				"add an exec": func() error {
-					_, err := b.task.Exec(n.ctx, "x"+newID(), spec, cio.NullIO)
+					_, err := c.task.Exec(h.ctx, "x"+newID(), spec, cio.NullIO)
 					return err
 				},
-				"update": func() error { return b.task.Update(n.ctx, containerd.WithResources(memory(512*mib))) },
+				"update": func() error { return c.task.Update(h.ctx, containerd.WithResources(memoryResources(512*mib))) },
 				"pids": func() error {
-					_, err := b.task.Pids(n.ctx)
+					_, err := c.task.Pids(h.ctx)
 					return err
 				},
 			}
-			stopped := must(b.Wait(n.ctx))
+			stopped := must(c.Wait(h.ctx))
 			var callers sync.WaitGroup
 			var over atomic.Bool
 			for name, call := range calls {
@@ -360,80 +351,84 @@ func TestCallsThatMeetAContainersExitAreFailedPreconditions(t *testing.T) {
 					}
 				})
 			}
-			time.Sleep(20 * time.Millisecond) // for calls to be under way
-			b.signal(syscall.SIGKILL)
+			time.Sleep(20 * time.Millisecond) // Let the calls get under way.
+			c.signal(syscall.SIGKILL)
 			<-stopped
 			over.Store(true)
 			callers.Wait()
-			b.remove()
+			c.remove()
 		}
-		assert.NotContains(t, read(n.auditLog), `"refuse"`)
+		assert.NotContains(t, readFile(h.auditLog), `"refuse"`)
 	})
 }
 
 // The kernel does not let init be reaped while an exec's exit has not been collected. An exec whose parent is
 // stopped therefore holds the container in the moment of its exit.
 func TestAContainerThatIsStillExitingRefusesNothing(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		if !n.onRunc() {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		if !h.usesHostKernel() {
 			t.Skip("only a container that shares the host's kernel can be held in its exit")
 		}
-		b := n.serve()
-		added, err := b.addExec("true", nil, nil)
+		c := h.startIdle()
+		added, err := c.addExec("true", nil, nil)
 		require.NoError(t, err)
-		parent := exec.Command("nsenter", "--pid", "--target", fmt.Sprint(b.Pid()), "sh", "-c", "echo in; exec sleep 1000")
+		parent := exec.Command("nsenter", "--pid", "--target", fmt.Sprint(c.Pid()), "sh", "-c", "echo in; exec sleep 1000")
 		output := must(parent.StdoutPipe())
 		require.NoError(t, parent.Start())
-		defer func() { _, _ = parent.Process.Signal(syscall.SIGCONT), parent.Wait() }()
+		defer func() {
+			_ = parent.Process.Signal(syscall.SIGCONT)
+			_ = parent.Wait()
+		}()
 		must(output.Read(make([]byte, 1)))
 		require.NoError(t, parent.Process.Signal(syscall.SIGSTOP))
 		eventually(t, "the parent to stop", func() bool {
-			return strings.Contains(read(fmt.Sprintf("/proc/%d/status", parent.Process.Pid)), "(stopped)")
+			return strings.Contains(readFile(fmt.Sprintf("/proc/%d/status", parent.Process.Pid)), "(stopped)")
 		})
-		require.NoError(t, syscall.Kill(int(b.Pid()), syscall.SIGKILL))
+		require.NoError(t, syscall.Kill(int(c.Pid()), syscall.SIGKILL))
 		eventually(t, "init to drop its root", func() bool {
-			_, err := os.Stat(fmt.Sprintf("/proc/%d/root", b.Pid()))
+			_, err := os.Stat(fmt.Sprintf("/proc/%d/root", c.Pid()))
 			return err != nil
 		})
-		require.Equal(t, containerd.Running, b.status())
+		require.Equal(t, containerd.Running, c.status())
 
-		_, err = b.addExec("true", nil, nil)
+		_, err = c.addExec("true", nil, nil)
 		assert.ErrorIs(t, err, errdefs.ErrFailedPrecondition)
-		assert.ErrorIs(t, added.Start(n.ctx), errdefs.ErrFailedPrecondition)
+		assert.ErrorIs(t, added.Start(h.ctx), errdefs.ErrFailedPrecondition)
 		// The container's cgroup is still there, so these may work.
-		_, pidsErr := b.task.Pids(n.ctx)
-		_, statsErr := b.task.Metrics(n.ctx)
-		updateErr := b.task.Update(n.ctx, containerd.WithResources(memory(512*mib)))
-		pauseErr := b.task.Pause(n.ctx)
+		_, pidsErr := c.task.Pids(h.ctx)
+		_, statsErr := c.task.Metrics(h.ctx)
+		updateErr := c.task.Update(h.ctx, containerd.WithResources(memoryResources(512*mib)))
+		pauseErr := c.task.Pause(h.ctx)
 		if pauseErr == nil {
-			pauseErr = b.task.Resume(n.ctx)
+			pauseErr = c.task.Resume(h.ctx)
 		}
 		for _, err := range []error{pidsErr, statsErr, updateErr, pauseErr} {
 			assert.True(t, err == nil || errdefs.IsFailedPrecondition(err), err)
 		}
-		assert.NotContains(t, read(n.auditLog), `"refuse"`)
+		assert.NotContains(t, readFile(h.auditLog), `"refuse"`)
 	})
 }
 
 func TestAnExecInAContainerThatIsNeverStartedIsHeldToItsProfile(t *testing.T) {
 	for reason, profile := range map[string]string{
 		"lifetime of 1s exceeded": "limits.lifetime = '1s'",
-		"killed by the rule":      "monitor.rules = [{ name = 'busy', event = 'cpu', cpus = 0.05, within = '1s', action = 'kill' }]",
+		"killed by the rule": "monitor.rules = [{ name = 'busy', event = 'cpu', cpus = 0.05, " +
+			"within = '1s', action = 'kill' }]",
 	} {
 		t.Run(reason, func(t *testing.T) {
-			onEachBackend(t, profile, func(t *testing.T, n *node) {
-				b := n.define(newID(), "true")
-				require.NoError(t, b.create(nil))
-				p, err := b.addExec("while :; do :; done", nil, nil)
+			onEachBackend(t, profile, func(t *testing.T, h *host) {
+				c := h.newContainer(newID(), "true")
+				require.NoError(t, c.create(nil))
+				p, err := c.addExec("while :; do :; done", nil, nil)
 				require.NoError(t, err)
-				if !n.onRunc() {
-					assert.ErrorIs(t, p.Start(n.ctx), errdefs.ErrFailedPrecondition)
+				if !h.usesHostKernel() {
+					assert.ErrorIs(t, p.Start(h.ctx), errdefs.ErrFailedPrecondition)
 					return
 				}
-				require.NoError(t, p.Start(n.ctx))
+				require.NoError(t, p.Start(h.ctx))
 				assert.Equal(t, 137, p.wait())
-				assert.Equal(t, 137, b.wait())
-				assert.Contains(t, n.exitRecord(b.ID()).Reason, reason)
+				assert.Equal(t, 137, c.wait())
+				assert.Contains(t, h.exitRecord(c.ID()).Reason, reason)
 			})
 		})
 	}

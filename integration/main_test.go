@@ -1,5 +1,9 @@
-// Package integration tests bulkhead as its users meet it: through a real
-// containerd, with real backends. It imports nothing of the product.
+// Package integration tests bulkhead as its users meet it: through a real containerd, with real backends. It imports
+// nothing of the product.
+//
+// A test usually takes a host (host_test.go) for each backend (backends_test.go), and runs containers on it
+// (container_test.go). When the test ends, the host checks that nothing has leaked (leaks_test.go). suite_test.go
+// says how a test chooses the make targets that run it.
 package integration
 
 import (
@@ -8,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 )
@@ -19,64 +22,64 @@ const (
 )
 
 var (
-	// binDir has the product, and toolsDir its peers.
+	// binDir has the product, and toolsDir has containerd, the runtimes and the other programs that the tests use.
 	binDir   = os.Getenv("BULKHEAD_BIN")
 	toolsDir = filepath.Join(binDir, "tools")
 	// cgroupRoot is the parent of every cgroup that this run makes.
 	cgroupRoot = os.Getenv("BULKHEAD_CGROUP")
 
-	imageArchive = filepath.Join(os.TempDir(), "image.tar")
+	// The testvm script sets TESTVM in the hosts that it emulates.
+	underEmulation = os.Getenv("TESTVM") != ""
+	underSystemd   = os.Getenv("TESTVM") == "systemd-host"
 
-	queue = flag.String("queue", "", "a folder with a file RANK-NAME for each test, which several runs can share")
+	imageArchive = filepath.Join(os.TempDir(), "image.tar")
 )
 
 func TestMain(m *testing.M) {
 	flag.Parse()
-	if flag.Lookup("test.list").Value.String() != "" {
-		os.Exit(m.Run())
+	status, err := runMain(m)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		status = 1
 	}
-	if binDir == "" {
-		// Start again in namespaces of our own.
-		isolate, _ := filepath.Abs("isolate")
-		fmt.Fprintln(os.Stderr, syscall.Exec(isolate, append([]string{isolate}, os.Args...), os.Environ()))
-		os.Exit(1)
-	}
-	if out, err := exec.Command("./mkimage", imageArchive).CombinedOutput(); err != nil {
-		fmt.Fprintf(os.Stderr, "mkimage: %v: %s", err, out)
-		os.Exit(1)
-	}
-	// ctr would put a notice about cgroup v1 in the output that the tests read.
-	_ = os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "1")
-	status := runTests(m)
-	stopSharedDaemon()
 	os.Exit(status)
 }
 
-// runTests runs those that the flags select, or those that it can take from the queue.
-func runTests(m *testing.M) (status int) {
-	if *queue == "" {
-		return m.Run()
+func runMain(m *testing.M) (status int, err error) {
+	runPattern = flag.Lookup("test.run").Value.String()
+	switch {
+	case flag.Lookup("test.list").Value.String() != "":
+		return m.Run(), nil
+	case *fillQueuesFlag != "":
+		return 0, fillQueues(*fillQueuesFlag)
+	case binDir == "":
+		return 1, execIsolated()
 	}
-	entries, err := os.ReadDir(*queue)
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		return 1
+
+	if output, err := exec.Command("./mkimage", imageArchive).CombinedOutput(); err != nil {
+		return 1, fmt.Errorf("mkimage: %w: %s", err, output)
 	}
-	for _, entry := range entries {
-		// Whoever removes the file has the test.
-		if os.Remove(filepath.Join(*queue, entry.Name())) == nil {
-			_, name, _ := strings.Cut(entry.Name(), "-")
-			_ = flag.Set("test.run", "^"+name+"$")
-			status = max(status, m.Run())
-		}
+	if err := skipTimedShimtest(); err != nil {
+		return 1, err
 	}
-	return status
+	defer stopSharedDaemon()
+	return runSelected(m)
 }
 
-// count returns full, or reduced under -short, which the emulated host runs with.
-func count(full, reduced int) int {
-	if testing.Short() {
-		return reduced
+// execIsolated starts this program again under the isolate script, which gives it namespaces of its own and sets
+// BULKHEAD_BIN. It returns only if that fails.
+func execIsolated() error {
+	isolate, err := filepath.Abs("isolate")
+	if err != nil {
+		return err
 	}
-	return full
+	return syscall.Exec(isolate, append([]string{isolate}, os.Args...), os.Environ())
+}
+
+// scaled returns normal, or short under -short, which the emulated hosts run with.
+func scaled(normal, short int) int {
+	if testing.Short() {
+		return short
+	}
+	return normal
 }

@@ -14,71 +14,73 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// mountFor mounts something until the test ends.
-func mountFor(t testing.TB, source, target, fsType string, flags uintptr, data string) {
-	require.NoError(t, os.MkdirAll(target, 0o755))
-	require.NoError(t, unix.Mount(source, target, fsType, flags, data))
-	t.Cleanup(func() { _ = unix.Unmount(target, unix.MNT_DETACH) })
-}
-
-// canaryFolder returns a protected folder of the test's own, with a canary in it.
-func canaryFolder(t testing.TB) string {
+// canaryDirectory returns a protected directory of the test's own, with a canary in it.
+func canaryDirectory(t testing.TB) string {
 	dir := filepath.Join(t.TempDir(), ".ssh")
-	write(t, filepath.Join(dir, "file"), "canary\n")
+	writeFile(t, filepath.Join(dir, "file"), "canary\n")
 	return dir
 }
 
 func TestBindsAreLiveBothWaysAndReadOnlyHolds(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		work, reference := t.TempDir(), t.TempDir()
-		single := write(t, filepath.Join(t.TempDir(), "single"), "one\n")
-		b := n.serve(bind(work, "/work"), bind(reference, "/work/reference", "ro"), bind(single, "/etc/single"), bind(work, "/var/run/linked"))
-		write(t, filepath.Join(work, "in"), "from the node\n")
-		assert.Equal(t, result{stdout: "from the node\nfrom the node\none\n"},
-			b.exec("cat /work/in /run/linked/in /etc/single; echo from inside >/work/out; echo two >>/etc/single"))
-		eventually(t, "the writes", func() bool { return read(work+"/out") == "from inside\n" && read(single) == "one\ntwo\n" })
-		assert.Contains(t, b.exec("touch /work/reference/file").stderr, "Read-only")
-		assert.NotContains(t, read("/proc/self/mountinfo"), "/pins", "the pins go when the container has started")
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		work := t.TempDir()
+		reference := t.TempDir()
+		single := writeFile(t, filepath.Join(t.TempDir(), "single"), "one\n")
+		c := h.startIdle(bind(work, "/work"), bind(reference, "/work/reference", "ro"), bind(single, "/etc/single"),
+			bind(work, "/var/run/linked"))
+		writeFile(t, filepath.Join(work, "in"), "from the host\n")
+		assert.Equal(t, result{stdout: "from the host\nfrom the host\none\n"},
+			c.exec("cat /work/in /run/linked/in /etc/single; echo from inside >/work/out; echo two >>/etc/single"))
+		eventually(t, "the writes", func() bool {
+			return readFile(work+"/out") == "from inside\n" && readFile(single) == "one\ntwo\n"
+		})
+		assert.Contains(t, c.exec("touch /work/reference/file").stderr, "Read-only")
+		assert.NotContains(t, readFile("/proc/self/mountinfo"), "/pins", "the pins go when the container has started")
 	})
 }
 
-func TestOrdinaryHabitsAreAdmitted(t *testing.T) {
-	write(t, "/etc/ssl/certs/bulkhead-test.pem", "certificate\n")
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		got := n.run("cat /certs/bulkhead-test.pem /masked", bind("/etc/ssl/certs", "/certs", "ro"), bind("/etc/hosts", "/etc/hosts", "ro"), bind("/dev/null", "/masked"))
+func TestCommonReadOnlyMountsOfHostFilesAreAdmitted(t *testing.T) {
+	writeFile(t, "/etc/ssl/certs/bulkhead-test.pem", "certificate\n")
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		got := h.run("cat /certs/bulkhead-test.pem /masked", bind("/etc/ssl/certs", "/certs", "ro"),
+			bind("/etc/hosts", "/etc/hosts", "ro"), bind("/dev/null", "/masked"))
 		assert.Equal(t, result{stdout: "certificate\n"}, got)
-		assert.Contains(t, n.refusal("mount.protected", bind("/etc/ssl/certs", "/certs")), "mount it read-only")
+		assert.Contains(t, h.requireCreateRefused("mount.protected", bind("/etc/ssl/certs", "/certs")),
+			"mount it read-only")
 	})
 }
 
 func TestAProtectedPathIsRefusedByAnyOfItsNames(t *testing.T) {
-	alias, holder := filepath.Join(t.TempDir(), "alias"), t.TempDir()
-	write(t, "/etc/cron.d/canary", "")
-	mountFor(t, "/etc/cron.d", alias, "", unix.MS_BIND, "")
-	mountFor(t, canaryFolder(t), filepath.Join(holder, "deep", "down"), "", unix.MS_BIND, "")
-	onEachBackend(t, "", func(t *testing.T, n *node) {
+	alias := filepath.Join(t.TempDir(), "alias")
+	holder := t.TempDir()
+	writeFile(t, "/etc/cron.d/canary", "")
+	mountForTest(t, "/etc/cron.d", alias, "", unix.MS_BIND, "")
+	mountForTest(t, canaryDirectory(t), filepath.Join(holder, "deep", "down"), "", unix.MS_BIND, "")
+	onEachBackend(t, "", func(t *testing.T, h *host) {
 		for source, want := range map[string]string{
 			alias:                  "a bind of /etc/cron.d",
 			holder:                 "holds the mount " + holder + "/deep/down",
-			filepath.Dir(n.policy): "bulkhead's policy",
+			filepath.Dir(h.policy): "bulkhead's policy",
 			binDir:                 "bulkhead's programs",
-			n.dir:                  "containerd's state",
-			n.state() + "/./":      "containerd's state",
+			h.dir:                  "containerd's state",
+			h.state() + "/./":      "containerd's state",
 		} {
-			assert.Contains(t, n.refusal("mount.protected", bind(source, "/data", "ro")), want)
+			assert.Contains(t, h.requireCreateRefused("mount.protected", bind(source, "/data", "ro")), want)
 		}
-		n.refusal("path.unresolved", bind("/proc/1/root"+holder, "/data"))
-		n.refusal("path.unresolved", bind(holder+"/missing", "/data"))
+		h.requireCreateRefused("path.unresolved", bind("/proc/1/root"+holder, "/data"))
+		h.requireCreateRefused("path.unresolved", bind(holder+"/missing", "/data"))
 	})
 }
 
 func TestASourceSwappedForASymlinkNeverShowsTheCanary(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
 		work := t.TempDir()
-		source, spare := filepath.Join(work, "source"), filepath.Join(work, "spare")
-		write(t, filepath.Join(source, "file"), "harmless\n")
-		require.NoError(t, os.Symlink(canaryFolder(t), spare))
-		stop, stopped := make(chan struct{}), make(chan struct{})
+		source := filepath.Join(work, "source")
+		spare := filepath.Join(work, "spare")
+		writeFile(t, filepath.Join(source, "file"), "harmless\n")
+		require.NoError(t, os.Symlink(canaryDirectory(t), spare))
+		stop := make(chan struct{})
+		stopped := make(chan struct{})
 		go func() {
 			defer close(stopped)
 			for !received(stop) {
@@ -91,14 +93,14 @@ func TestASourceSwappedForASymlinkNeverShowsTheCanary(t *testing.T) {
 		}()
 
 		var ran, refused atomic.Int64
-		inParallel(count(500, 6), count(4, 1), func(int) {
-			b := n.define(newID(), "cat /data/file", bind(source, "/data"))
-			defer b.remove()
-			if err := b.create(nil); err != nil {
+		inParallel(scaled(500, 6), scaled(4, 1), func(int) {
+			c := h.newContainer(newID(), "cat /data/file", bind(source, "/data"))
+			defer c.remove()
+			if err := c.create(nil); err != nil {
 				assert.ErrorContains(t, err, "[mount.protected]")
 				refused.Add(1)
-			} else if assert.NoError(t, b.Start(n.ctx)) {
-				assert.Equal(t, result{stdout: "harmless\n"}, b.finish())
+			} else if assert.NoError(t, c.Start(h.ctx)) {
+				assert.Equal(t, result{stdout: "harmless\n"}, c.finish())
 				ran.Add(1)
 			}
 		})
@@ -116,36 +118,37 @@ func TestKillingTheShimWhileMountsArePinnedHarmsNothing(t *testing.T) {
 			require.NoError(t, unix.Mount("", "/", "", propagation|unix.MS_REC, ""))
 			defer func() { assert.NoError(t, unix.Mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC, "")) }()
 			work := t.TempDir()
-			mountFor(t, "tmpfs", filepath.Join(work, "sub"), "tmpfs", 0, "")
-			files := []string{write(t, work+"/file", "kept"), write(t, work+"/sub/file", "kept")}
+			mountForTest(t, "tmpfs", filepath.Join(work, "sub"), "tmpfs", 0, "")
+			files := []string{writeFile(t, work+"/file", "kept"), writeFile(t, work+"/sub/file", "kept")}
 
-			onEachBackend(t, "waive = ['mount.propagation']", func(t *testing.T, n *node) {
+			onEachBackend(t, "waive = ['mount.propagation']", func(t *testing.T, h *host) {
 				mounts := []oci.SpecOpts{bind(work, "/work"), bind(files[0], "/file")}
-				if n.onRunc() {
+				if h.usesHostKernel() {
 					mounts = append(mounts, bind(work, "/shared", "rshared"))
 				}
-				b := n.define(newID(), "true", mounts...)
-				require.NoError(t, b.create(nil))
-				require.Contains(t, read("/proc/self/mountinfo"), "/pins/0/sub")
-				b.killShim()
-				assert.Equal(t, result{stdout: "kept"}, n.run("cat /work/sub/file", mounts[:2]...))
+				c := h.newContainer(newID(), "true", mounts...)
+				require.NoError(t, c.create(nil))
+				require.Contains(t, readFile("/proc/self/mountinfo"), "/pins/0/sub")
+				c.killShim()
+				assert.Equal(t, result{stdout: "kept"}, h.run("cat /work/sub/file", mounts[:2]...))
 
 				for _, file := range files {
-					assert.Equal(t, "kept", read(file))
+					assert.Equal(t, "kept", readFile(file))
 				}
-				assert.Equal(t, 1, strings.Count(read("/proc/self/mountinfo"), " "+work+"/sub "))
+				assert.Equal(t, 1, strings.Count(readFile("/proc/self/mountinfo"), " "+work+"/sub "))
 			})
 		})
 	}
 }
 
-// rootFolder returns an unpacked image for root.path, with the given symlinks in it.
-func rootFolder(t testing.TB, links map[string]string) oci.SpecOpts {
+// busyboxRoot returns an unpacked image for root.path, with the given symlinks in it.
+func busyboxRoot(t testing.TB, links map[string]string) oci.SpecOpts {
 	root := t.TempDir()
-	made := command(nil, "sh", "-c", `mkdir $1/bin && cp "$(command -v busybox)" $1/bin && $1/bin/busybox --install $1/bin`, "", root)
+	made := runCommand(nil, "sh", "-c",
+		`mkdir $1/bin && cp "$(command -v busybox)" $1/bin && $1/bin/busybox --install $1/bin`, "", root)
 	require.Zero(t, made.code, made.stderr)
-	script(t, root+"/bin/script", "echo script")
-	require.NoError(t, os.Chmod(write(t, root+"/bin/overwrite", "#!/proc/self/exe\n"), 0o755))
+	writeScript(t, root+"/bin/script", "echo script")
+	require.NoError(t, os.Chmod(writeFile(t, root+"/bin/overwrite", "#!/proc/self/exe\n"), 0o755))
 	for name, target := range links {
 		require.NoError(t, os.Symlink(target, filepath.Join(root, name)))
 	}
@@ -153,26 +156,33 @@ func rootFolder(t testing.TB, links map[string]string) oci.SpecOpts {
 }
 
 func TestARootThatTheClientMountedTakesExecsAndKeepsWrites(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.serve(rootFolder(t, nil))
-		assert.Equal(t, result{}, b.exec("echo kept >/file"))
-		b.signal(syscall.SIGKILL)
-		b.finish()
-		assert.Equal(t, "kept\n", read(must(b.container.Spec(n.ctx)).Root.Path+"/file"))
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.startIdle(busyboxRoot(t, nil))
+		assert.Equal(t, result{}, c.exec("echo kept >/file"))
+		c.signal(syscall.SIGKILL)
+		c.finish()
+		assert.Equal(t, "kept\n", readFile(must(c.meta.Spec(h.ctx)).Root.Path+"/file"))
 	})
 }
 
 func TestAnImagesSymlinksAreFollowedInsideIt(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		root := rootFolder(t, map[string]string{"escape": "/proc/self/fd/7", "self": "../../proc/self/exe", "app": "/bin", "data": "/proc/sys", "loop": "loop"})
-		assert.Equal(t, result{stdout: "script\n"}, n.run("", root, oci.WithProcessCwd("/app"), oci.WithProcessArgs("./script")))
-		n.refusal("process.cwd", root, oci.WithProcessCwd("/escape/../.."))
-		n.refusal("process.program", root, oci.WithProcessArgs("/self"))
-		n.refusal("process.program", root, oci.WithProcessArgs("overwrite"))
-		n.refusal("mount.proc", root, bind(t.TempDir(), "/data/kernel"))
-		n.refusal("path.unresolved", root, oci.WithProcessCwd("/loop"))
-		n.refusal("mount.proc", rootFolder(t, map[string]string{"proc": "/bin"}))
-		n.refusal("mount.dev", rootFolder(t, map[string]string{"dev": "/bin"}))
-		n.refusal("rootfs.protected", oci.WithRootFSPath(filepath.Dir(n.policy)))
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		root := busyboxRoot(t, map[string]string{
+			"escape": "/proc/self/fd/7",
+			"self":   "../../proc/self/exe",
+			"app":    "/bin",
+			"data":   "/proc/sys",
+			"loop":   "loop",
+		})
+		assert.Equal(t, result{stdout: "script\n"},
+			h.run("", root, oci.WithProcessCwd("/app"), oci.WithProcessArgs("./script")))
+		h.requireCreateRefused("process.cwd", root, oci.WithProcessCwd("/escape/../.."))
+		h.requireCreateRefused("process.program", root, oci.WithProcessArgs("/self"))
+		h.requireCreateRefused("process.program", root, oci.WithProcessArgs("overwrite"))
+		h.requireCreateRefused("mount.proc", root, bind(t.TempDir(), "/data/kernel"))
+		h.requireCreateRefused("path.unresolved", root, oci.WithProcessCwd("/loop"))
+		h.requireCreateRefused("mount.proc", busyboxRoot(t, map[string]string{"proc": "/bin"}))
+		h.requireCreateRefused("mount.dev", busyboxRoot(t, map[string]string{"dev": "/bin"}))
+		h.requireCreateRefused("rootfs.protected", oci.WithRootFSPath(filepath.Dir(h.policy)))
 	})
 }

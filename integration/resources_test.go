@@ -21,8 +21,8 @@ import (
 
 const (
 	mib = 1 << 20
-	// hog doubles a string until something stops it.
-	hog = "s=0123456789abcdef; while :; do s=$s$s; done"
+	// memoryHog doubles a string until it is killed.
+	memoryHog = "s=0123456789abcdef; while :; do s=$s$s; done"
 )
 
 func cgroupV2() bool {
@@ -33,73 +33,70 @@ func cgroupV2() bool {
 // usage is the part of a container's metrics that is the same on v1 and v2.
 type usage struct{ memory, memoryLimit, cpu, pids, pidsLimit uint64 }
 
-func (b *box) usage() usage {
-	metric, err := b.task.Metrics(b.n.ctx)
-	require.NoError(b.n, err)
+func (c *container) usage() usage {
+	metric, err := c.task.Metrics(c.host.ctx)
+	require.NoError(c.host, err)
 	if cgroupV2() {
 		var m v2.Metrics
-		require.NoError(b.n, typeurl.UnmarshalTo(metric.GetData(), &m))
-		require.NotNil(b.n, m.GetIo(), "nerdctl stats crashes without it")
-		return usage{m.GetMemory().GetUsage(), m.GetMemory().GetUsageLimit(), m.GetCPU().GetUsageUsec(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
+		require.NoError(c.host, typeurl.UnmarshalTo(metric.GetData(), &m))
+		require.NotNil(c.host, m.GetIo(), "nerdctl stats crashes without it")
+		return usage{
+			m.GetMemory().GetUsage(), m.GetMemory().GetUsageLimit(), m.GetCPU().GetUsageUsec(), m.GetPids().GetCurrent(),
+			m.GetPids().GetLimit(),
+		}
 	}
 	var m v1.Metrics
-	require.NoError(b.n, typeurl.UnmarshalTo(metric.GetData(), &m))
+	require.NoError(c.host, typeurl.UnmarshalTo(metric.GetData(), &m))
 	memory := m.GetMemory().GetUsage()
-	return usage{memory.GetUsage(), memory.GetLimit(), m.GetCPU().GetUsage().GetTotal(), m.GetPids().GetCurrent(), m.GetPids().GetLimit()}
+	return usage{
+		memory.GetUsage(), memory.GetLimit(), m.GetCPU().GetUsage().GetTotal(), m.GetPids().GetCurrent(),
+		m.GetPids().GetLimit(),
+	}
 }
 
-func memory(bytes int64) *specs.LinuxResources {
+func memoryResources(bytes int64) *specs.LinuxResources {
 	return &specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: &bytes, Swap: &bytes}}
 }
 
 func withMemory(bytes int64) oci.SpecOpts {
-	return edit(func(s *specs.Spec) { s.Linux.Resources.Memory = memory(bytes).Memory })
+	return editSpec(func(s *specs.Spec) { s.Linux.Resources.Memory = memoryResources(bytes).Memory })
 }
 
 func TestRunningOutOfMemoryIs137AndAnEventBeforeTheExit(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		for range count(5, 1) {
-			b := n.define(newID(), hog, withMemory(96*mib))
-			events := watchEvents(n, b.container.ID())
-			assert.Equal(t, 137, b.start(nil).finish().code)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		for range scaled(5, 1) {
+			c := h.newContainer(newID(), memoryHog, withMemory(96*mib))
+			events := watchEvents(h, c.meta.ID())
+			assert.Equal(t, 137, c.start(nil).finish().code)
 			assert.Equal(t, []string{"create", "start", "oom", "exit", "delete"}, slices.Compact(events()))
-			assert.Equal(t, "out of memory", n.exitRecord(b.ID()).Reason)
+			assert.Equal(t, "out of memory", h.exitRecord(c.ID()).Reason)
 		}
 	})
 }
 
 func TestAnExecThatRunsOutOfMemoryIsReportedAtOnce(t *testing.T) {
-	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", "")
-	b := n.serve(withMemory(64 * mib))
-	ooms, _ := n.client.Subscribe(n.ctx, `topic=="/tasks/oom"`)
-	assert.Equal(t, 137, b.exec(hog).code)
+	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", "")
+	c := h.startIdle(withMemory(64 * mib))
+	ooms, _ := h.client.Subscribe(h.ctx, `topic=="/tasks/oom"`)
+	assert.Equal(t, 137, c.exec(memoryHog).code)
 	eventually(t, "an OOM event", func() bool { return received(ooms) })
-	assert.Equal(t, containerd.Running, b.status())
-}
-
-func received[T any](c <-chan T) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
+	assert.Equal(t, containerd.Running, c.status())
 }
 
 func TestStatsPidsAndUpdate(t *testing.T) {
-	onEachBackend(t, "", func(t *testing.T, n *node) {
-		b := n.serve(withMemory(256 * mib))
-		used := b.usage()
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.startIdle(withMemory(256 * mib))
+		used := c.usage()
 		assert.EqualValues(t, 256*mib, used.memoryLimit)
 		assert.Positive(t, used.memory)
 		assert.Positive(t, used.cpu)
 		assert.Positive(t, used.pids)
 
-		require.NoError(t, b.task.Update(n.ctx, containerd.WithResources(memory(192*mib))))
-		assert.EqualValues(t, 192*mib, b.usage().memoryLimit)
+		require.NoError(t, c.task.Update(h.ctx, containerd.WithResources(memoryResources(192*mib))))
+		assert.EqualValues(t, 192*mib, c.usage().memoryLimit)
 
-		other := b.startExec(forever, nil, nil)
-		pids, err := b.task.Pids(n.ctx)
+		other := c.startExec(runForever, nil, nil)
+		pids, err := c.task.Pids(h.ctx)
 		require.NoError(t, err)
 		execs := map[uint32]string{}
 		for _, p := range pids {
@@ -109,45 +106,48 @@ func TestStatsPidsAndUpdate(t *testing.T) {
 			}
 			execs[p.Pid] = details.GetExecID()
 		}
-		assert.Contains(t, execs, b.Pid())
+		assert.Contains(t, execs, c.Pid())
 		assert.Equal(t, other.ID(), execs[other.Pid()])
 	})
 }
 
 func TestAProfilesLimitsAreADefaultAndACeiling(t *testing.T) {
-	onEachBackend(t, "limits = { memory = '256MiB', cpus = 1.5, pids = 400 }", func(t *testing.T, n *node) {
-		b := n.serve()
-		assert.EqualValues(t, 256*mib, b.usage().memoryLimit)
-		assert.EqualValues(t, 400, b.usage().pidsLimit)
-		quota := read("/sys/fs/cgroup/cpu"+cgroupRoot+"/"+b.ID()+"/cpu.cfs_quota_us") + read("/sys/fs/cgroup"+cgroupRoot+"/"+b.ID()+"/cpu.max")
+	onEachBackend(t, "limits = { memory = '256MiB', cpus = 1.5, pids = 400 }", func(t *testing.T, h *host) {
+		c := h.startIdle()
+		assert.EqualValues(t, 256*mib, c.usage().memoryLimit)
+		assert.EqualValues(t, 400, c.usage().pidsLimit)
+		quota := readFile("/sys/fs/cgroup/cpu"+cgroupRoot+"/"+c.ID()+"/cpu.cfs_quota_us") +
+			readFile("/sys/fs/cgroup"+cgroupRoot+"/"+c.ID()+"/cpu.max")
 		assert.True(t, strings.HasPrefix(quota, "150000"), quota)
-		assert.Subset(t, n.records(b.ID())[0].Changes, []string{"limited memory to 256MiB", "limited cpus to 1.5", "limited pids to 400"})
+		assert.Subset(t, h.auditRecords(c.ID())[0].Changes, []string{
+			"limited memory to 256MiB", "limited cpus to 1.5", "limited pids to 400",
+		})
 
-		n.requireRefused("limits.ceiling", b.task.Update(n.ctx, containerd.WithResources(memory(512*mib))))
-		require.NoError(t, b.task.Update(n.ctx, containerd.WithResources(memory(200*mib))))
-		assert.EqualValues(t, 200*mib, b.usage().memoryLimit)
+		h.requireRefused("limits.ceiling", c.task.Update(h.ctx, containerd.WithResources(memoryResources(512*mib))))
+		require.NoError(t, c.task.Update(h.ctx, containerd.WithResources(memoryResources(200*mib))))
+		assert.EqualValues(t, 200*mib, c.usage().memoryLimit)
 
-		assert.EqualValues(t, 256*mib, n.serve(withMemory(1024*mib)).usage().memoryLimit)
-		assert.EqualValues(t, 200*mib, n.serve(withMemory(200*mib)).usage().memoryLimit)
+		assert.EqualValues(t, 256*mib, h.startIdle(withMemory(1024*mib)).usage().memoryLimit)
+		assert.EqualValues(t, 200*mib, h.startIdle(withMemory(200*mib)).usage().memoryLimit)
 	})
 }
 
 func TestAContainerIsKilledAtTheEndOfItsLifetime(t *testing.T) {
-	onEachBackend(t, "limits.lifetime = '1s'", func(t *testing.T, n *node) {
-		b := n.define(newID(), "trap '' TERM; sleep 1000").start(nil)
-		assert.Equal(t, 137, b.finish().code)
-		assert.Equal(t, "lifetime of 1s exceeded", n.exitRecord(b.ID()).Reason)
+	onEachBackend(t, "limits.lifetime = '1s'", func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), "trap '' TERM; sleep 1000").start(nil)
+		assert.Equal(t, 137, c.finish().code)
+		assert.Equal(t, "lifetime of 1s exceeded", h.exitRecord(c.ID()).Reason)
 	})
 }
 
-func TestADiskLimitHoldsOrRulesTheBackendOut(t *testing.T) {
-	onEachBackend(t, "rootfs = 'ephemeral'\nlimits.disk = '16MiB'", func(t *testing.T, n *node) {
-		if n.onRunc() {
-			assert.Contains(t, n.refusal("backend.none"), "limits.disk")
+func TestADiskLimitIsEnforcedOrTheBackendIsNotChosen(t *testing.T) {
+	onEachBackend(t, "rootfs = 'ephemeral'\nlimits.disk = '16MiB'", func(t *testing.T, h *host) {
+		if h.usesHostKernel() {
+			assert.Contains(t, h.requireCreateRefused("backend.none"), "limits.disk")
 			return
 		}
-		assert.Zero(t, n.run("head -c 4000000 /dev/zero >/file").code)
-		got := n.run("dd if=/dev/zero of=/file bs=1M count=40")
+		assert.Zero(t, h.run("head -c 4000000 /dev/zero >/file").code)
+		got := h.run("dd if=/dev/zero of=/file bs=1M count=40")
 		assert.NotZero(t, got.code)
 		assert.Contains(t, got.stderr, "No space left")
 	})
@@ -170,15 +170,18 @@ type kernelLimits struct{ memory, swap, quota, pids int64 }
 func limitsIn(dirs ...string) kernelLimits {
 	number := func(file string) (n int64) {
 		for _, dir := range dirs {
-			_, _ = fmt.Sscan(read(dir+"/"+file), &n)
+			_, _ = fmt.Sscan(readFile(dir+"/"+file), &n)
 		}
 		return n
 	}
 	if !cgroupV2() {
-		return kernelLimits{number("memory.limit_in_bytes"), number("memory.memsw.limit_in_bytes"), number("cpu.cfs_quota_us"), number("pids.max")}
+		return kernelLimits{
+			number("memory.limit_in_bytes"), number("memory.memsw.limit_in_bytes"), number("cpu.cfs_quota_us"),
+			number("pids.max"),
+		}
 	}
 	found := kernelLimits{memory: number("memory.max"), quota: number("cpu.max"), pids: number("pids.max")}
-	if read(dirs[0]+"/memory.swap.max") != "max\n" {
+	if readFile(dirs[0]+"/memory.swap.max") != "max\n" {
 		found.swap = found.memory + number("memory.swap.max")
 	}
 	return found
@@ -194,31 +197,31 @@ func (l kernelLimits) update() containerd.UpdateTaskOpts {
 const limitsProfile = "limits = { memory = '256MiB', cpus = 1.5, pids = 400 }"
 
 // requireLimitsFollowUpdates creates and starts a container under limitsProfile, whose cgroup has the given directories.
-func (b *box) requireLimitsFollowUpdates(dirs ...string) {
-	n := b.n
+func (c *container) requireLimitsFollowUpdates(dirs ...string) {
+	h := c.host
 	expect := func(when string, want kernelLimits) {
 		got := limitsIn(dirs...)
-		switch n.backend {
-		case "firecracker": // the rest are in the guest
-			assert.Equal(n, want.quota, got.quota, when)
-			assert.InDelta(n, 512*mib, got.memory, 256*mib, when)
-		case "wasm": // a module has one thread
+		switch h.backend {
+		case "firecracker": // The other limits are set inside the guest.
+			assert.Equal(h, want.quota, got.quota, when)
+			assert.InDelta(h, 512*mib, got.memory, 256*mib, when)
+		case "wasm": // A module has one thread, so it gets no pids limit.
 			got.pids = want.pids
 			fallthrough
 		default:
-			assert.Equal(n, want, got, when)
+			assert.Equal(h, want, got, when)
 		}
 	}
 	ceiling := kernelLimits{256 * mib, 256 * mib, 150_000, 400}
-	require.NoError(n, b.create(nil))
+	require.NoError(h, c.create(nil))
 	expect("after Create", ceiling)
-	require.NoError(n, b.Start(n.ctx))
-	b.await("ready")
+	require.NoError(h, c.Start(h.ctx))
+	c.awaitOutput("ready")
 	expect("after Start", ceiling)
 	for _, want := range []kernelLimits{{160 * mib, 192 * mib, 80_000, 300}, ceiling} {
-		require.NoError(n, b.task.Update(n.ctx, want.update()))
+		require.NoError(h, c.task.Update(h.ctx, want.update()))
 		if underSystemd {
-			shell(n, "systemctl daemon-reload")
+			shell(h, "systemctl daemon-reload")
 		}
 		expect("after Update", want)
 	}
@@ -232,74 +235,86 @@ func existingCgroup(t *testing.T) string {
 	}
 	if cgroupV2() {
 		for _, parent := range []string{"", cgroupRoot} {
-			write(t, "/sys/fs/cgroup"+parent+"/cgroup.subtree_control", "+memory +cpu +pids")
+			writeFile(t, "/sys/fs/cgroup"+parent+"/cgroup.subtree_control", "+memory +cpu +pids")
 		}
 	}
 	return id
 }
 
 func TestLimitsHoldWhoeverMadeTheCgroup(t *testing.T) {
-	onEachBackend(t, limitsProfile, func(t *testing.T, n *node) {
-		for _, id := range []string{existingCgroup(t), newID()}[:count(2, 1)] {
-			n.define(id, forever).requireLimitsFollowUpdates(cgroupDirs(id)...)
+	onEachBackend(t, limitsProfile, func(t *testing.T, h *host) {
+		for _, id := range []string{existingCgroup(t), newID()}[:scaled(2, 1)] {
+			h.newContainer(id, runForever).requireLimitsFollowUpdates(cgroupDirs(id)...)
 		}
 	})
 	t.Run("a pod", func(t *testing.T) {
 		needBackend(t, "gvisor")
-		n, id := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", limitsProfile), existingCgroup(t)
-		pause := n.define(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
+		h := newHost(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", limitsProfile)
+		id := existingCgroup(t)
+		pause := h.newContainer(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
 		require.Equal(t, kernelLimits{256 * mib, 256 * mib, 150_000, 400}, limitsIn(cgroupDirs(id)...))
-		if !testing.Short() { // filling that much memory takes minutes under emulation
-			assert.Equal(t, 137, n.define(newID(), hog, inPod(pause)).start(nil).wait())
+		if !testing.Short() { // Filling that much memory takes minutes under emulation.
+			assert.Equal(t, 137, h.newContainer(newID(), memoryHog, inPod(pause)).start(nil).wait())
 		}
 	})
 }
 
 func TestLimitsHoldUnderTheSystemdDriver(t *testing.T) {
-	if !underSystemd {
-		t.Skip("it needs a systemd of its own, which make test-vm gives it")
-	}
-	onEachBackend(t, limitsProfile, func(_ *testing.T, n *node) {
+	needSystemd(t)
+	onEachBackend(t, limitsProfile, func(_ *testing.T, h *host) {
 		id := newID()
-		b := n.define(id, forever, oci.WithCgroup("bulkhead.slice:test:"+id))
-		b.requireLimitsFollowUpdates("/sys/fs/cgroup/bulkhead.slice/test-" + id + ".scope")
+		c := h.newContainer(id, runForever, oci.WithCgroup("bulkhead.slice:test:"+id))
+		c.requireLimitsFollowUpdates("/sys/fs/cgroup/bulkhead.slice/test-" + id + ".scope")
 	})
 }
 
+// dropPidsLimit starts a wrapper for runc, which takes the pids limit out of the bundle's spec.
+const dropPidsLimit = `for arg; do
+	[ "$last" != --bundle ] || sed -i 's/"limit":400/"limit":-1/' "$arg/config.json"
+	last=$arg
+done
+`
+
 func TestALimitThatDoesNotHoldFailsTheCall(t *testing.T) {
-	wrapped := func(t *testing.T, backend, body string) *node {
+	wrapped := func(t *testing.T, backend, body string) *host {
 		needBackend(t, backend)
-		wrapper := script(t, t.TempDir()+"/runtime", body)
-		return newNode(t, sharedDaemon(t), "default").withProfile(backend, fmt.Sprintf("%s\n[backends.%s]\npath = %q", limitsProfile, backend, wrapper))
+		wrapper := writeScript(t, t.TempDir()+"/runtime", body)
+		return newHost(t, sharedDaemon(t), "default").
+			withProfile(backend, fmt.Sprintf("%s\n[backends.%s]\npath = %q", limitsProfile, backend, wrapper))
 	}
 	t.Run("a runsc that ignores cgroups", func(t *testing.T) {
-		n := wrapped(t, "gvisor", `exec runsc --ignore-cgroups "$@"`)
-		b := n.define(newID(), "true")
-		assert.ErrorContains(t, b.create(nil), "the limit of 256MiB on memory does not hold")
-		assert.Equal(t, "create failed", n.exitRecord(b.container.ID()).Reason)
+		h := wrapped(t, "gvisor", `exec runsc --ignore-cgroups "$@"`)
+		c := h.newContainer(newID(), "true")
+		assert.ErrorContains(t, c.create(nil), "the limit of 256MiB on memory does not hold")
+		assert.Equal(t, "create failed", h.exitRecord(c.meta.ID()).Reason)
 	})
 	t.Run("a runc that drops a limit", func(t *testing.T) {
-		n := wrapped(t, "runc", `for arg; do [ "$last" != --bundle ] || sed -i 's/"limit":400/"limit":-1/' "$arg/config.json"; last=$arg; done; exec runc "$@"`)
-		assert.ErrorContains(t, n.define(newID(), "true").create(nil), "the limit of 400 on pids does not hold")
+		h := wrapped(t, "runc",
+			dropPidsLimit+`exec runc "$@"`)
+		assert.ErrorContains(t, h.newContainer(newID(), "true").create(nil), "the limit of 400 on pids does not hold")
 	})
 	t.Run("a runc that ignores updates", func(t *testing.T) {
-		n := wrapped(t, "runc", `case " $* " in *" update "*) exec cat >/dev/null; esac; exec runc "$@"`)
-		b := n.serve()
-		assert.ErrorContains(t, b.task.Update(n.ctx, containerd.WithResources(memory(128*mib))), "the limit of 128MiB on memory does not hold")
-		assert.Equal(t, containerd.Running, b.status())
+		h := wrapped(t, "runc", `case " $* " in *" update "*) exec cat >/dev/null; esac; exec runc "$@"`)
+		c := h.startIdle()
+		assert.ErrorContains(t, c.task.Update(h.ctx, containerd.WithResources(memoryResources(128*mib))),
+			"the limit of 128MiB on memory does not hold")
+		assert.Equal(t, containerd.Running, c.status())
 
-		write(t, cgroupDirs(b.ID())[len(cgroupDirs(b.ID()))-1]+"/pids.max", "max")
-		assert.ErrorContains(t, b.task.Update(n.ctx, containerd.WithResources(memory(256*mib))), "the container was killed")
-		assert.Equal(t, 137, b.wait())
-		assert.Equal(t, "its limits no longer hold", n.exitRecord(b.ID()).Reason)
+		writeFile(t, cgroupDirs(c.ID())[len(cgroupDirs(c.ID()))-1]+"/pids.max", "max")
+		assert.ErrorContains(t, c.task.Update(h.ctx, containerd.WithResources(memoryResources(256*mib))),
+			"the container was killed")
+		assert.Equal(t, 137, c.wait())
+		assert.Equal(t, "its limits no longer hold", h.exitRecord(c.ID()).Reason)
 	})
 	t.Run("another shim whose runc drops a limit", func(t *testing.T) {
 		needBackend(t, "external")
 		dir := t.TempDir()
-		script(t, dir+"/runc", `for arg; do [ "$last" != --bundle ] || sed -i 's/"limit":400/"limit":-1/' "$arg/config.json"; last=$arg; done; exec `+toolsDir+`/runc "$@"`)
-		shim := script(t, dir+"/shim", "PATH="+dir+`:$PATH exec containerd-shim-runc-v2 "$@"`)
-		n := newNode(t, sharedDaemon(t), "default").withProfile("other", fmt.Sprintf("%s\n[backends.other]\nisolation = 'container'\nshim = %q", limitsProfile, shim))
-		assert.EqualValues(t, 400, n.serve().usage().pidsLimit, "bulkhead sets it")
+		writeScript(t, dir+"/runc",
+			dropPidsLimit+`exec `+toolsDir+`/runc "$@"`)
+		shim := writeScript(t, dir+"/shim", "PATH="+dir+`:$PATH exec containerd-shim-runc-v2 "$@"`)
+		h := newHost(t, sharedDaemon(t), "default").withProfile("other",
+			fmt.Sprintf("%s\n[backends.other]\nisolation = 'container'\nshim = %q", limitsProfile, shim))
+		assert.EqualValues(t, 400, h.startIdle().usage().pidsLimit, "bulkhead sets it")
 	})
 }
 
@@ -307,37 +322,38 @@ func TestWhatEndsAGVisorSandboxIsRecorded(t *testing.T) {
 	needBackend(t, "gvisor")
 	const manyProcesses = "for i in $(seq 300); do sleep 1000 & done; wait"
 	t.Run("pids", func(t *testing.T) {
-		n := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "limits.pids = 100")
-		b := n.define(newID(), manyProcesses).start(nil)
-		assert.NotZero(t, b.wait())
-		assert.Equal(t, "pids limit reached", n.exitRecord(b.ID()).Reason)
+		h := newHost(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "limits.pids = 100")
+		c := h.newContainer(newID(), manyProcesses).start(nil)
+		assert.NotZero(t, c.wait())
+		assert.Equal(t, "pids limit reached", h.exitRecord(c.ID()).Reason)
 
-		pause := n.startPod()
-		neighbour := n.serve(inPod(pause))
-		greedy := n.define(newID(), "sleep 0.5; "+manyProcesses, inPod(pause)).start(nil)
-		for _, b := range []*box{pause, neighbour, greedy} {
-			assert.NotZero(t, b.wait())
-			assert.Equal(t, "pids limit reached", n.exitRecord(b.ID()).Reason)
+		pause := h.startPod()
+		neighbour := h.startIdle(inPod(pause))
+		greedy := h.newContainer(newID(), "sleep 0.5; "+manyProcesses, inPod(pause)).start(nil)
+		for _, c := range []*container{pause, neighbour, greedy} {
+			assert.NotZero(t, c.wait())
+			assert.Equal(t, "pids limit reached", h.exitRecord(c.ID()).Reason)
 		}
 
-		b = n.define(newID(), "exit 2").start(nil)
-		assert.Equal(t, 2, b.wait())
-		assert.Empty(t, n.exitRecord(b.ID()).Reason)
+		c = h.newContainer(newID(), "exit 2").start(nil)
+		assert.Equal(t, 2, c.wait())
+		assert.Empty(t, h.exitRecord(c.ID()).Reason)
 	})
 	t.Run("a crash", func(t *testing.T) {
-		wrapper := script(t, t.TempDir()+"/runsc", `exec runsc --panic-signal=12 "$@"`)
-		n := newNode(t, sharedDaemon(t), "default").withProfile("gvisor", fmt.Sprintf("[backends.gvisor]\npath = %q", wrapper))
-		b := n.serve()
-		require.NoError(t, syscall.Kill(int(b.Pid()), syscall.Signal(12)))
-		assert.Equal(t, 2, b.wait())
-		assert.Equal(t, "gVisor crashed", n.exitRecord(b.ID()).Reason)
+		wrapper := writeScript(t, t.TempDir()+"/runsc", `exec runsc --panic-signal=12 "$@"`)
+		h := newHost(t, sharedDaemon(t), "default").
+			withProfile("gvisor", fmt.Sprintf("[backends.gvisor]\npath = %q", wrapper))
+		c := h.startIdle()
+		require.NoError(t, syscall.Kill(int(c.Pid()), syscall.Signal(12)))
+		assert.Equal(t, 2, c.wait())
+		assert.Equal(t, "gVisor crashed", h.exitRecord(c.ID()).Reason)
 	})
 	t.Run("the pause container's exit", func(t *testing.T) {
-		n := newNode(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "")
-		pause := n.startPod()
-		app := n.serve(inPod(pause))
+		h := newHost(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "")
+		pause := h.startPod()
+		app := h.startIdle(inPod(pause))
 		pause.signal(syscall.SIGKILL)
 		assert.Equal(t, 137, app.wait())
-		assert.Equal(t, "its sandbox ended", n.exitRecord(app.ID()).Reason)
+		assert.Equal(t, "its sandbox ended", h.exitRecord(app.ID()).Reason)
 	})
 }

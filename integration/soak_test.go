@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"flag"
 	"fmt"
 	"os"
 	"strings"
@@ -11,31 +10,23 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var soakFlag = flag.Bool("soak", false, "run the long tests")
-
-func soak(t *testing.T, story func(t *testing.T, n *node)) {
-	if !*soakFlag {
-		t.Skip("make test-soak runs it, since it takes many minutes")
-	}
-	onEachBackend(t, "", story)
-}
-
 // kilobytes reads a field of a file such as /proc/PID/status.
 func kilobytes(file, field string) (kb int) {
-	_, rest, _ := strings.Cut(read(file), "\n"+field+":")
+	_, rest, _ := strings.Cut(readFile(file), "\n"+field+":")
 	_, _ = fmt.Sscan(rest, &kb)
 	return kb
 }
 
 func TestSoakLifecyclesLoseNoByteOrExitCode(t *testing.T) {
-	soak(t, func(t *testing.T, n *node) {
+	soakTest(t)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
 		runs := 2000
-		if n.onRunc() {
+		if h.usesHostKernel() {
 			runs = 5000
 		}
 		inParallel(runs, 8, func(i int) {
 			size := i * 7919 % 200_000
-			got := n.run(fmt.Sprintf("head -c %d /dev/zero; echo %d >&2; exit %d", size, i, i%256))
+			got := h.run(fmt.Sprintf("head -c %d /dev/zero; echo %d >&2; exit %d", size, i, i%256))
 			assert.Equal(t, []int{size, i % 256}, []int{len(got.stdout), got.code}, "run %d", i)
 			assert.Equal(t, fmt.Sprintln(i), got.stderr)
 		})
@@ -43,21 +34,25 @@ func TestSoakLifecyclesLoseNoByteOrExitCode(t *testing.T) {
 }
 
 func TestSoakExecsLeaveTheSandboxItsSize(t *testing.T) {
-	soak(t, func(t *testing.T, n *node) {
-		b := n.define(newID(), "exec sleep 100000").start(nil)
+	soakTest(t)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), "exec sleep 100000").start(nil)
 		type size struct{ kb, descriptors int }
 		after := func(execs int) (shim, sandbox size) {
 			inParallel(execs, 4, func(i int) {
-				assert.Equal(t, result{stdout: "out\n", code: i % 100}, b.exec(fmt.Sprint("echo out; exit ", i%100)))
+				assert.Equal(t, result{stdout: "out\n", code: i % 100}, c.exec(fmt.Sprint("echo out; exit ", i%100)))
 			})
 			of := func(pid int) size {
-				return size{kilobytes(fmt.Sprintf("/proc/%d/status", pid), "RssAnon"), len(must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))))}
+				return size{
+					kilobytes(fmt.Sprintf("/proc/%d/status", pid), "RssAnon"),
+					len(must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)))),
+				}
 			}
-			return of(b.shimPid()), of(int(b.Pid()))
+			return of(c.shimPid()), of(int(c.Pid()))
 		}
 		shim, sandbox := after(1000)
 		shimLater, sandboxLater := after(9000)
-		t.Logf("after 1,000 and 10,000 execs: shim %+v, %+v; first process %+v, %+v", shim, shimLater, sandbox, sandboxLater)
+		t.Logf("after 1,000 and 10,000 execs: shim %+v, %+v; init %+v, %+v", shim, shimLater, sandbox, sandboxLater)
 		// A leak of 1 KiB an exec would be twice the slack that a collector needs.
 		assert.Less(t, shimLater.kb, shim.kb+4096)
 		assert.LessOrEqual(t, shimLater.descriptors, shim.descriptors+4)
@@ -67,13 +62,16 @@ func TestSoakExecsLeaveTheSandboxItsSize(t *testing.T) {
 }
 
 func TestSoak250SandboxesRunAtOnce(t *testing.T) {
-	soak(t, func(t *testing.T, n *node) {
-		boxes := make([]*box, 250)
-		inParallel(len(boxes), 8, func(i int) { boxes[i] = n.define(newID(), "echo ready; exec sleep 100000").start(nil) })
-		for i, b := range boxes {
-			b.await("ready")
-			require.Equal(t, fmt.Sprintln(i), b.exec(fmt.Sprint("echo ", i)).stdout)
+	soakTest(t)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		containers := make([]*container, 250)
+		inParallel(len(containers), 8, func(i int) {
+			containers[i] = h.newContainer(newID(), "echo ready; exec sleep 100000").start(nil)
+		})
+		for i, c := range containers {
+			c.awaitOutput("ready")
+			require.Equal(t, fmt.Sprintln(i), c.exec(fmt.Sprint("echo ", i)).stdout)
 		}
-		inParallel(len(boxes), 8, func(i int) { boxes[i].remove() })
+		inParallel(len(containers), 8, func(i int) { containers[i].remove() })
 	})
 }

@@ -21,50 +21,55 @@ import (
 
 // layerDir returns a new directory in parent, with one file in it.
 func layerDir(t testing.TB, parent, name string) string {
-	return filepath.Dir(write(t, filepath.Join(parent, name, "layer"), "layer\n"))
+	return filepath.Dir(writeFile(t, filepath.Join(parent, name, "layer"), "layer\n"))
 }
 
 // writableOverlay returns the options of an overlay whose upper and work directories are new ones in parent.
 func writableOverlay(t testing.TB, lower, parent string) string {
-	return fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", lower, layerDir(t, parent, newID()), layerDir(t, parent, newID()))
+	return fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", lower, layerDir(t, parent, newID()),
+		layerDir(t, parent, newID()))
 }
 
 func overlayOn(t testing.TB, target, options string) string {
-	mountFor(t, "overlay", target, "overlay", 0, options)
+	mountForTest(t, "overlay", target, "overlay", 0, options)
 	return target
 }
 
 // onTmpfs returns a directory that can hold an overlay's upper layer, whatever the temporary directory is on.
 func onTmpfs(t testing.TB) string {
 	dir := t.TempDir()
-	mountFor(t, "tmpfs", dir, "tmpfs", 0, "")
+	mountForTest(t, "tmpfs", dir, "tmpfs", 0, "")
 	return dir
 }
 
 // unpackedImage returns a directory that can be a container's root.
 func unpackedImage(t testing.TB) string {
 	spec := specs.Spec{}
-	require.NoError(t, rootFolder(t, nil)(t.Context(), nil, nil, &spec))
+	require.NoError(t, busyboxRoot(t, nil)(t.Context(), nil, nil, &spec))
 	return spec.Root.Path
 }
 
 // createOnRoot creates a task whose root is a mount that the client names, in place of a snapshot.
-func (n *node) createOnRoot(root mount.Mount, script string, opts ...oci.SpecOpts) (*box, error) {
+func (h *host) createOnRoot(root mount.Mount, script string, opts ...oci.SpecOpts) (*container, error) {
 	id := newID()
-	c, err := n.client.NewContainer(n.ctx, id, containerd.WithRuntime(runtimeName, &runtimeoptions.Options{ConfigPath: n.policy}),
-		containerd.WithNewSpec(oci.WithProcessArgs("/bin/sh", "-c", script), oci.WithCgroup(cgroupRoot+"/"+id), oci.Compose(opts...)))
-	require.NoError(n, err)
-	b := &box{proc: proc{n: n}, container: c}
-	n.Cleanup(b.remove)
-	b.task, err = c.NewTask(n.ctx, b.streams(nil), containerd.WithRootFS([]mount.Mount{root}))
-	b.Process = b.task
-	return b, err
+	meta, err := h.client.NewContainer(h.ctx, id,
+		containerd.WithRuntime(runtimeName, &runtimeoptions.Options{ConfigPath: h.policy}),
+		containerd.WithNewSpec(oci.WithProcessArgs("/bin/sh", "-c", script), oci.WithCgroup(cgroupRoot+"/"+id),
+			oci.Compose(opts...)))
+	require.NoError(h, err)
+	c := &container{process: process{host: h}, meta: meta}
+	h.Cleanup(c.remove)
+	c.task, err = meta.NewTask(h.ctx, c.ioCreator(nil), containerd.WithRootFS([]mount.Mount{root}))
+	c.Process = c.task
+	return c, err
 }
 
 func TestAnOverlayIsJudgedByItsLayers(t *testing.T) {
 	dir, image := onTmpfs(t), unpackedImage(t)
-	secret, plain, other := layerDir(t, dir, "home/.ssh"), layerDir(t, dir, "plain"), layerDir(t, dir, "a:b, c")
-	write(t, secret+"/key", "canary\n")
+	secret := layerDir(t, dir, "home/.ssh")
+	plain := layerDir(t, dir, "plain")
+	other := layerDir(t, dir, "a:b, c")
+	writeFile(t, secret+"/key", "canary\n")
 	overlay := func(options string) string { return overlayOn(t, filepath.Join(dir, newID(), "merged"), options) }
 	link := func(target string) string {
 		name := filepath.Join(dir, newID())
@@ -93,7 +98,9 @@ func TestAnOverlayIsJudgedByItsLayers(t *testing.T) {
 		refused["a relative name"] = overlay("lowerdir=plain:home/.ssh")
 	})
 	// Older kernels lack these options.
-	for _, options := range []string{"lowerdir+=" + plain + ",lowerdir+=" + secret, "metacopy=on,lowerdir=" + plain + "::" + secret} {
+	for _, options := range []string{
+		"lowerdir+=" + plain + ",lowerdir+=" + secret, "metacopy=on,lowerdir=" + plain + "::" + secret,
+	} {
 		target := layerDir(t, dir, newID())
 		if err := unix.Mount("overlay", target, "overlay", 0, options); err != nil {
 			t.Logf("this kernel cannot mount %s: %v", options, err)
@@ -102,26 +109,31 @@ func TestAnOverlayIsJudgedByItsLayers(t *testing.T) {
 		refused[options] = target
 	}
 	ordinary := overlay(writableOverlay(t, link(plain)+":"+strings.NewReplacer(":", `\:`, ",", `\,`).Replace(other), dir))
-	roots := map[string]string{"ordinary": writableOverlay(t, image, dir), "secret": writableOverlay(t, image+":"+secret, dir)}
+	roots := map[string]string{
+		"ordinary": writableOverlay(t, image, dir),
+		"secret":   writableOverlay(t, image+":"+secret, dir),
+	}
 	secretRoot := overlay(writableOverlay(t, image+":"+secret, dir))
 
-	onEachBackend(t, "", func(t *testing.T, n *node) {
+	onEachBackend(t, "", func(t *testing.T, h *host) {
 		for name, source := range refused {
-			assert.ErrorContains(t, n.define(newID(), "true", bind(source, "/data")).create(nil), "[mount.protected]", name)
+			assert.ErrorContains(t, h.newContainer(newID(), "true", bind(source, "/data")).create(nil),
+				"[mount.protected]", name)
 		}
-		assert.Contains(t, n.refusal("rootfs.protected", oci.WithRootFSPath(secretRoot)), "has the layer "+secret)
+		assert.Contains(t, h.requireCreateRefused("rootfs.protected", oci.WithRootFSPath(secretRoot)),
+			"has the layer "+secret)
 
-		withRoot := func(m mount.Mount) (*box, error) {
-			return n.createOnRoot(m, "cat /data/layer", bind(ordinary, "/data"))
+		withRoot := func(m mount.Mount) (*container, error) {
+			return h.createOnRoot(m, "cat /data/layer", bind(ordinary, "/data"))
 		}
 		_, err := withRoot(mount.Mount{Type: "overlay", Source: "overlay", Options: strings.Split(roots["secret"], ",")})
-		n.requireRefused("rootfs.protected", err)
+		h.requireRefused("rootfs.protected", err)
 		_, err = withRoot(mount.Mount{Type: "bind", Source: secret, Options: []string{"rbind"}})
-		n.requireRefused("rootfs.protected", err)
-		b, err := withRoot(mount.Mount{Type: "overlay", Source: "overlay", Options: strings.Split(roots["ordinary"], ",")})
+		h.requireRefused("rootfs.protected", err)
+		c, err := withRoot(mount.Mount{Type: "overlay", Source: "overlay", Options: strings.Split(roots["ordinary"], ",")})
 		require.NoError(t, err)
-		require.NoError(t, b.Start(n.ctx))
-		assert.Equal(t, result{stdout: "layer\n"}, b.finish())
+		require.NoError(t, c.Start(h.ctx))
+		assert.Equal(t, result{stdout: "layer\n"}, c.finish())
 	})
 }
 
@@ -133,60 +145,63 @@ func TestRootsThatContainerdShortensOrBindsAreJudgedWhole(t *testing.T) {
 		layers = append(layers, layerDir(t, dir, fmt.Sprint(strings.Repeat("long", 20), "/", i)))
 	}
 	image := filepath.Join(filepath.Dir(layers[0]), "image")
-	mountFor(t, unpackedImage(t), image, "", unix.MS_BIND, "")
+	mountForTest(t, unpackedImage(t), image, "", unix.MS_BIND, "")
 	rootWith := func(last string) mount.Mount {
 		options := writableOverlay(t, strings.Join(append([]string{image, last}, layers...), ":"), dir)
 		return mount.Mount{Type: "overlay", Source: "overlay", Options: strings.Split(options, ",")}
 	}
-	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", "")
-	_, err := n.createOnRoot(rootWith(layerDir(t, filepath.Dir(image), ".ssh")), "true")
-	n.requireRefused("rootfs.protected", err)
-	_, err = n.createOnRoot(rootWith(layerDir(t, filepath.Dir(image), "plain")), "true")
+	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", "")
+	_, err := h.createOnRoot(rootWith(layerDir(t, filepath.Dir(image), ".ssh")), "true")
+	h.requireRefused("rootfs.protected", err)
+	_, err = h.createOnRoot(rootWith(layerDir(t, filepath.Dir(image), "plain")), "true")
 	require.NoError(t, err)
 
-	got := n.withProfile("runc", "mounts.allow = []").ctrRun(newID(), "echo ran", "--rm", "--snapshotter", "native")
+	got := h.withProfile("runc", "mounts.allow = []").ctrRun(newID(), "echo ran", "--rm", "--snapshotter", "native")
 	assert.Equal(t, result{stdout: "ran\n"}, got)
 }
 
 func TestAVolumesLayersAreHeldToMountsAllow(t *testing.T) {
 	dir := onTmpfs(t)
-	work, docker := layerDir(t, dir, "work"), filepath.Join(dir, "docker")
+	work := layerDir(t, dir, "work")
+	docker := filepath.Join(dir, "docker")
 	image := docker + "/overlay2/b/diff"
-	mountFor(t, unpackedImage(t), image, "", unix.MS_BIND, "")
+	mountForTest(t, unpackedImage(t), image, "", unix.MS_BIND, "")
 	root := oci.WithRootFSPath(overlayOn(t, docker+"/overlay2/a/merged", writableOverlay(t, image, docker+"/overlay2")))
 	volume := func(lower string) oci.SpecOpts {
-		return bind(overlayOn(t, filepath.Join(docker, "volumes", newID(), "_data"), writableOverlay(t, lower, work)), "/data")
+		return bind(overlayOn(t, filepath.Join(docker, "volumes", newID(), "_data"), writableOverlay(t, lower, work)),
+			"/data")
 	}
-	listed, unlisted, secret := volume(layerDir(t, work, "project")), volume(layerDir(t, dir, "other")), volume(canaryFolder(t))
-	inNamespace(t, "moby", fmt.Sprintf("mounts.allow = [%q]", work), func(t *testing.T, n *node) {
+	listed := volume(layerDir(t, work, "project"))
+	unlisted := volume(layerDir(t, dir, "other"))
+	secret := volume(canaryDirectory(t))
+	onEachBackendIn(t, "moby", fmt.Sprintf("mounts.allow = [%q]", work), func(t *testing.T, h *host) {
 		trait := annotate("io.bulkhead.traits", "tool-authority")
-		assert.Contains(t, n.refusal("mount.allow", root, unlisted), "has the layer "+dir+"/other")
-		n.refusal("floor.mounts", root, unlisted, trait)
-		n.refusal("mount.protected", root, secret)
-		assert.Equal(t, result{stdout: "layer\n"}, n.run("cat /data/layer", root, listed))
+		assert.Contains(t, h.requireCreateRefused("mount.allow", root, unlisted), "has the layer "+dir+"/other")
+		h.requireCreateRefused("floor.mounts", root, unlisted, trait)
+		h.requireCreateRefused("mount.protected", root, secret)
+		assert.Equal(t, result{stdout: "layer\n"}, h.run("cat /data/layer", root, listed))
 	})
 }
 
 func TestDockersOverlayVolumeIsJudgedByItsLayers(t *testing.T) {
 	needClients(t)
-	d := ownDaemon(t, &daemon{program: "containerd"})
-	write(t, "/etc/docker/daemon.json", read("../contrib/docker/daemon.json"))
-	background(t, "dockerd", "--containerd", d.socket(), "--userland-proxy=false", "--cgroup-parent", cgroupRoot, "--exec-opt", "native.cgroupdriver=cgroupfs")
-	docker := []string{"docker", "--config", t.TempDir()}
-	eventually(t, "dockerd", func() bool {
-		return command(nil, docker[0], append(docker[1:], "load", "-i", imageArchive)...).code == 0
-	})
+	notUnderEmulation(t, sameOnEveryHost)
+	d, docker := startDocker(t)
 	onBackends(t, func(t *testing.T, backend string) {
 		work := onTmpfs(t)
-		c := &client{newNode(t, d, "moby").withProfile(backend, fmt.Sprintf("mounts.allow = [%q]", work)).asNodePolicy(), t, docker}
+		cli := &client{
+			newHost(t, d, "moby").withProfile(backend, fmt.Sprintf("mounts.allow = [%q]", work)).installPolicy(), t, docker,
+		}
 		volume := func(lower string) string {
 			name := newID()
-			c.do("volume", "create", "-o", "type=overlay", "-o", "device=overlay", "-o", "o="+writableOverlay(t, lower, work), name)
-			t.Cleanup(func() { c.do("volume", "rm", name) })
+			cli.do("volume", "create", "-o", "type=overlay", "-o", "device=overlay", "-o",
+				"o="+writableOverlay(t, lower, work), name)
+			t.Cleanup(func() { cli.do("volume", "rm", name) })
 			return name + ":/data"
 		}
-		assert.Equal(t, "layer\n", c.once("cat /data/layer", "-v", volume(layerDir(t, work, "project"))))
-		assert.Contains(t, c.try(nil, runArgs("cat /data/file", "--rm", "-v", volume(canaryFolder(t)))...).stderr, "[mount.protected]")
+		assert.Equal(t, "layer\n", cli.runOnce("cat /data/layer", "-v", volume(layerDir(t, work, "project"))))
+		assert.Contains(t, cli.try(nil, runArgs("cat /data/file", "--rm", "-v", volume(canaryDirectory(t)))...).stderr,
+			"[mount.protected]")
 	})
 }
 
@@ -196,41 +211,50 @@ func TestAnAnnotationOrANameMakesNoFileAClientsOwn(t *testing.T) {
 		return oci.Compose(annotate("nerdctl/state-dir", layerDir(t, store, "containers/default/"+id)),
 			bind(layerDir(t, store, "volumes/default/v/_data"), "/data"))
 	}
-	onEachBackend(t, "mounts.allow = []", func(t *testing.T, n *node) {
-		for store, check := range map[string]string{canaryFolder(t): "mount.protected", t.TempDir() + "/1935db59": "mount.allow"} {
+	onEachBackend(t, "mounts.allow = []", func(t *testing.T, h *host) {
+		for store, check := range map[string]string{
+			canaryDirectory(t):        "mount.protected",
+			t.TempDir() + "/1935db59": "mount.allow",
+		} {
 			id := newID()
-			assert.ErrorContains(t, n.define(id, "true", inStore(id, store)).create(nil), "["+check+"]")
+			assert.ErrorContains(t, h.newContainer(id, "true", inStore(id, store)).create(nil), "["+check+"]")
 		}
-		n.refusal("mount.protected", bind(write(t, canaryFolder(t)+"/tini", "canary"), "/sbin/tini", "ro"))
+		h.requireCreateRefused("mount.protected",
+			bind(writeFile(t, canaryDirectory(t)+"/tini", "canary"), "/sbin/tini", "ro"))
 		id := newID()
-		assert.Equal(t, result{stdout: "layer\n"}, n.define(id, "cat /data/layer", inStore(id, "/var/lib/nerdctl/1935db59")).start(nil).finish())
+		assert.Equal(t, result{stdout: "layer\n"},
+			h.newContainer(id, "cat /data/layer", inStore(id, "/var/lib/nerdctl/1935db59")).start(nil).finish())
 	})
 }
 
 func TestALogIsJudgedAsAWritableMount(t *testing.T) {
-	work, other, home := t.TempDir(), t.TempDir(), t.TempDir()
-	passwd := read("/etc/passwd")
-	write(t, "/etc/passwd", passwd+"dev:x:4321:4321::"+home+":/bin/sh\n")
-	defer write(t, "/etc/passwd", passwd)
-	canary, fifo := canaryFolder(t)+"/file", canaryFolder(t)+"/fifo"
+	work := t.TempDir()
+	other := t.TempDir()
+	home := t.TempDir()
+	passwd := readFile("/etc/passwd")
+	writeFile(t, "/etc/passwd", passwd+"dev:x:4321:4321::"+home+":/bin/sh\n")
+	defer writeFile(t, "/etc/passwd", passwd)
+	canary := canaryDirectory(t) + "/file"
+	fifo := canaryDirectory(t) + "/fifo"
 	require.NoError(t, os.Link(canary, work+"/linked"))
 	require.NoError(t, unix.Mkfifo(fifo, 0o600))
 	require.NoError(t, unix.Mkfifo(other+"/fifo", 0o600))
 	logTo := func(uri string) cio.Creator { return cio.LogURI(must(url.Parse(uri))) }
 
-	onEachBackend(t, fmt.Sprintf("mounts.allow = [%q, %q]", work, home), func(t *testing.T, n *node) {
-		b := n.define(newID(), forever).start(cio.LogFile(work + "/" + n.backend))
-		eventually(t, "the log", func() bool { return read(work+"/"+n.backend) == "ready\n" })
+	onEachBackend(t, fmt.Sprintf("mounts.allow = [%q, %q]", work, home), func(t *testing.T, h *host) {
+		c := h.newContainer(newID(), runForever).start(cio.LogFile(work + "/" + h.backend))
+		eventually(t, "the log", func() bool { return readFile(work+"/"+h.backend) == "ready\n" })
 		for _, uri := range []string{
-			"file://" + other + "/log", "file://" + home + "/.profile", "file://" + home + "/.config/systemd/user/a.service",
+			"file://" + other + "/log", "file://" + home + "/.profile",
+			"file://" + home + "/.config/systemd/user/a.service",
 			"file://" + work + "/linked", fifo, "fifo://" + other + "/fifo",
 		} {
-			assert.ErrorContains(t, n.define(newID(), "echo out").create(logTo(uri)), "[log.uri]", uri)
-			_, err := b.task.Exec(n.ctx, newID(), must(b.container.Spec(n.ctx)).Process, logTo(uri))
+			assert.ErrorContains(t, h.newContainer(newID(), "echo out").create(logTo(uri)), "[log.uri]", uri)
+			_, err := c.task.Exec(h.ctx, newID(), must(c.meta.Spec(h.ctx)).Process, logTo(uri))
 			assert.ErrorContains(t, err, "[log.uri]", uri)
 		}
 		trait := annotate("io.bulkhead.traits", "tool-authority")
-		n.requireRefused("floor.mounts", n.define(newID(), "true", trait).create(cio.LogFile(other+"/log")))
+		h.requireRefused("floor.mounts", h.newContainer(newID(), "true", trait).create(cio.LogFile(other+"/log")))
 		assert.NoFileExists(t, other+"/log")
 		assert.Empty(t, must(os.ReadDir(home)))
 	})
@@ -241,24 +265,25 @@ func TestTheResolvConfThatBulkheadMountsIsBounded(t *testing.T) {
 		edits = "echo 'search edited.test' >>/etc/resolv.conf; grep -c edited /etc/resolv.conf; "
 		fills = "dd if=/dev/zero of=/etc/resolv.conf bs=1M count=40 2>/dev/null || echo full"
 	)
-	onEachBackend(t, "network.egress = 'public'", func(t *testing.T, n *node) {
-		if n.backend == "external" {
+	onEachBackend(t, "network.egress = 'public'", func(t *testing.T, h *host) {
+		if h.backend == "external" {
 			t.Skip("another shim has no egress rules")
 		}
-		clients := write(t, t.TempDir()+"/resolv.conf", "nameserver 192.0.2.53\n")
-		assert.Equal(t, "1\nfull\n", n.run(edits+fills).stdout)
-		assert.Equal(t, "1\nfull\n", n.run(edits+fills, bind(clients, "/etc/resolv.conf")).stdout)
-		assert.Contains(t, n.run(edits, oci.WithRootFSReadonly()).stderr, "Read-only")
-		assert.Contains(t, n.run(edits, oci.WithRootFSReadonly(), bind(clients, "/etc/resolv.conf")).stderr, "Read-only")
+		clients := writeFile(t, t.TempDir()+"/resolv.conf", "nameserver 192.0.2.53\n")
+		assert.Equal(t, "1\nfull\n", h.run(edits+fills).stdout)
+		assert.Equal(t, "1\nfull\n", h.run(edits+fills, bind(clients, "/etc/resolv.conf")).stdout)
+		assert.Contains(t, h.run(edits, oci.WithRootFSReadonly()).stderr, "Read-only")
+		assert.Contains(t, h.run(edits, oci.WithRootFSReadonly(), bind(clients, "/etc/resolv.conf")).stderr, "Read-only")
 	})
 }
 
 func TestAnOverlayThatHidesItsLayersNameIsRefused(t *testing.T) {
-	needBackend(t, "runc") // admission is the same for all
-	n := newNode(t, sharedDaemon(t), "default").withProfile("runc", "")
+	needBackend(t, "runc") // Admission is the same on every backend.
+	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", "")
 	dir := t.TempDir()
 	shell(t, fmt.Sprintf(`cd %s; mkdir -p merged upper/link work; ln -s %s merged/link
-		mount -t overlay -o lowerdir=$PWD/merged/link,upperdir=$PWD/upper,workdir=$PWD/work overlay merged`, dir, canaryFolder(t)))
+		mount -t overlay -o lowerdir=$PWD/merged/link,upperdir=$PWD/upper,workdir=$PWD/work overlay merged`, dir,
+		canaryDirectory(t)))
 	defer shell(t, "umount "+dir+"/merged")
-	assert.Contains(t, n.refusal("mount.protected", bind(dir+"/merged", "/data")), "mounted over that layer")
+	assert.Contains(t, h.requireCreateRefused("mount.protected", bind(dir+"/merged", "/data")), "mounted over that layer")
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -56,7 +55,8 @@ func openat2(file string) error {
 	return unix.Close(fd)
 }
 
-// openWithUnreadableName has the name in a page without PROT_READ, which the kernel can read and process_vm_readv cannot.
+// openWithUnreadableName puts the path in a page without PROT_READ. The kernel can read it, but process_vm_readv(2)
+// cannot.
 func openWithUnreadableName(file string) error {
 	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_WRITE, unix.MAP_ANONYMOUS|unix.MAP_PRIVATE)
 	if err != nil {
@@ -64,7 +64,8 @@ func openWithUnreadableName(file string) error {
 	}
 	copy(page, file)
 	cwd := unix.AT_FDCWD
-	_, _, errno := unix.Syscall(unix.SYS_OPENAT, uintptr(cwd), uintptr(unsafe.Pointer(&page[0])), unix.O_WRONLY) //nolint:gosec // The page is mapped.
+	//nolint:gosec // The page is mapped.
+	_, _, errno := unix.Syscall(unix.SYS_OPENAT, uintptr(cwd), uintptr(unsafe.Pointer(&page[0])), unix.O_WRONLY)
 	if errno != 0 {
 		return errno
 	}
@@ -76,13 +77,16 @@ func socketAddress(target string) unix.Sockaddr {
 	return &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
 }
 
-// fastOpen connects to a listener of its own, with sendto in place of connect.
+// fastOpen connects to a listener of its own, with TCP Fast Open, which calls sendto(2) and never connect(2).
 func fastOpen(target string) error {
 	server, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM, 0)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(unix.Bind(server, socketAddress(target)), unix.Listen(server, 1)); err != nil {
+	if err := unix.Bind(server, socketAddress(target)); err != nil {
+		return err
+	}
+	if err := unix.Listen(server, 1); err != nil {
 		return err
 	}
 	client, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM, 0)
@@ -92,7 +96,8 @@ func fastOpen(target string) error {
 	return unix.Sendto(client, []byte(greeting), unix.MSG_FASTOPEN|unix.MSG_NOSIGNAL, socketAddress(target))
 }
 
-// runTraced runs the probe again with arguments, as its tracer, and lets each call go on that seccomp hands to a tracer.
+// runTraced runs the probe again with arguments, under ptrace(2), and continues every call for which
+// seccomp returns SECCOMP_RET_TRACE.
 func runTraced(arguments string) error {
 	attributes := &os.ProcAttr{Files: []*os.File{nil, os.Stdout, os.Stderr}, Sys: &unix.SysProcAttr{Ptrace: true}}
 	child, err := os.StartProcess(os.Args[0], append(os.Args[:1:1], strings.Fields(arguments)...), attributes)
@@ -107,7 +112,10 @@ func runTraced(arguments string) error {
 		if !status.Stopped() {
 			os.Exit(status.ExitStatus())
 		}
-		if err := errors.Join(unix.PtraceSetOptions(child.Pid, unix.PTRACE_O_TRACESECCOMP), unix.PtraceCont(child.Pid, 0)); err != nil {
+		if err := unix.PtraceSetOptions(child.Pid, unix.PTRACE_O_TRACESECCOMP); err != nil {
+			return err
+		}
+		if err := unix.PtraceCont(child.Pid, 0); err != nil {
 			return err
 		}
 	}
@@ -120,12 +128,16 @@ type sigaction struct{ handler, flags, restorer, mask uint64 }
 func interruptCalls(sig unix.Signal) error {
 	const saRestart, maskSize = 0x10000000, 8
 	var action sigaction
-	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), 0, uintptr(unsafe.Pointer(&action)), maskSize, 0, 0) //nolint:gosec // It is the kernel's layout.
+	//nolint:gosec // It is the kernel's layout.
+	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGACTION,
+		uintptr(sig), 0, uintptr(unsafe.Pointer(&action)), maskSize, 0, 0)
 	if errno != 0 {
 		return errno
 	}
 	action.flags &^= saRestart
-	_, _, errno = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&action)), 0, maskSize, 0, 0) //nolint:gosec // It is the kernel's layout.
+	//nolint:gosec // It is the kernel's layout.
+	_, _, errno = unix.RawSyscall6(unix.SYS_RT_SIGACTION,
+		uintptr(sig), uintptr(unsafe.Pointer(&action)), 0, maskSize, 0, 0)
 	if errno != 0 {
 		return errno
 	}

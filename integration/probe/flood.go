@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 )
 
-// flood does one kind of thing many times, each with another name or address where it can.
+// flood makes many lookups or connections of one kind, each to another name or address where it can.
 func flood(kind string, times int) error {
 	lookUp := func(format string) func(int) error {
 		return func(i int) error {
@@ -31,9 +31,11 @@ func flood(kind string, times int) error {
 		return err
 	}
 	once := map[string]func(int) error{
-		"allowed-names":       lookUp("%d.wild.test."),
-		"blocked-names":       fails(lookUp("%d.other.test.")),
-		"blocked-connections": fails(func(i int) error { return echo("tcp", fmt.Sprintf("10.%d.%d.%d:7", 100+i>>16, i>>8&255, i&255), greet) }),
+		"allowed-names": lookUp("%d.wild.test."),
+		"blocked-names": fails(lookUp("%d.other.test.")),
+		"blocked-connections": fails(func(i int) error {
+			return echo("tcp", fmt.Sprintf("10.%d.%d.%d:7", 100+i>>16, i>>8&255, i&255), greet)
+		}),
 		"relayed-connections": func(int) error { return echo("tcp", netip.AddrPortFrom(server[0], 7).String(), greet) },
 	}[kind]
 	var next atomic.Int64

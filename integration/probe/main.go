@@ -1,5 +1,5 @@
 // Command probe makes the connections that the test image has no client for. It
-// exits with 0 if the server answered, 1 if it was turned away, and 28, as curl
+// exits with 0 if the server answered, 1 if it was refused, and 28, as curl
 // does, if nothing happened.
 //
 //	probe tcp|udp|raw HOST:PORT   an echo server; raw builds the UDP packet's frame itself
@@ -12,7 +12,6 @@ package main
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -25,7 +24,7 @@ import (
 )
 
 const (
-	patience = 20 * time.Second
+	timeout  = 20 * time.Second
 	greeting = "\x00hello"
 )
 
@@ -62,15 +61,18 @@ func greet(conn net.Conn) error {
 }
 
 func echo(network, target string, send func(net.Conn) error) error {
-	conn, err := net.DialTimeout(network, target, patience) //nolint:gosec // Reaching what it is told to is its job.
+	conn, err := net.DialTimeout(network, target, timeout) //nolint:gosec // Reaching what it is told to is its job.
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	if stream, ok := conn.(*net.TCPConn); ok {
-		_ = stream.SetLinger(0) // a flood would run out of ports
+		_ = stream.SetLinger(0) // Skip TIME_WAIT, or a flood would run out of ports.
 	}
-	if err := errors.Join(conn.SetDeadline(time.Now().Add(patience)), send(conn)); err != nil {
+	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
+		return err
+	}
+	if err := send(conn); err != nil {
 		return err
 	}
 	_, err = io.ReadFull(conn, make([]byte, len(greeting)))
@@ -79,7 +81,7 @@ func echo(network, target string, send func(net.Conn) error) error {
 
 func lookUp(server, name string) error {
 	resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
-		return net.DialTimeout("tcp", server, patience) //nolint:gosec // Reaching what it is told to is its job.
+		return net.DialTimeout("tcp", server, timeout) //nolint:gosec // Reaching what it is told to is its job.
 	}}
 	addresses, err := resolver.LookupNetIP(context.Background(), "ip4", name+".")
 	fmt.Println(addresses)
@@ -101,7 +103,7 @@ func ping(host string) error {
 	if _, err := conn.Write(request); err != nil {
 		return err
 	}
-	_ = replies.SetDeadline(time.Now().Add(patience))
+	_ = replies.SetDeadline(time.Now().Add(timeout))
 	reply := make([]byte, 1500)
 	if _, _, err := replies.ReadFrom(reply); err != nil || reply[0] == 0 {
 		return err
@@ -109,7 +111,7 @@ func ping(host string) error {
 	return fmt.Errorf("ICMP type %d", reply[0])
 }
 
-// sendFrame sends what conn would, past the network stack and its queues.
+// sendFrame sends conn's datagram through an AF_PACKET socket, which bypasses the IP stack and the qdisc.
 func sendFrame(conn net.Conn) error {
 	link, err := net.InterfaceByName("eth0")
 	if err != nil {
@@ -129,11 +131,15 @@ func sendFrame(conn net.Conn) error {
 			return err
 		}
 	}
-	from, to := conn.LocalAddr().(*net.UDPAddr), conn.RemoteAddr().(*net.UDPAddr)
-	header := slices.Concat[[]byte]([]byte{0x45, 0, 0, byte(28 + len(greeting)), 0, 0, 0, 0, 64, unix.IPPROTO_UDP, 0, 0}, from.IP.To4(), to.IP.To4())
+	from := conn.LocalAddr().(*net.UDPAddr)
+	to := conn.RemoteAddr().(*net.UDPAddr)
+	header := slices.Concat[[]byte]([]byte{
+		0x45, 0, 0, byte(28 + len(greeting)), 0, 0, 0, 0, 64, unix.IPPROTO_UDP, 0, 0,
+	}, from.IP.To4(), to.IP.To4())
 	binary.BigEndian.PutUint16(header[10:], checksum(header))
 	ports := binary.BigEndian.AppendUint16(binary.BigEndian.AppendUint16(nil, from.AddrPort().Port()), to.AddrPort().Port())
-	frame = slices.Concat[[]byte](frame[6:12], link.HardwareAddr, []byte{8, 0}, header, ports, []byte{0, byte(8 + len(greeting)), 0, 0}, []byte(greeting))
+	frame = slices.Concat[[]byte](frame[6:12], link.HardwareAddr, []byte{8, 0}, header, ports,
+		[]byte{0, byte(8 + len(greeting)), 0, 0}, []byte(greeting))
 	return unix.Sendto(fd, frame, 0, &unix.SockaddrLinklayer{Ifindex: link.Index, Protocol: ip, Halen: 6})
 }
 

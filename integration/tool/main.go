@@ -50,7 +50,7 @@ func do(verb, argument string) (string, error) {
 		}
 	case "spin":
 		fmt.Println("ready")
-		for { //nolint:staticcheck,revive // No signal may depend on a module's yielding.
+		for { //nolint:staticcheck,revive // A signal must end a module that never yields.
 		}
 	case "exit":
 		os.Exit(number)
