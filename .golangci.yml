@@ -1,5 +1,9 @@
 version: "2"
 
+run:
+  # The three modules share this file, and the paths below are relative to it.
+  relative-path-mode: cfg
+
 linters:
   enable:
     - bodyclose
@@ -7,6 +11,7 @@ linters:
     - errorlint
     - gocritic
     - gosec
+    - lll
     - misspell
     - nilerr
     - nolintlint
@@ -24,6 +29,9 @@ linters:
         # Modes are chosen for the containers that must get through them.
         - G301
         - G302
+    lll:
+      line-length: 130
+      tab-width: 4
     nolintlint:
       require-explanation: true
       require-specific: true
@@ -32,6 +40,10 @@ linters:
     rules:
       - path: _test\.go
         linters: [gosec]
+      # These keep, and test, the names that earlier releases exported.
+      - path: (^|/)deprecated(_test)?\.go$|^integration/compat/
+        linters: [staticcheck]
+        text: SA1019
 
 formatters:
   enable: [gofmt, goimports]

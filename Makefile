@@ -1,45 +1,39 @@
+# "make help" lists the targets. A "##" comment after a target is its description there, and "##@" starts a group.
+
 export GOTOOLCHAIN := go1.27.3
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 LDFLAGS := -s -w -X github.com/bulkhead-runtime/bulkhead/shim/internal/invocation.version=$(VERSION)
+
+# Every go command here uses -trimpath and, where it can, CGO_ENABLED=0. Both are part of the build cache's key, so
+# the product, the tests, the tools and the linters then share compiled packages.
 # no_grpc keeps a gRPC server and net/http out of containerd's API packages.
-GO_FLAGS := -trimpath -tags no_grpc
+GO_FLAGS := -trimpath -tags=no_grpc
 
-.PHONY: build generate guest stage install dist tools packages test-packages client-packages demo test test-vm test-clients test-vm-clients test-cri test-faults test-vm-faults test-soak test-race bench bench-vm lint clean
-
-build:
-	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
-
-# The eBPF programs are checked in compiled, so that building bulkhead needs no clang.
-BPF := backends/internal/watch/bpfwatch/bpf
-
-generate:
-	@$(TOOL_SRC)/need-packages clang llvm libbpf-dev linux-libc-dev
-	clang -target bpfel -O2 -g -Wall -Werror -ffile-prefix-map=$(CURDIR)=. -I/usr/include/$$(uname -m)-linux-gnu \
-		-DSOURCE_HASH=\"$$(cat $(BPF)/*.c $(sort $(wildcard $(BPF)/*.h)) | sha256sum | cut -c1-64)\" \
-		-c $(BPF)/programs.c -o $(BPF)/programs.o
-	llvm-strip -g $(BPF)/programs.o
+.DEFAULT_GOAL := build
+.PHONY: help build generate guest stage install dist demo clean lint bench bench-vm
+.PHONY: tools downloads packages test-packages client-packages
+.PHONY: test test-unit test-vm test-docker test-clients test-vm-clients test-cri
+.PHONY: test-faults test-vm-faults test-soak test-race
 
 include integration/tools/tools.mk
 
-# runc needs a C compiler and libseccomp; the test image is made from busybox.
-packages:
-	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
+##@ Build and install
 
-$(TOOLS)/runc $(GVISOR_HELPERS): | packages
+help: ## List these targets
+	@awk -F ':.*## ' '/^##@ / { printf "\n%s\n", substr($$0, 5) } /^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
 
-tools: $(TEST_TOOLS)
+build: ## Build bulkhead's programs into bin/ (the default)
+	CGO_ENABLED=0 go build $(GO_FLAGS) -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
 
-# libcontainer needs cgo to start a container, and the agent has no libraries beside it.
-# GUEST_KERNEL names a vmlinux to use in place of the distribution's.
-guest: packages
+# libcontainer needs cgo to start a container. The agent is linked statically, since the guest has no libraries.
+guest: packages ## Build the Firecracker guest into bin/guest; GUEST_KERNEL=VMLINUX replaces the distribution's kernel
 	@$(TOOL_SRC)/need-packages kmod lz4 xz-utils zstd
 	CGO_ENABLED=1 go build -trimpath -tags 'no_grpc seccomp netgo osusergo' -ldflags '-s -w -extldflags -static' \
 		-o $(TOOLS)/agent ./backends/firecracker/agent
 	backends/firecracker/make-guest $(TOOLS)/agent bin/guest $(GUEST_KERNEL)
 
-# bin/stage is laid out as an installation is. It has the guest if that has been made.
-stage: build $(TOOLS)/runsc $(GVISOR_HELPERS)
+stage: build $(TOOLS)/runsc $(GVISOR_HELPERS) ## Lay out an installation in bin/stage, with the guest if it has been built
 	rm -rf bin/stage
 	install -D -t bin/stage/bin bin/bulkhead* bin/containerd-shim-bulkhead-v1
 	install -D -t bin/stage/lib/bulkhead $(TOOLS)/runsc
@@ -48,69 +42,111 @@ stage: build $(TOOLS)/runsc $(GVISOR_HELPERS)
 
 PREFIX ?= /usr/local
 
-install: stage
+install: stage ## Install under PREFIX (/usr/local), and register the runtime with containerd
 	bin/stage/bin/bulkhead install --prefix $(PREFIX)
 
-dist: guest
+dist: guest ## Build a tarball and a .deb into bin/dist
 	$(MAKE) stage
 	contrib/package/make-dist bin/stage $(VERSION) bin/dist
 
-demo: build $(DEMO_TOOLS)
+demo: build $(DEMO_TOOLS) ## Run a few containers under a policy, on a private containerd (needs root)
 	@integration/isolate integration/demo
 
-# The tests wire networks, and do an agent's everyday work.
+clean: ## Remove bin/
+	rm -rf bin
+
+##@ Test (as root, except for test-unit)
+
+# RUN and BACKENDS narrow the integration tests, RACE=1 gives the unit tests the race detector, and LOG names a file
+# for the whole output, as test2json events. integration/suite_test.go defines the suites.
+export RUN BACKENDS RACE LOG
+
+# A guest that has been built is kept up to date, since Firecracker's tests run wherever it boots.
+TEST_SETUP := build tools test-packages $(if $(wildcard bin/guest),guest)
+
+test-unit: $(TOOLS)/gotestsum ## Run the unit tests, with no root and no system packages; RACE=1 adds -race
+	integration/run-tests unit
+
+test: $(TEST_SETUP) ## Run the unit and integration tests; RUN=PATTERN and BACKENDS=LIST narrow the latter
+	integration/run-tests all
+
+test-docker: $(TEST_SETUP) client-packages $(DOCKER_TOOLS) ## Run the tests that use nerdctl and Docker
+	integration/run-tests integration -suite=docker
+
+test-clients: $(TEST_SETUP) client-packages $(CLIENT_TOOLS) dist ## Run those, and the tests of Kubernetes and the packages
+	integration/run-tests integration -suite=clients
+
+test-cri: $(TEST_SETUP) client-packages $(TOOLS)/critest ## Run critest, and compare with the stock runc shim
+	integration/run-tests integration -suite=cri
+
+test-vm: $(TEST_SETUP) guest ## Run the integration tests in emulated hosts, which have KVM, cgroup v2 and systemd
+	integration/run-tests-in-vm -suite=vm
+
+test-vm-clients: $(TEST_SETUP) guest client-packages $(CLIENT_TOOLS) ## Run the slow and client tests there, on Firecracker
+	BACKENDS=firecracker integration/run-tests-in-vm -suite=vm-clients
+
+FAULTS ?= 300
+
+test-faults: $(TEST_SETUP) ## Inject FAULTS (300) faults on each backend
+	TIMEOUT=3h integration/run-tests integration -suite=faults -faults=$(FAULTS)
+
+test-vm-faults: $(TEST_SETUP) guest ## Inject a tenth as many on Firecracker, in an emulated host
+	BACKENDS=firecracker integration/run-tests-in-vm -suite=faults -faults=$$(($(FAULTS) / 10))
+
+test-soak: $(TEST_SETUP) ## Run thousands of containers and execs, and look for leaks
+	TIMEOUT=3h BACKENDS=$${BACKENDS:-runc,gvisor} integration/run-tests integration -suite=soak
+
+# The race detector needs cgo. halt_on_error makes the shim exit at its first race, which fails the test.
+test-race: $(TEST_SETUP) ## Run the integration tests with the resident and the gateway built with -race
+	CGO_ENABLED=1 go build -race $(GO_FLAGS) -o bin/ ./cmd/bulkhead-resident ./cmd/bulkhead-gateway
+	GORACE='halt_on_error=1 atexit_sleep_ms=0' integration/run-tests integration; \
+		status=$$?; $(MAKE) build; exit $$status
+
+bench: build tools test-packages ## Run the benchmarks; BENCH=PATTERN and RUNS=N narrow them
+	integration/run-bench
+
+bench-vm: build tools test-packages guest $(TOOLS)/containerd-shim-runsc-v1 ## Run Firecracker's, in an emulated host
+	integration/run-bench vm
+
+##@ Develop
+
+# golangci-lint runs go list itself, and takes build flags only from GOFLAGS.
+golangci_lint = CGO_ENABLED=0 GOFLAGS="$$(go env GOFLAGS) $(1)" $(CURDIR)/$(TOOLS)/golangci-lint run ./...
+
+# For arm64, go list -export compiles without linking, and -N -l skips the optimiser.
+lint: $(TOOLS)/golangci-lint ## Run go vet and golangci-lint on all code, tests too, and compile for arm64
+	CGO_ENABLED=0 go vet $(GO_FLAGS) ./...
+	CGO_ENABLED=0 go -C integration vet -trimpath ./...
+	integration/compat/with-modfile go vet ./...
+	CGO_ENABLED=0 GOARCH=arm64 go list -export $(GO_FLAGS) -gcflags='all=-N -l -dwarf=false' ./cmd/... >/dev/null
+	$(call golangci_lint,$(GO_FLAGS))
+	cd integration && $(call golangci_lint,-trimpath)
+	integration/compat/with-modfile $(CURDIR)/$(TOOLS)/golangci-lint run ./...
+
+# The eBPF programs are checked in compiled, so that building bulkhead needs no clang.
+BPF := backends/internal/watch/bpfwatch/bpf
+
+generate: ## Compile the eBPF programs again
+	@$(TOOL_SRC)/need-packages clang llvm libbpf-dev linux-libc-dev
+	clang -target bpfel -O2 -g -Wall -Werror -ffile-prefix-map=$(CURDIR)=. -I/usr/include/$$(uname -m)-linux-gnu \
+		-DSOURCE_HASH=\"$$(cat $(BPF)/*.c $(sort $(wildcard $(BPF)/*.h)) | sha256sum | cut -c1-64)\" \
+		-c $(BPF)/programs.c -o $(BPF)/programs.o
+	llvm-strip -g $(BPF)/programs.o
+
+tools: $(TEST_TOOLS) ## Build containerd, runc, runsc and the other programs that the tests use into bin/tools
+
+# This uses little CPU, so .ci/run runs it beside the first compile.
+downloads: packages test-packages client-packages $(TOOLS)/containerd-debian $(TOOLS)/dockerd
+	for module in integration $(dir $(wildcard $(TOOL_SRC)/*/go.mod)); do go -C $$module mod download || exit; done
+
+# runc needs a C compiler and libseccomp, and the test image is made from busybox.
+packages:
+	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
+
+# The tests set up networks, and run a coding agent's usual programs in containers.
 test-packages:
 	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip logrotate
 
-test: build tools test-packages
-	integration/run-tests
-
-test-vm: build tools test-packages guest
-	integration/run-tests-in-vm
-
-# nerdctl, Docker and Kubernetes wire their networks with these.
+# nerdctl, Docker and Kubernetes set up their networks with these.
 client-packages:
 	@$(TOOL_SRC)/need-packages iptables containernetworking-plugins
-
-test-clients: build tools test-packages client-packages $(CLIENT_TOOLS) dist
-	integration/run-tests -run '^Test(Client|Installed)' -clients
-
-# What is too slow under emulation for make test-vm, on Firecracker alone.
-test-vm-clients: build tools test-packages client-packages guest $(CLIENT_TOOLS)
-	RUN='^Test(Egress|Monitor|Client|CRI|Doctor|ASandboxOutlives|AShimThat|AFailedStart)' BACKENDS=firecracker integration/run-tests-in-vm -clients
-
-test-cri: build tools client-packages $(TOOLS)/critest
-	integration/run-tests -run '^TestCRI' -clients
-
-# How many faults each backend gets. Firecracker gets a tenth of them.
-FAULTS ?= 300
-
-test-faults: build tools
-	TIMEOUT=3h integration/run-tests -run '^TestFaults' -faults $(FAULTS)
-
-test-vm-faults: build tools guest
-	RUN='^TestFaults' BACKENDS=firecracker integration/run-tests-in-vm -faults=$$(($(FAULTS) / 10))
-
-test-soak: build tools
-	TIMEOUT=3h integration/run-tests -run '^TestSoak' -soak -backends runc,gvisor
-
-# The race detector needs cgo, and makes a shim that stops at its first race.
-test-race: build tools test-packages
-	CGO_ENABLED=1 go build -race $(GO_FLAGS) -o bin/ ./cmd/bulkhead-resident ./cmd/bulkhead-gateway
-	GORACE='halt_on_error=1 atexit_sleep_ms=0' integration/run-tests -run '^Test' -skip KeepsItsSize; status=$$?; $(MAKE) build; exit $$status
-
-bench: build tools test-packages
-	integration/run-bench
-
-bench-vm: build tools test-packages guest $(TOOLS)/containerd-shim-runsc-v1
-	integration/run-bench vm
-
-lint: packages $(TOOLS)/golangci-lint
-	go vet $(GO_FLAGS) ./...
-	GOARCH=arm64 CGO_ENABLED=0 go build $(GO_FLAGS) -o /dev/null ./cmd/...
-	go -C integration vet ./...
-	$(TOOLS)/golangci-lint run ./...
-	cd integration && ../$(TOOLS)/golangci-lint run ./...
-
-clean:
-	rm -rf bin

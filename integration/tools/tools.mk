@@ -1,6 +1,7 @@
-# The peers that the tests and the demo run, each built from a pinned Go module.
-# They have a module each, outside the product's go.mod, because their
-# requirements conflict: runsc does not compile against containerd's runtime-spec.
+# The programs that the tests, the demo and the lint run, most of them built from a pinned Go module.
+# Each has a module of its own, outside the product's go.mod, because their requirements conflict: runsc does not
+# compile against containerd's runtime-spec. containerd's module pins the same versions as integration/go.mod, so
+# that the tests reuse its compiled packages.
 
 TOOLS    := bin/tools
 TOOL_SRC := integration/tools
@@ -10,7 +11,12 @@ tool = CGO_ENABLED=$(or $(3),0) go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURD
 
 GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gvisor-proc-umounter runsc-fd-parking)
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
-TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian shimtest-testbin posixtest probe tool.wasm)
+TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian \
+	shimtest-testbin posixtest probe tool.wasm gotestsum release-e778ee0)
+DOCKER_TOOLS   := $(addprefix $(TOOLS)/,nerdctl dockerd)
+CLIENT_TOOLS   := $(DOCKER_TOOLS) $(TOOLS)/kubernetes
+
+$(TOOLS)/runc $(GVISOR_HELPERS): | packages
 
 $(TOOLS)/containerd: $(TOOL_SRC)/containerd/go.mod
 	$(call tool,containerd,-tags 'no_btrfs no_devmapper no_zfs' github.com/containerd/containerd/v2/cmd/containerd)
@@ -18,12 +24,13 @@ $(TOOLS)/containerd: $(TOOL_SRC)/containerd/go.mod
 $(TOOLS)/ctr: $(TOOL_SRC)/containerd/go.mod
 	$(call tool,containerd,-tags 'no_btrfs no_devmapper no_zfs' github.com/containerd/containerd/v2/cmd/ctr)
 
-# As containerd's releases build it. Without no_grpc it is a slower, unfair baseline.
+# These are the flags of containerd's releases. Without no_grpc the shim is slower, and so an unfair baseline.
 $(TOOLS)/containerd-shim-runc-v2: $(TOOL_SRC)/containerd/go.mod
 	$(call tool,containerd,-tags no_grpc -ldflags '-s -w' github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2)
 
 $(TOOLS)/containerd-1.7: $(TOOL_SRC)/containerd-1.7/go.mod
-	$(call tool,containerd-1.7,-tags 'no_btrfs no_devmapper no_zfs no_aufs no_cri' github.com/containerd/containerd/cmd/containerd)
+	$(call tool,containerd-1.7,-tags 'no_btrfs no_devmapper no_zfs no_aufs no_cri' \
+		github.com/containerd/containerd/cmd/containerd)
 
 # The distribution's containerd (1.6 on Debian 12) is unpacked, never installed,
 # because its package starts a daemon.
@@ -60,12 +67,17 @@ $(TOOLS)/tool.wasm: integration/tool/main.go
 	GOOS=wasip1 GOARCH=wasm go -C integration build -trimpath -o $(CURDIR)/$@ ./tool
 
 $(TOOLS)/posixtest: go.mod
-	CGO_ENABLED=0 go test -c -o $@ github.com/hanwen/go-fuse/v2/posixtest
+	CGO_ENABLED=0 go test -trimpath -vet=off -c -o $@ github.com/hanwen/go-fuse/v2/posixtest
 
 $(TOOLS)/golangci-lint: $(TOOL_SRC)/golangci-lint/go.mod
 	$(call tool,golangci-lint,github.com/golangci/golangci-lint/v2/cmd/golangci-lint)
 
-CLIENT_TOOLS := $(addprefix $(TOOLS)/,nerdctl dockerd kubernetes)
+$(TOOLS)/gotestsum: $(TOOL_SRC)/gotestsum/go.mod
+	$(call tool,gotestsum,gotest.tools/gotestsum)
+
+# The first release, which the upgrade tests start from.
+$(TOOLS)/release-e778ee0:
+	$(TOOL_SRC)/build-release e778ee0 $@
 
 $(TOOLS)/nerdctl:
 	$(TOOL_SRC)/build-module github.com/containerd/nerdctl/v2@v2.4.2 build -o $(CURDIR)/$@ ./cmd/nerdctl
