@@ -64,9 +64,9 @@ backends = ["runc"]
 match.annotations.team = "other"
 profile = "other"`)
 	first := h.startIdle()
-	assert.Contains(t, h.run("ps", joinNamespaceOf(first, specs.PIDNamespace, "pid")).stdout, "echo ready")
-	assert.Contains(t, h.requireCreateRefused("namespace.join", joinNamespaceOf(first, specs.PIDNamespace, "pid"),
-		annotate("team", "other")), first.ID())
+	joinFirst := joinNamespaceOf(first, specs.PIDNamespace, "pid")
+	assert.Contains(t, h.run("ps", joinFirst).stdout, "echo ready")
+	assert.Contains(t, h.requireCreateRefused("namespace.join", joinFirst, annotate("team", "other")), first.ID())
 
 	unrelated, _ := startBystander(t)
 	h.requireCreateRefused("namespace.join", networkAt(fmt.Sprintf("/proc/%d/ns/net", unrelated)))

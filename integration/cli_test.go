@@ -41,8 +41,8 @@ func TestCheckLooksAtTheHostUnlessOffline(t *testing.T) {
 
 	live := runCommand(strings.NewReader(spec), filepath.Join(binDir, "bulkhead"), "check", "/dev/stdin")
 	assert.Equal(t, 1, live.code, live.stderr)
-	assert.Contains(t, live.stdout, strings.TrimPrefix(h.requireRefused("mount.protected", c.create(nil)),
-		"failed to create shim task: bulkhead: refused "))
+	refusal := h.requireRefused("mount.protected", c.create(nil))
+	assert.Contains(t, live.stdout, strings.TrimPrefix(refusal, "failed to create shim task: bulkhead: refused "))
 	assert.Zero(t, bulkhead("check", "--offline", writeFile(t, filepath.Join(t.TempDir(), "config.json"), spec)).code)
 }
 

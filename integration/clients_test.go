@@ -13,13 +13,14 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// client is nerdctl or Docker, as one story uses it.
+// client is nerdctl, Docker or kubectl, as one test uses it.
 type client struct {
 	*host
 	t       *testing.T
 	command []string
 }
 
+// try runs a command that may fail.
 func (cli *client) try(stdin io.Reader, args ...string) result {
 	return runCommand(stdin, cli.command[0], slices.Concat(cli.command[1:], args)...)
 }
@@ -32,12 +33,17 @@ func (cli *client) do(args ...string) string {
 	return got.stdout
 }
 
-func runArgs(script string, flags ...string) []string {
-	return slices.Concat([]string{
-		"run", "--runtime", runtimeName, "--cgroup-parent", cgroupRoot, "--pull", "never",
-	}, flags, []string{imageName, "sh", "-c", script})
+// runOnBulkhead returns the arguments of a run command that uses bulkhead, followed by args.
+func runOnBulkhead(args ...string) []string {
+	return append([]string{"run", "--runtime", runtimeName, "--cgroup-parent", cgroupRoot, "--pull", "never"}, args...)
 }
 
+// runArgs returns the arguments that run a shell script in the test image.
+func runArgs(script string, flags ...string) []string {
+	return append(runOnBulkhead(flags...), imageName, "sh", "-c", script)
+}
+
+// runOnce runs a script that must succeed with --rm, and returns its output.
 func (cli *client) runOnce(script string, flags ...string) string {
 	cli.t.Helper()
 	return cli.do(runArgs(script, append(flags, "--rm")...)...)
@@ -88,8 +94,8 @@ var clientStories = []struct {
 			"refused [mount.protected]: ")
 	}},
 	{"terminal", func(t *testing.T, cli *client) {
-		line := strings.Join(slices.Concat(cli.command, runArgs("'test -t 0 && echo a terminal; exit 4'", "--rm", "-it")),
-			" ")
+		args := runArgs("'test -t 0 && echo a terminal; exit 4'", "--rm", "-it")
+		line := strings.Join(slices.Concat(cli.command, args), " ")
 		input, keepOpen, err := os.Pipe()
 		require.NoError(t, err)
 		defer input.Close()
@@ -105,8 +111,8 @@ var clientStories = []struct {
 		assert.True(t, got.code == 3 || strings.Contains(got.stderr, "exit code 3"), got) // nerdctl only prints the code.
 		// nerdctl prints zeros if no answer has come within its short wait.
 		eventually(t, "stats to show memory in use", func() bool {
-			return regexp.MustCompile(`^[0-9.]*[1-9][0-9.]*[KM]iB /`).MatchString(cli.do("stats", "--no-stream",
-				"--format", "{{.MemUsage}}", name))
+			usage := cli.do("stats", "--no-stream", "--format", "{{.MemUsage}}", name)
+			return regexp.MustCompile(`^[0-9.]*[1-9][0-9.]*[KM]iB /`).MatchString(usage)
 		})
 	}},
 	{"binds and volumes", func(t *testing.T, cli *client) {
@@ -140,8 +146,8 @@ var clientStories = []struct {
 		assert.Equal(t, "served\n", httpGet("http://127.0.0.1:18081/"))
 	}},
 	{"limits", func(t *testing.T, cli *client) {
-		got := cli.try(nil, runArgs("exec dd if=/dev/zero of=/dev/null bs=400M count=1", "--rm", "--memory", "128m",
-			"--memory-swap", "128m", "--cpus", "1", "--pids-limit", "200")...)
+		flags := []string{"--rm", "--memory", "128m", "--memory-swap", "128m", "--cpus", "1", "--pids-limit", "200"}
+		got := cli.try(nil, runArgs("exec dd if=/dev/zero of=/dev/null bs=400M count=1", flags...)...)
 		assert.Equal(t, 137, got.code, got.stderr)
 	}},
 	{"init and user", func(t *testing.T, cli *client) {
@@ -186,8 +192,7 @@ func (cli *client) copyAndCommit(name string) {
 	assert.Equal(cli.t, "made\n", readFile(dir+"/made"))
 	cli.do("cp", writeFile(cli.t, dir+"/given", "given\n"), name+":/given")
 	cli.do("commit", name, image)
-	assert.Equal(cli.t, "made\n", cli.do("run", "--rm", "--runtime", runtimeName, "--cgroup-parent", cgroupRoot, "--pull",
-		"never", image, "cat", "/made"))
+	assert.Equal(cli.t, "made\n", cli.do(runOnBulkhead("--rm", image, "cat", "/made")...))
 }
 
 func runClientStories(t *testing.T, d *daemon, namespace string, commandLine ...string) {

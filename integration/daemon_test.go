@@ -66,6 +66,29 @@ func (d *daemon) state() string  { return filepath.Join("/run", filepath.Base(d.
 func (d *daemon) socket() string { return filepath.Join(d.state(), "containerd.sock") }
 func (d *daemon) log() string    { return filepath.Join(d.dir, "containerd.log") }
 
+// writeConfig writes containerd's configuration, and returns its path.
+func (d *daemon) writeConfig(t testing.TB) string {
+	version, disableCRI := 2, `"io.containerd.grpc.v1.cri", `
+	if d.cri != "" {
+		version, disableCRI = 3, ""
+	}
+	// 5 s is containerd's default, which is too short in an emulated host.
+	cleanupSeconds := scaled(5, 60)
+	config := writeFile(t, filepath.Join(d.dir, "config.toml"), fmt.Sprintf(`version = %d
+root = %q
+state = %q
+grpc.address = %q
+metrics.address = %q
+disabled_plugins = [%s"io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
+timeouts = { "io.containerd.timeout.shim.cleanup" = "%ds" }
+%s`, version, filepath.Join(d.dir, "root"), d.state(), d.socket(), d.metrics, disableCRI, cleanupSeconds, d.cri))
+	if d.prepare != nil {
+		d.prepare(config)
+	}
+	return config
+}
+
+// start starts containerd, or starts it again with the same state, and waits until it serves.
 func (d *daemon) start(t testing.TB) {
 	var err error
 	if d.dir == "" {
@@ -73,23 +96,8 @@ func (d *daemon) start(t testing.TB) {
 		require.NoError(t, err)
 		require.NoError(t, os.Chmod(d.dir, 0o711))
 	}
-	config := filepath.Join(d.dir, "config.toml")
-	version := 2
-	disableCRI := `"io.containerd.grpc.v1.cri", `
-	if d.cri != "" {
-		version, disableCRI = 3, ""
-	}
-	writeFile(t, config, fmt.Sprintf(`version = %d
-root = %q
-state = %q
-grpc.address = %q
-metrics.address = %q
-disabled_plugins = [%s"io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
-timeouts = { "io.containerd.timeout.shim.cleanup" = "%ds" } # This is the default, except in an emulated host.
-%s`, version, filepath.Join(d.dir, "root"), d.state(), d.socket(), d.metrics, disableCRI, scaled(5, 60), d.cri))
-	if d.prepare != nil {
-		d.prepare(config)
-	}
+	config := d.writeConfig(t)
+
 	log, err := os.OpenFile(d.log(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	require.NoError(t, err)
 	defer log.Close()
@@ -99,6 +107,7 @@ timeouts = { "io.containerd.timeout.shim.cleanup" = "%ds" } # This is the defaul
 	d.cmd.Stdout = log
 	d.cmd.Stderr = log
 	require.NoError(t, d.cmd.Start())
+
 	eventually(t, "containerd's socket", func() bool {
 		conn, err := net.Dial("unix", d.socket())
 		return err == nil && conn.Close() == nil

@@ -134,8 +134,8 @@ func TestEgressModes(t *testing.T) {
 func (h *host) egressAttempts(id string) (found []string) {
 	for _, r := range h.auditRecords(id) {
 		if r.Event == "egress" {
-			found = append(found, strings.Join(strings.Fields(fmt.Sprint(r.Action, " ", r.Protocol, " ", r.Name, " ",
-				r.Address, " ", r.Allow)), " "))
+			line := fmt.Sprintln(r.Action, r.Protocol, r.Name, r.Address, r.Allow)
+			found = append(found, strings.Join(strings.Fields(line), " "))
 		}
 	}
 	return found

@@ -50,8 +50,8 @@ func TestAnExternalShimIsNotChosenForWhatItCannotEnforce(t *testing.T) {
 		runtimeName:               "is bulkhead itself",
 		"io.containerd.absent.v2": "containerd-shim-absent-v2 is not on",
 	} {
-		assert.Contains(t, h.withProfile("other",
-			"[backends.other]\nisolation = 'vm'\nshim = '"+shim+"'").requireCreateRefused("backend.none"), reason)
+		h.withProfile("other", "[backends.other]\nisolation = 'vm'\nshim = '"+shim+"'")
+		assert.Contains(t, h.requireCreateRefused("backend.none"), reason)
 	}
 }
 

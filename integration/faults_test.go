@@ -176,6 +176,7 @@ func (fh *faultHarness) runRound(f fault, at int) []string {
 	c := fh.newContainer(id, "head -c 300000 /dev/zero; exec sleep 1000", bind(fh.data, "/data"),
 		editSpec(func(s *specs.Spec) { s.Hooks = &r.hooks }))
 	r.meta = c.meta
+
 	var injecting sync.WaitGroup
 	var took []time.Duration
 	for i, step := range lifecycleSteps {
@@ -198,6 +199,7 @@ func (fh *faultHarness) runRound(f fault, at int) []string {
 	if f.name == "" {
 		fh.stepDurations = took
 	}
+
 	r.restore()
 	if err := r.deleteTask(id); err != nil {
 		return []string{"the task cannot be deleted: " + err.Error()}
@@ -210,6 +212,7 @@ func (fh *faultHarness) runRound(f fault, at int) []string {
 	if len(problems) > 0 {
 		return problems
 	}
+
 	again := fh.newContainer(id, "true")
 	if err := again.create(cio.NullIO); err != nil {
 		problems = append(problems, "the ID is not free: "+err.Error())

@@ -95,6 +95,7 @@ func newFakeInternet(t testing.TB) *fakeInternet {
 		`/24 dev uplink; ip address add 2001:db8:f::1/64 dev uplink nodad; ip link set uplink up
 		ip route add default via 198.51.100.2; ip route add default via 2001:db8:f::2`)
 	t.Cleanup(func() { shell(t, "ip link delete uplink") })
+
 	hosted := []string{siteAddress, otherAddress, listedAddress, siteAddress6, otherAddress6, resolverAddress,
 		secondResolver,
 		privateAddress, listedPrivate, privateAddress6, linkLocal, "203.0.113.11", "203.0.113.12", "203.0.113.13"}
@@ -102,6 +103,7 @@ func newFakeInternet(t testing.TB) *fakeInternet {
 		ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8:f::2/64 dev eth0 nodad
 		ip route add default via ` + hostAddress + `; ip route add default via 2001:db8:f::1
 		for a in ` + strings.Join(hosted, " ") + `; do ip address add $a dev lo; done`)
+
 	web := &http.Server{Handler: inet.site(), TLSConfig: inet.certificate(), ErrorLog: log.New(io.Discard, "", 0)}
 	plainWeb := &http.Server{Handler: web.Handler}
 	t.Cleanup(func() { _ = web.Close() })
@@ -220,6 +222,7 @@ func (inet *fakeInternet) site() http.Handler {
 		`; git init -q repo; cd repo
 		git -c user.name=test -c user.email=test@example.test commit -q --allow-empty -m first
 		git update-server-info`)
+
 	const wheel = "tool-1.0-py3-none-any.whl"
 	writeFile(inet.t, inet.files+"/simple/tool/index.html", `<a href="https://files.wild.test/`+wheel+`">`+wheel+`</a>`)
 	file := must(os.Create(inet.files + "/" + wheel))
@@ -233,6 +236,7 @@ func (inet *fakeInternet) site() http.Handler {
 		must(io.WriteString(must(archive.Create("tool-1.0.dist-info/"+name)), text))
 	}
 	require.NoError(inet.t, archive.Close())
+
 	mux := http.NewServeMux()
 	mux.Handle("/", http.FileServer(http.Dir(inet.files)))
 	mux.HandleFunc("/zeros/{mib}", func(w http.ResponseWriter, r *http.Request) {

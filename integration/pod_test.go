@@ -84,8 +84,8 @@ func TestAPodKeepsThePolicyThatItStartedWith(t *testing.T) {
 		pause := h.startPod()
 		writeFile(t, h.policy, "version = 1\nbroken")
 		assert.Equal(t, result{stdout: "ran\n"}, h.run("echo ran", inPod(pause)))
-		assert.Contains(t, h.requireCreateRefused("pod.mismatch", inPod(pause),
-			annotate("io.bulkhead.traits", "generated-code")), "set io.bulkhead.traits=generated-code on the pod")
+		refusal := h.requireCreateRefused("pod.mismatch", inPod(pause), annotate("io.bulkhead.traits", "generated-code"))
+		assert.Contains(t, refusal, "set io.bulkhead.traits=generated-code on the pod")
 		h.requireCreateRefused("policy.invalid")
 	})
 }

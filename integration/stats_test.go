@@ -194,10 +194,7 @@ func TestStatsOfAPodReachCRI(t *testing.T) {
 func (cli *client) checkStats(imageAndArgs ...string) {
 	name := newID()
 	cli.t.Cleanup(func() { cli.do("rm", "-f", name) })
-	flags := []string{
-		"run", "-d", "--name", name, "--network", "none", "--runtime", runtimeName, "--cgroup-parent", cgroupRoot,
-		"--pull", "never",
-	}
+	flags := runOnBulkhead("-d", "--name", name, "--network", "none")
 	id := strings.TrimSpace(cli.do(append(flags, imageAndArgs...)...))
 	cli.awaitLog(name, "ready")
 	// nerdctl prints zeros if no answer has come within its short wait.
@@ -212,7 +209,7 @@ func (cli *client) checkStats(imageAndArgs ...string) {
 	cli.do("unpause", name)
 }
 
-// checkStatsOnEachBackend includes another shim, which the other tests of clients leave out.
+// checkStatsOnEachBackend includes the external backend, which the other tests of clients leave out.
 func checkStatsOnEachBackend(t *testing.T, d *daemon, namespace string, commandLine ...string) {
 	for backend := range strings.SplitSeq(*backendsFlag, ",") {
 		t.Run(backend, func(t *testing.T) {

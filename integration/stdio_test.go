@@ -118,8 +118,8 @@ func TestAnExecsChildDoesNotHoldUpItsDelete(t *testing.T) {
 		p := c.startExec("sleep 1000 & echo parent", nil, nil)
 		require.Zero(t, p.wait())
 		p.awaitOutput("parent")
-		_, err := h.client.TaskService().DeleteProcess(h.ctx, &tasks.DeleteProcessRequest{ContainerID: c.ID(),
-			ExecID: p.ID()})
+		request := &tasks.DeleteProcessRequest{ContainerID: c.ID(), ExecID: p.ID()}
+		_, err := h.client.TaskService().DeleteProcess(h.ctx, request)
 		require.NoError(t, err)
 		p.IO().Wait()
 	})

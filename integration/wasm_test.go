@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -44,7 +45,7 @@ func newWasmMounts(t *testing.T) wasmMounts {
 	dir := t.TempDir()
 	mounts := wasmMounts{dir + "/in", dir + "/out", writeFile(t, dir+"/canary", "secret")}
 	writeFile(t, mounts.in+"/file", "granted")
-	// The writable directory is not root's, as a user's project directory would not be.
+	// Like a user's project directory, the writable one does not belong to root.
 	require.NoError(t, os.Mkdir(mounts.out, 0o755))
 	require.NoError(t, os.Chown(mounts.out, 1000, 1000))
 	require.NoError(t, os.Symlink(mounts.canary, mounts.in+"/absolute"))
@@ -76,10 +77,13 @@ func TestWasmThroughCtrSeesOnlyItsMounts(t *testing.T) {
 	h := wasmHost(t, sharedDaemon(t), "default")
 	mounts := newWasmMounts(t)
 	id := newID()
-	mounts.verify(t, h.ctr(nil, append([]string{"run", "--rm", "--runtime", runtimeName, "--cgroup", cgroupRoot + "/" + id,
-		"--mount", "type=bind,options=rbind:ro,dst=/in,src=" + mounts.in, "--mount",
-		"type=bind,options=rbind,dst=/out,src=" + mounts.out,
-		toolImage, id, "tool.wasm"}, mounts.moduleArgs()...)...))
+	args := []string{
+		"run", "--rm", "--runtime", runtimeName, "--cgroup", cgroupRoot + "/" + id,
+		"--mount", "type=bind,options=rbind:ro,dst=/in,src=" + mounts.in,
+		"--mount", "type=bind,options=rbind,dst=/out,src=" + mounts.out,
+		toolImage, id, "tool.wasm",
+	}
+	mounts.verify(t, h.ctr(nil, append(args, mounts.moduleArgs()...)...))
 	admitted := h.auditRecords(id)[0]
 	assert.Equal(t, []string{"wasm", "none"}, []string{admitted.Backend, admitted.Egress})
 }
@@ -88,10 +92,12 @@ func TestClientNerdctlRunsAModule(t *testing.T) {
 	needClients(t)
 	h := wasmHost(t, sharedDaemon(t), "default")
 	mounts := newWasmMounts(t)
-	mounts.verify(t, runCommand(nil, "nerdctl",
-		append([]string{"--address", h.socket(), "--cni-path", "/usr/lib/cni", "--cgroup-manager", "cgroupfs",
-			"run", "--rm", "--runtime", runtimeName, "--cgroup-parent", cgroupRoot, "--pull", "never", "-v",
-			mounts.in + ":/in:ro", "-v", mounts.out + ":/out", toolImage}, mounts.moduleArgs()...)...))
+	args := slices.Concat(
+		[]string{"--address", h.socket(), "--cni-path", "/usr/lib/cni", "--cgroup-manager", "cgroupfs"},
+		runOnBulkhead("--rm", "-v", mounts.in+":/in:ro", "-v", mounts.out+":/out", toolImage),
+		mounts.moduleArgs(),
+	)
+	mounts.verify(t, runCommand(nil, "nerdctl", args...))
 }
 
 func TestClientCRIRunsAModuleInAPodThatNamesWasm(t *testing.T) {
@@ -102,23 +108,29 @@ func TestClientCRIRunsAModuleInAPodThatNamesWasm(t *testing.T) {
 	logs := t.TempDir()
 	runtime := cri.NewRuntimeServiceClient(d.client.Conn().(*grpc.ClientConn))
 	config := &cri.PodSandboxConfig{
-		Metadata: &cri.PodSandboxMetadata{Name: "tool", Namespace: "team", Uid: "1"}, LogDirectory: logs,
-		Annotations: map[string]string{"io.bulkhead.backend": "wasm"},
-		Linux:       &cri.LinuxPodSandboxConfig{CgroupParent: cgroupRoot},
+		Metadata:     &cri.PodSandboxMetadata{Name: "tool", Namespace: "team", Uid: "1"},
+		LogDirectory: logs,
+		Annotations:  map[string]string{"io.bulkhead.backend": "wasm"},
+		Linux:        &cri.LinuxPodSandboxConfig{CgroupParent: cgroupRoot},
 	}
-	pod := must(runtime.RunPodSandbox(h.ctx, &cri.RunPodSandboxRequest{Config: config,
-		RuntimeHandler: "bulkhead"})).GetPodSandboxId()
+	runPod := &cri.RunPodSandboxRequest{Config: config, RuntimeHandler: "bulkhead"}
+	pod := must(runtime.RunPodSandbox(h.ctx, runPod)).GetPodSandboxId()
 	defer func() { must(runtime.RemovePodSandbox(h.ctx, &cri.RemovePodSandboxRequest{PodSandboxId: pod})) }()
-	id := must(runtime.CreateContainer(h.ctx, &cri.CreateContainerRequest{PodSandboxId: pod, SandboxConfig: config,
-		Config: &cri.ContainerConfig{
-			Metadata: &cri.ContainerMetadata{Name: "tool"}, Image: &cri.ImageSpec{Image: toolImage},
-			Args:    mounts.moduleArgs(),
-			LogPath: "0.log",
-			Mounts: []*cri.Mount{
-				{HostPath: mounts.in, ContainerPath: "/in", Readonly: true}, {HostPath: mounts.out, ContainerPath: "/out"},
-			},
-		}})).GetContainerId()
+
+	module := &cri.ContainerConfig{
+		Metadata: &cri.ContainerMetadata{Name: "tool"},
+		Image:    &cri.ImageSpec{Image: toolImage},
+		Args:     mounts.moduleArgs(),
+		LogPath:  "0.log",
+		Mounts: []*cri.Mount{
+			{HostPath: mounts.in, ContainerPath: "/in", Readonly: true},
+			{HostPath: mounts.out, ContainerPath: "/out"},
+		},
+	}
+	create := &cri.CreateContainerRequest{PodSandboxId: pod, SandboxConfig: config, Config: module}
+	id := must(runtime.CreateContainer(h.ctx, create)).GetContainerId()
 	must(runtime.StartContainer(h.ctx, &cri.StartContainerRequest{ContainerId: id}))
+
 	var status *cri.ContainerStatus
 	eventually(t, "the exit", func() bool {
 		status = must(runtime.ContainerStatus(h.ctx, &cri.ContainerStatusRequest{ContainerId: id})).GetStatus()
@@ -136,8 +148,8 @@ func TestWasmGetsItsProcessAndNoNetwork(t *testing.T) {
 	h := wasmHost(t, sharedDaemon(t), "default")
 	server := must(net.Listen("tcp", "127.0.0.1:0"))
 	defer server.Close()
-	c := h.newContainer(newID(), "", moduleArgs("env=GREETING", "stdin", "write=note", "read=/work/note", "read=/secret",
-		"dial="+server.Addr().String()),
+	c := h.newContainer(newID(), "",
+		moduleArgs("env=GREETING", "stdin", "write=note", "read=/work/note", "read=/secret", "dial="+server.Addr().String()),
 		oci.WithEnv([]string{"GREETING=hello"}), oci.WithProcessCwd("/work"),
 		bind(writeFile(t, t.TempDir()+"/secret", "secret"), "/secret"),
 		editSpec(func(s *specs.Spec) {
@@ -212,8 +224,8 @@ func TestWasmCompilesOnceAndAgainIfItsCacheIsDamaged(t *testing.T) {
 	var file string
 	cached := func() os.FileInfo {
 		require.Equal(t, result{stdout: "ran\n"}, h.run("", moduleArgs("ran")))
-		files := must(filepath.Glob(fmt.Sprintf("/var/cache/bulkhead/wasm/%x/*/*",
-			sha256.Sum256([]byte(readFile(toolsDir+"/tool.wasm"))))))
+		digest := sha256.Sum256([]byte(readFile(toolsDir + "/tool.wasm")))
+		files := glob(fmt.Sprintf("/var/cache/bulkhead/wasm/%x/*/*", digest))
 		require.Len(t, files, 1)
 		file = files[0]
 		return must(os.Stat(file))
@@ -238,8 +250,9 @@ func TestWasmServesModulesAndNothingElse(t *testing.T) {
 		"it cannot run the WebAssembly module /m; use wasm")
 	assert.ErrorContains(t, h.newContainer(newID(), "", module("\xff")).create(nil), "/m is not a WASI preview 1 command")
 	assert.ErrorContains(t, h.newContainer(newID(), "", module("")).create(nil), "exports no _start")
-	assert.ErrorContains(t, h.newContainer(newID(), "", annotate("io.bulkhead.backend", "wasm"),
-		oci.WithProcessArgs("/absent")).create(nil), "no such file")
+	absent := h.newContainer(newID(), "", annotate("io.bulkhead.backend", "wasm"), oci.WithProcessArgs("/absent"))
+	assert.ErrorContains(t, absent.create(nil), "no such file")
+
 	const unreachable = "\x00"
 	got := h.run("", module(moduleWithStart(unreachable)))
 	assert.Equal(t, 134, got.code)
@@ -248,6 +261,11 @@ func TestWasmServesModulesAndNothingElse(t *testing.T) {
 
 // moduleWithStart returns the sections of a module whose _start is one instruction.
 func moduleWithStart(instruction string) string {
-	return "\x01\x04\x01\x60\x00\x00" + "\x03\x02\x01\x00" + "\x07\x0a\x01\x06_start\x00\x00" + "\x0a\x05\x01\x03\x00" +
-		instruction + "\x0b"
+	const (
+		typeSection     = "\x01\x04\x01\x60\x00\x00"
+		functionSection = "\x03\x02\x01\x00"
+		exportSection   = "\x07\x0a\x01\x06_start\x00\x00"
+	)
+	codeSection := "\x0a\x05\x01\x03\x00" + instruction + "\x0b"
+	return typeSection + functionSection + exportSection + codeSection
 }
