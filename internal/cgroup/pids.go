@@ -8,11 +8,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// PidsWatch notices when the kernel refuses a cgroup a process or a thread because of pids.max.
+// PidsWatch notices when a fork or a clone in a cgroup fails because of pids.max.
 type PidsWatch struct {
-	// events is nil on a host without the pids controller.
+	// events is the pids.events file. It is nil on a host without the pids controller.
 	events *os.File
-	// initial is the count that a cgroup which already existed came with.
+	// initial is the file's content when the watch started. A cgroup that already existed may have counted failures
+	// before.
 	initial string
 	reached atomic.Bool
 }
@@ -25,23 +26,25 @@ func (g *Group) WatchPids() *PidsWatch {
 	}
 	w := &PidsWatch{events: events}
 	w.initial = w.read()
-	// systemd removes a cgroup with its last process, so the count cannot wait to be read until the exit.
+
+	// The file is read at each change. At the exit it would be too late, because systemd removes a cgroup with its last
+	// process.
 	if conn, err := events.SyscallConn(); err == nil {
-		go conn.Read(func(uintptr) bool { return w.Reached() }) //nolint:errcheck // It ends when the file is closed.
+		go conn.Read(func(uintptr) bool { return w.Reached() }) //nolint:errcheck // It returns when the file is closed.
 	}
 	return w
 }
 
-// read returns nothing once the cgroup is gone.
+// read returns the content of pids.events, or "" once the cgroup is gone.
 func (w *PidsWatch) read() string {
 	buf := make([]byte, 64)
 	n, _ := w.events.ReadAt(buf, 0)
 	return string(buf[:n])
 }
 
-// Reached reports whether the limit has refused anything since the watch started.
+// Reached reports whether the limit has failed a fork or a clone since the watch started.
 func (w *PidsWatch) Reached() bool {
-	if now := w.read(); now != "" && now != w.initial {
+	if current := w.read(); current != "" && current != w.initial {
 		w.reached.Store(true)
 	}
 	return w.reached.Load()

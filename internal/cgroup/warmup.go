@@ -6,14 +6,17 @@ import (
 	"github.com/opencontainers/cgroups"
 )
 
-// WarmUpMigration shortens the move into a cgroup that a runtime is about to make.
+// WarmUpMigration speeds up the cgroup migration that a runtime is about to make.
 //
-// The first move after a quiet spell waits for an RCU grace period, which takes 10 ms or
-// more. Moving the shim to where it already is has that wait pass while the runtime is loading.
+// The first migration after idle waits for an RCU grace period, which takes 10 ms or more. Migrating the shim to the
+// cgroup that it is already in, in the background, lets that wait pass while the runtime is loading.
 func WarmUpMigration() {
 	go func() {
-		if own, err := Of(os.Getpid()); err == nil {
-			_ = cgroups.WriteFile(own.dir("pids"), cgroups.CgroupProcesses, "0")
+		own, err := Of(os.Getpid())
+		if err != nil {
+			return
 		}
+		// In cgroup.procs, 0 stands for the writing process.
+		_ = cgroups.WriteFile(own.dir("pids"), cgroups.CgroupProcesses, "0")
 	}()
 }

@@ -9,8 +9,10 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestAnUpdateChangesOnlyWhatItSets(t *testing.T) {
+func TestUpdatedChangesOnlyWhatTheUpdateSets(t *testing.T) {
 	before := Limits{Memory: 100, MemoryAndSwap: 200, CPUQuota: 30, CPUPeriod: 40, Pids: 5}
+
+	// The fields of each result are in the same order as above.
 	for update, want := range map[string]Limits{
 		`{}`: before,
 		`{"memory": {"limit": 0, "swap": 0}, "cpu": {"quota": 0, "period": 0}, "pids": {}}`: before,
@@ -25,5 +27,6 @@ func TestAnUpdateChangesOnlyWhatItSets(t *testing.T) {
 		require.NoError(t, json.Unmarshal([]byte(update), &resources))
 		assert.Equal(t, want, before.Updated(&resources), update)
 	}
+
 	assert.Zero(t, Of(nil))
 }

@@ -7,13 +7,13 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestOnlyFaultsWithNoMemoryLeftAreThrashing(t *testing.T) {
+func TestThrashingNeedsMajorFaultsAndExhaustedMemory(t *testing.T) {
 	const mib = 1 << 20
-	for name, c := range map[string]struct {
-		Pressure
-		want bool
+	for name, test := range map[string]struct {
+		Pressure // Its fields are the limit, the use, the cache and the faults.
+		want     bool
 	}{
-		"a hog at its limit":            {Pressure{128 * mib, 128 * mib, mib, 100}, true},
+		"a busy process at its limit":   {Pressure{128 * mib, 128 * mib, mib, 100}, true},
 		"an idle process at its limit":  {Pressure{128 * mib, 128 * mib, mib, 1}, false},
 		"reading a large mapped file":   {Pressure{128 * mib, 128 * mib, 20 * mib, 100}, false},
 		"the same, under a small limit": {Pressure{8 * mib, 8 * mib, mib, 100}, false},
@@ -21,8 +21,8 @@ func TestOnlyFaultsWithNoMemoryLeftAreThrashing(t *testing.T) {
 		"no limit":                      {Pressure{math.MaxUint64, 128 * mib, 0, 100}, false},
 		"an unreadable limit":           {Pressure{0, 128 * mib, 0, 100}, false},
 	} {
-		earlier := c.Pressure
+		earlier := test.Pressure
 		earlier.Faults = 0
-		assert.Equal(t, c.want, c.ThrashedSince(earlier), name)
+		assert.Equal(t, test.want, test.ThrashedSince(earlier), name)
 	}
 }

@@ -1,0 +1,97 @@
+package cgroup
+
+import (
+	"cmp"
+	"errors"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/systemd"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+)
+
+const (
+	// purgeTimeout is how long a cgroup's processes get to exit after SIGKILL.
+	purgeTimeout      = 3 * time.Second
+	purgePollInterval = 5 * time.Millisecond
+)
+
+// Purge kills the processes in a container's cgroup and removes it. It is needed because a runtime that was killed
+// halfway through create has no record of the cgroup.
+//
+// A cgroup that is not named after the container may be someone else's, and is left alone.
+func Purge(cgroupsPath, id string, systemdDriver bool) error {
+	path, owned := ownedPath(cgroupsPath, id, systemdDriver)
+	if !owned {
+		return nil
+	}
+
+	hierarchies := []string{mountPoint}
+	if !Unified() {
+		hierarchies, _ = filepath.Glob(mountPoint + "/*")
+		thaw(filepath.Join(mountPoint, "freezer", path))
+	}
+	for _, root := range hierarchies {
+		if err := purgeDir(filepath.Join(root, path)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ownedPath turns a spec's cgroupsPath into a path below a hierarchy's root, and reports whether that is named after
+// id.
+func ownedPath(cgroupsPath, id string, systemdDriver bool) (string, bool) {
+	if !systemdDriver {
+		return cgroupsPath, filepath.IsAbs(cgroupsPath) && filepath.Base(cgroupsPath) == id
+	}
+
+	unit, ok := parseSystemdPath(cgroupsPath)
+	if !ok || unit.name != id {
+		return "", false
+	}
+	slice, err := systemd.ExpandSlice(cmp.Or(unit.slice, "system.slice"))
+	if err != nil {
+		return "", false // No runtime can have created a cgroup with this name.
+	}
+	return filepath.Join("/", slice, unit.scope()), true
+}
+
+// purgeDir removes a cgroup's directory, and kills its processes for as long as they keep it busy.
+func purgeDir(dir string) error {
+	deadline := time.Now().Add(purgeTimeout)
+	for {
+		if err := syscall.Rmdir(dir); !errors.Is(err, syscall.EBUSY) {
+			return nil // It is gone, or never existed.
+		}
+
+		pids, _ := cgroups.GetAllPids(dir)
+		for _, pid := range pids {
+			// cgroup.procs shows 0 for a process outside the reader's PID namespace.
+			if pid > 0 {
+				_ = syscall.Kill(pid, syscall.SIGKILL)
+			}
+		}
+		if len(pids) == 0 || time.Now().After(deadline) {
+			// This also removes child cgroups.
+			return cgroups.RemovePath(dir)
+		}
+		time.Sleep(purgePollInterval)
+	}
+}
+
+// Thaw lets a paused process die of SIGKILL. It does nothing on cgroup v2, where SIGKILL kills a frozen process.
+func Thaw(process proc.Identity) {
+	if Unified() || !process.Alive() {
+		return
+	}
+	if g, err := Of(process.Pid); err == nil {
+		thaw(g.dir("freezer"))
+	}
+}
+
+// thaw thaws a cgroup v1 freezer, whose processes do not act on SIGKILL while they are frozen.
+func thaw(dir string) { _ = cgroups.WriteFile(dir, "freezer.state", "THAWED") }
