@@ -6,26 +6,37 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// limitsAreOnHost reports whether the container's limits are those of a cgroup on the host. Those of
-// a container in a VM, or in a sandbox that its pod shares, are out of the host's sight.
+// limitsAreOnHost reports whether the container's limits are those of a host cgroup. The host cannot see the limits of
+// a container in a VM, or of one that has joined its pod's sandbox.
 func (c *container) limitsAreOnHost() bool {
-	return c.isolation == policy.IsolationContainer || c.isolation == policy.IsolationSandbox && c.inst.ID == c.inst.SandboxID
+	switch c.isolation {
+	case policy.IsolationContainer:
+		return true
+	case policy.IsolationSandbox:
+		return c.inst.ID == c.inst.SandboxID
+	default:
+		return false
+	}
 }
 
-// EnforceLimits reads the limits back from the cgroup of the process that the shim named at Create.
-func (c *container) EnforceLimits(want limits.Limits) (err error) {
+// EnforceLimits verifies the limits in the cgroup of the PID that the external shim returned from Create, and sets them
+// if the shim has not.
+func (c *container) EnforceLimits(want limits.Limits) error {
 	if !c.limitsAreOnHost() || want == (limits.Limits{}) {
 		return nil
 	}
 	if c.cgroup == nil {
-		if c.cgroup, err = cgroup.Of(c.pid); err != nil {
+		group, err := cgroup.Of(c.pid)
+		if err != nil {
 			return err
 		}
+		c.cgroup = group
 	}
-	if c.cgroup.VerifyLimits(want) == nil {
+	if err := c.cgroup.VerifyLimits(want); err == nil {
 		return nil
 	}
-	// gVisor's shim, for one, sets no limit in a cgroup that it did not make.
+
+	// gVisor's shim, for one, sets no limit in a cgroup that already existed.
 	if err := c.cgroup.SetLimits(&c.inst, want); err != nil {
 		return err
 	}

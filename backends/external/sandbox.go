@@ -1,151 +1,157 @@
 package external
 
 import (
-	"context"
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"sync"
 
-	eventtypes "github.com/containerd/containerd/api/events"
-	eventsapi "github.com/containerd/containerd/api/services/ttrpc/events/v1"
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sys/unix"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
 
-// sandbox is a pod, or a container that is in none. Its folder has the other
-// shim's sockets, and a file for each container that has yet to be destroyed.
+// sandboxDir is the directory of one sandbox. It holds the external shim's sockets, and all that is needed to clean up
+// after a crash.
+type sandboxDir string
+
+// sandboxDir returns the directory of a container's sandbox. It is short enough to hold a socket that is named by a
+// SHA-256.
+func (b *backend) sandboxDir(inst *backends.Instance) sandboxDir {
+	sum := sha256.Sum256([]byte(inst.Namespace + "/" + inst.SandboxID))
+	return sandboxDir(filepath.Join(b.stateDir, hex.EncodeToString(sum[:10])))
+}
+
+// daemonAddress is a symlink to containerd's socket. A shim derives its own socket's name from the daemon's address, so
+// with the real address it would take bulkhead's socket for its own.
+func (d sandboxDir) daemonAddress() string { return string(d) + "/containerd.sock" }
+
+// eventsAddress is the socket to which the external shim publishes its events.
+func (d sandboxDir) eventsAddress() string { return string(d) + "/events.sock" }
+
+// membersDir has an empty file for each container that has not been destroyed yet.
+func (d sandboxDir) membersDir() string { return string(d) + "/members" }
+
+// processesDir has an empty file named PID-STARTTIME for the external shim, and for each run of its start action. Each
+// such run is a session leader. The shim and its helpers inherit that session, and no other process can join it.
+func (d sandboxDir) processesDir() string { return string(d) + "/processes" }
+
+// sandbox is a pod, or a container that is not in one.
 type sandbox struct {
 	events *ttrpc.Server
-	// containers are by ID.
-	containers sync.Map
+
+	mu sync.Mutex
+	// containers are keyed by ID.
+	containers map[string]*container
 }
 
-// sandboxDir is short enough for a socket that is named by a SHA-256.
-func sandboxDir(inst *backends.Instance) string {
-	sum := sha256.Sum256([]byte(inst.Namespace + "/" + inst.SandboxID))
-	return fmt.Sprintf("%s/.shims/%x", backends.RunDir, sum[:10])
-}
+// newSandbox creates the sockets through which the external shim reaches containerd and this backend.
+func newSandbox(dir sandboxDir, containerdAddress string) (*sandbox, error) {
+	// A crashed shim may have left these behind.
+	_ = os.Remove(dir.daemonAddress())
+	_ = os.Remove(dir.eventsAddress())
 
-// A shim names its socket for the daemon's address, so given the real one it would take bulkhead's for its own.
-func daemonAddress(dir string) string { return dir + "/containerd.sock" }
-func eventsAddress(dir string) string { return dir + "/events.sock" }
-func membersDir(dir string) string    { return dir + "/members" }
-
-func (b *backend) join(c *container, containerd string) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	dir := sandboxDir(&c.inst)
-	for _, subdir := range []string{processesDir(dir), membersDir(dir)} {
-		if err := os.MkdirAll(subdir, 0o700); err != nil {
-			return err
+	if containerdAddress != "" {
+		if err := os.Symlink(containerdAddress, dir.daemonAddress()); err != nil {
+			return nil, err
 		}
 	}
-	s := b.sandboxes[dir]
-	if s == nil {
-		_, _ = os.Remove(daemonAddress(dir)), os.Remove(eventsAddress(dir))
-		if containerd != "" {
-			if err := os.Symlink(containerd, daemonAddress(dir)); err != nil {
-				return err
+	s := &sandbox{containers: map[string]*container{}}
+	if err := s.serveEvents(dir.eventsAddress()); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *sandbox) add(c *container) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.containers[c.inst.ID] = c
+}
+
+func (s *sandbox) remove(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.containers, id)
+}
+
+// container returns the container with an ID, or nil.
+func (s *sandbox) container(id string) *container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.containers[id]
+}
+
+// joinSandbox adds a container to its sandbox, which it creates if the container is the first.
+func (b *backend) joinSandbox(c *container, containerdAddress string) error {
+	return b.sandboxes.Update(string(c.dir), func(s *sandbox) (*sandbox, error) {
+		for _, dir := range []string{c.dir.processesDir(), c.dir.membersDir()} {
+			if err := os.MkdirAll(dir, 0o700); err != nil {
+				return s, err
 			}
 		}
-		s = &sandbox{}
-		if err := s.serveEvents(eventsAddress(dir)); err != nil {
-			return err
+		if s == nil {
+			created, err := newSandbox(c.dir, containerdAddress)
+			if err != nil {
+				return nil, err
+			}
+			s = created
 		}
-		b.sandboxes[dir] = s
-	}
-	s.containers.Store(c.inst.ID, c)
-	return os.WriteFile(filepath.Join(membersDir(dir), c.inst.ID), nil, 0o600)
+
+		s.add(c)
+		return s, os.WriteFile(filepath.Join(c.dir.membersDir(), c.inst.ID), nil, 0o600)
+	})
 }
 
-func (b *backend) find(inst *backends.Instance) *container {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if s := b.sandboxes[sandboxDir(inst)]; s != nil {
-		return s.container(inst.ID)
-	}
-	return nil
-}
-
-func (s *sandbox) container(id string) *container {
-	found, _ := s.containers.Load(id)
-	c, _ := found.(*container)
-	return c
-}
-
-// leave takes the sandbox down if the container was its last.
-func (b *backend) leave(inst *backends.Instance) error {
-	if last := b.removeMember(inst); !last {
+// findContainer returns a container that this process created, or nil.
+func (b *backend) findContainer(dir sandboxDir, id string) *container {
+	s := b.sandboxes.Get(string(dir))
+	if s == nil {
 		return nil
 	}
-	dir := sandboxDir(inst)
+	return s.container(id)
+}
+
+// leaveSandbox removes a container from its sandbox. After the last one it kills the external shim and removes the
+// sandbox.
+func (b *backend) leaveSandbox(dir sandboxDir, inst *backends.Instance) error {
+	wasLast := b.removeMember(dir, inst.ID)
+	if !wasLast {
+		return nil
+	}
 	if err := killShim(dir); err != nil {
 		return err
 	}
-	// A shim from before containerd 2.3 cannot be told where to put its socket.
-	_ = os.Remove(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(filepath.Join(daemonAddress(dir), inst.Namespace, inst.SandboxID)))))
-	return os.RemoveAll(dir)
+
+	// A shim from before containerd 2.3 cannot be told where to put its socket, and uses this path.
+	sum := sha256.Sum256([]byte(filepath.Join(dir.daemonAddress(), inst.Namespace, inst.SandboxID)))
+	_ = os.Remove(fmt.Sprintf("/run/containerd/s/%x", sum))
+	return os.RemoveAll(string(dir))
 }
 
-// removeMember reports whether the container was the sandbox's last.
-func (b *backend) removeMember(inst *backends.Instance) (last bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	dir := sandboxDir(inst)
-	s := b.sandboxes[dir]
-	if s != nil {
-		s.containers.Delete(inst.ID)
-	}
-	_ = os.Remove(filepath.Join(membersDir(dir), inst.ID))
-	if err := unix.Rmdir(membersDir(dir)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return false
-	}
-	if s != nil {
+// removeMember reports whether the container was the sandbox's last. The files decide that, and not the table, because
+// after a crash each container is destroyed by a process of its own.
+func (b *backend) removeMember(dir sandboxDir, id string) (wasLast bool) {
+	_ = b.sandboxes.Update(string(dir), func(s *sandbox) (*sandbox, error) {
+		_ = os.Remove(filepath.Join(dir.membersDir(), id))
+		// rmdir(2) fails with ENOTEMPTY while another container is left.
+		err := unix.Rmdir(dir.membersDir())
+		wasLast = err == nil || errors.Is(err, fs.ErrNotExist)
+
+		if s == nil {
+			return nil, nil
+		}
+		s.remove(id)
+		if !wasLast {
+			return s, nil
+		}
 		_ = s.events.Close()
-		delete(b.sandboxes, dir)
-	}
-	return true
-}
-
-func (s *sandbox) serveEvents(address string) (err error) {
-	if s.events, err = ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser())); err != nil {
-		return err
-	}
-	listener, err := net.Listen("unix", address)
-	if err != nil {
-		return err
-	}
-	eventsapi.RegisterTTRPCEventsService(s.events, s)
-	go s.events.Serve(context.Background(), listen.Retrying(listener)) //nolint:errcheck // It ends when it is closed.
-	return nil
-}
-
-// Forward takes an event of the other shim. None is passed on: the task service publishes its own.
-func (s *sandbox) Forward(_ context.Context, r *eventsapi.ForwardRequest) (*emptypb.Empty, error) {
-	var oom eventtypes.TaskOOM
-	var exit eventtypes.TaskExit
-	switch topic, event := r.GetEnvelope().GetTopic(), r.GetEnvelope().GetEvent().GetValue(); {
-	case topic == "/tasks/oom" && proto.Unmarshal(event, &oom) == nil:
-		if c := s.container(oom.GetContainerID()); c != nil {
-			select {
-			case c.oom <- struct{}{}:
-			default:
-			}
-		}
-	case topic == "/tasks/exit" && proto.Unmarshal(event, &exit) == nil && exit.GetID() == exit.GetContainerID():
-		if c := s.container(exit.GetID()); c != nil {
-			c.tellExit.Do(func() { close(c.exitTold) })
-		}
-	}
-	return &emptypb.Empty{}, nil
+		return nil, nil
+	})
+	return wasLast
 }

@@ -2,21 +2,15 @@ package external
 
 import (
 	"bufio"
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strings"
 	"time"
 
-	bootapi "github.com/containerd/containerd/api/runtime/bootstrap/v1"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
-	"github.com/containerd/containerd/v2/pkg/sys/reaper"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/log"
@@ -24,114 +18,84 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
+	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
-// releaseTimeout leaves the rest of a Destroy's time to what follows a shim that hangs.
-const releaseTimeout = 15 * time.Second
+const (
+	// backgroundCallTimeout bounds the calls that no request from containerd is waiting for.
+	backgroundCallTimeout = 30 * time.Second
+	// hungShimTimeout is how long the external shim gets to kill or delete a container before it is killed itself. It
+	// leaves the rest of Destroy's time for the clean-up that follows.
+	hungShimTimeout = 15 * time.Second
+)
 
-// shim is a connection to the other shim.
+// shim is one container's connection to the external shim.
 type shim struct {
-	client             *ttrpc.Client
-	service, namespace string
-	log                *os.File
+	client *ttrpc.Client
+	// service is the ttrpc name of the task API, in the version that the shim serves.
+	service   string
+	namespace string
+	// logFIFO is where the shim writes its log.
+	logFIFO *os.File
 }
 
-// runProgram runs the shim's program with one of its actions, and returns what it printed.
-func runProgram(ctx context.Context, inst *backends.Instance, input []byte, action ...string) ([]byte, error) {
-	dir := sandboxDir(inst)
-	cmd := exec.CommandContext(ctx, inst.Program, append([]string{"-namespace", inst.Namespace, "-address", daemonAddress(dir), "-publish-binary", "containerd", "-id", inst.ID}, action...)...)
-	cmd.Env = append(os.Environ(), "TTRPC_ADDRESS="+eventsAddress(dir), "GRPC_ADDRESS="+daemonAddress(dir), "NAMESPACE="+inst.Namespace, "MAX_SHIM_VERSION=2")
-	starting := action[0] == "start"
-	if starting { // a pod's containers are cleaned up at once, and must not end each other's delete
-		cmd.Env = append(cmd.Env, marker(dir))
-		cmd.SysProcAttr = &unix.SysProcAttr{Setsid: true}
-	}
-	var output, complaints bytes.Buffer
-	cmd.Dir, cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = innerBundle(inst), bytes.NewReader(input), &output, &complaints, time.Second
-	exits, err := reaper.Default.Start(cmd)
+// startShim starts the external shim for a container, and connects to it.
+func startShim(ctx context.Context, dir sandboxDir, inst *backends.Instance) (*shim, error) {
+	logFIFO, err := relayLog(ctx, inst)
 	if err != nil {
 		return nil, err
 	}
-	if starting {
-		if err := recordProcess(dir, cmd.Process.Pid); err != nil {
-			_ = unix.Kill(-cmd.Process.Pid, unix.SIGKILL)
-			_, _ = reaper.Default.Wait(cmd, exits)
-			return nil, err
-		}
-	}
-	if status, err := reaper.Default.Wait(cmd, exits); err != nil || status != 0 {
-		return nil, fmt.Errorf("%s %s: exit status %d: %s", inst.Program, action[len(action)-1], status, strings.TrimSpace(complaints.String()))
-	}
-	return output.Bytes(), nil
-}
+	undo := cleanup.Make(func() { _ = logFIFO.Close() })
+	defer undo.Clean()
 
-func startShim(ctx context.Context, inst *backends.Instance) (_ *shim, err error) {
-	dir := sandboxDir(inst)
-	params, err := proto.Marshal(&bootapi.BootstrapParams{
-		InstanceID: inst.ID, Namespace: inst.Namespace, SocketDir: &dir,
-		ContainerdGrpcAddress: daemonAddress(dir), ContainerdTtrpcAddress: eventsAddress(dir), ContainerdBinary: "containerd",
-	})
+	socket, version, err := runStartAction(ctx, dir, inst)
 	if err != nil {
 		return nil, err
 	}
-	s := &shim{namespace: inst.Namespace}
-	if s.log, err = relayLog(ctx, inst); err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			_ = s.log.Close()
-		}
-	}()
-	answer, err := runProgram(ctx, inst, params, "start")
+	var dialer net.Dialer
+	conn, err := dialer.DialContext(ctx, "unix", socket)
 	if err != nil {
 		return nil, err
 	}
-	socket, version, err := parseAnswer(answer)
-	if err != nil {
-		return nil, fmt.Errorf("%s start: %w", inst.Program, err)
+	s := &shim{
+		client:    ttrpc.NewClient(conn),
+		service:   fmt.Sprintf("containerd.task.v%d.Task", version),
+		namespace: inst.Namespace,
+		logFIFO:   logFIFO,
 	}
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
-	if err != nil {
+	undo.Add(func() { _ = s.client.Close() })
+
+	if err := s.recordPid(ctx, dir, inst.ID); err != nil {
 		return nil, err
 	}
-	s.client, s.service = ttrpc.NewClient(conn), fmt.Sprintf("containerd.task.v%d.Task", version)
-	// The shim may have left the session of its start action. One that does not tell its PID is found by that alone.
-	var connected taskapi.ConnectResponse
-	if s.call(ctx, "Connect", &taskapi.ConnectRequest{ID: inst.ID}, &connected) == nil && hasMarker(int(connected.GetShimPid()), dir) {
-		if err := recordProcess(dir, int(connected.GetShimPid())); err != nil {
-			return nil, errors.Join(err, s.client.Close())
-		}
-	}
+	undo.Release()
 	return s, nil
 }
 
-// parseAnswer reads what start prints, which has been an address, JSON and protobuf in turn.
-func parseAnswer(answer []byte) (socket string, version int32, err error) {
-	var result bootapi.BootstrapResult
-	if proto.Unmarshal(answer, &result) != nil || result.GetAddress() == "" {
-		if result.Reset(); json.Unmarshal(answer, &result) != nil {
-			result.Address, result.Version, result.Protocol = string(bytes.TrimSpace(answer)), 2, "ttrpc"
-		}
+// recordPid records the shim's own process for killShim, because the shim may have left the session of its start
+// action. A shim that does not give its PID can be found only through that session.
+func (s *shim) recordPid(ctx context.Context, dir sandboxDir, id string) error {
+	var resp taskapi.ConnectResponse
+	err := s.call(ctx, "Connect", &taskapi.ConnectRequest{ID: id}, &resp)
+	if pid := int(resp.GetShimPid()); err == nil && hasMarker(pid, dir) {
+		return recordProcess(dir, pid)
 	}
-	socket, version = strings.TrimPrefix(result.GetAddress(), "unix://"), result.GetVersion()
-	if !filepath.IsAbs(socket) || result.GetProtocol() != "ttrpc" || version != 2 && version != 3 {
-		return "", 0, fmt.Errorf("%.200q is not a Unix socket with version 2 or 3 of the task API over ttrpc", answer)
-	}
-	return socket, version, nil
+	return nil
 }
 
-// relayLog makes the FIFO that a shim logs to, and copies it to bulkhead's log until it is closed.
+// relayLog creates the FIFO that a shim logs to, and copies its lines to bulkhead's log until it is closed.
 func relayLog(ctx context.Context, inst *backends.Instance) (*os.File, error) {
-	fifo, err := openFIFO(filepath.Join(innerBundle(inst), "log"), os.O_RDWR)
+	fifo, err := createFIFO(filepath.Join(innerBundle(inst), "log"), os.O_RDWR)
 	if err != nil {
 		return nil, err
 	}
+
 	go func() {
 		logger := log.G(ctx).WithField("shim", filepath.Base(inst.Program))
-		for lines := bufio.NewReader(fifo); ; {
+		lines := bufio.NewReader(fifo)
+		for {
 			line, _, err := lines.ReadLine()
 			if err != nil {
 				return
@@ -142,46 +106,39 @@ func relayLog(ctx context.Context, inst *backends.Instance) (*os.File, error) {
 	return fifo, nil
 }
 
-func openFIFO(path string, flags int) (*os.File, error) {
-	if err := unix.Mkfifo(path, 0o600); err != nil {
-		return nil, fmt.Errorf("make %s: %w", path, err)
-	}
-	return os.OpenFile(path, flags|unix.O_NONBLOCK, 0)
-}
-
-// call makes a request of the task API, whose two versions have the same messages.
-func (s *shim) call(ctx context.Context, method string, request, response proto.Message) error {
-	if response == nil {
-		response = &emptypb.Empty{}
+// call calls a method of the task API, whose versions 2 and 3 have the same messages. resp is nil for a method that
+// returns nothing.
+func (s *shim) call(ctx context.Context, method string, req, resp proto.Message) error {
+	if resp == nil {
+		resp = &emptypb.Empty{}
 	}
 	ctx = ttrpc.WithMetadata(ctx, ttrpc.MD{"containerd-namespace-ttrpc": {s.namespace}})
-	err := s.client.Call(ctx, s.service, method, request, response)
+
+	err := s.client.Call(ctx, s.service, method, req, resp)
 	if err == nil || errors.Is(err, ttrpc.ErrClosed) {
 		return err
 	}
 	return errgrpc.ToNative(err)
 }
 
-// release has the shim delete the container, and leave if that was its last. It reports whether the shim did as asked.
-func (s *shim) release(ctx context.Context, id string) bool {
-	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
+// callBestEffort makes a call outside any request, and ignores its result.
+func (s *shim) callBestEffort(method string, req proto.Message) {
+	ctx, cancel := context.WithTimeout(context.Background(), backgroundCallTimeout)
 	defer cancel()
+	_ = s.call(ctx, method, req, nil)
+}
+
+// deleteTask has the shim kill and delete a container, and exit if that was its last. It then closes the connection,
+// and reports whether the container is gone.
+func (s *shim) deleteTask(ctx context.Context, id string) bool {
+	ctx, cancel := context.WithTimeout(ctx, hungShimTimeout)
+	defer cancel()
+
 	_ = s.call(ctx, "Kill", &taskapi.KillRequest{ID: id, Signal: uint32(unix.SIGKILL), All: true}, nil)
 	err := s.call(ctx, "Delete", &taskapi.DeleteRequest{ID: id}, &taskapi.DeleteResponse{})
 	_ = s.call(ctx, "Shutdown", &taskapi.ShutdownRequest{ID: id}, nil)
-	_, _ = s.client.Close(), s.log.Close()
-	return err == nil || errdefs.IsNotFound(err)
-}
 
-// deleteByProgram has the shim's program remove what is left, as containerd does after every task.
-func deleteByProgram(ctx context.Context, inst *backends.Instance) error {
-	bundle := innerBundle(inst)
-	if err := os.MkdirAll(bundle, 0o700); err != nil { // it may have been lost
-		return err
-	}
-	// It fails for a container that the shim never made, and containerd goes on too.
-	if _, err := runProgram(ctx, inst, nil, "-bundle", bundle, "delete"); err != nil {
-		log.G(ctx).WithError(err).Warn("the other shim's clean-up failed")
-	}
-	return ctx.Err()
+	_ = s.client.Close()
+	_ = s.logFIFO.Close()
+	return err == nil || errdefs.IsNotFound(err)
 }

@@ -3,128 +3,134 @@ package gvisor
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"syscall"
 	"time"
 
-	"github.com/containerd/console"
 	gorunc "github.com/containerd/go-runc"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"gvisor.dev/gvisor/pkg/cleanup"
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
 )
 
-// runscFailed is the status that runsc exits with after an error of its own.
-const runscFailed = 128
-
-// execProcess is a process in the sandbox, and the runsc exec that stands for
-// it on the node and ends with its status.
+// execProcess is an exec in the sandbox. The embedded process is the runsc exec that represents it on the host, and
+// that exits with its status.
 type execProcess struct {
 	*child.Process
 	container *container
-	innerPid  int
-	errorLog  oci.Log
+	// innerPid is the PID inside the sandbox.
+	innerPid int
+	errorLog oci.ErrorLog
 }
 
-// Exec runs runsc exec as the shim's own child. With --detach it would start a
-// second runsc, and can reap that before the shim has seen a short run's status.
-func (c *container) Exec(ctx context.Context, spec *specs.Process, stdio backends.Stdio) (_ backends.Process, err error) {
-	p := &execProcess{container: c}
-	if p.errorLog, err = oci.ScratchLog(c.inst.Bundle); err != nil {
+// Exec runs runsc exec in the foreground, as the shim's own child. With --detach, runsc would start a second runsc, and
+// can reap that before the shim has seen the status of a short run.
+func (c *container) Exec(ctx context.Context, spec *specs.Process, stdio backends.Stdio) (backends.Process, error) {
+	errorLog, err := oci.NewTempErrorLog(c.inst.Bundle)
+	if err != nil {
 		return nil, err
 	}
-	defer func() {
-		if err != nil {
-			p.errorLog.RemoveScratch()
-		}
-	}()
-	specFile, pidFile := p.errorLog.Sibling("process.json"), p.errorLog.Sibling("pid")
+	undo := cleanup.Make(errorLog.RemoveTemp)
+	defer undo.Clean()
+
+	pidFile := errorLog.Sibling("pid")
+	cmd, err := c.execCommand(spec, errorLog, pidFile)
+	if err != nil {
+		return nil, err
+	}
+	runsc, err := startExec(cmd, spec, stdio)
+	if err != nil {
+		return nil, err
+	}
+
+	p := &execProcess{Process: runsc, container: c, errorLog: errorLog}
+	p.innerPid, err = p.waitForPid(ctx, pidFile)
+	if err != nil {
+		_ = runsc.Signal(ctx, syscall.SIGKILL)
+		_ = runsc.Console().Close()
+		return nil, err
+	}
+	c.reportExec(spec, p.innerPid)
+
+	undo.Release()
+	return p, nil
+}
+
+// execCommand writes spec next to errorLog, and returns the runsc exec command that runs it.
+func (c *container) execCommand(spec *specs.Process, errorLog oci.ErrorLog, pidFile string) (*exec.Cmd, error) {
 	data, err := json.Marshal(spec)
 	if err != nil {
 		return nil, err
 	}
+	specFile := errorLog.Sibling("process.json")
 	if err := os.WriteFile(specFile, data, 0o600); err != nil {
 		return nil, err
 	}
-	args := []string{"--root=" + c.runsc.Root, "--log=" + string(p.errorLog), "--log-format=json"}
+
+	args := []string{"--root=" + c.runsc.Root, "--log=" + string(errorLog), "--log-format=json"}
 	for name, value := range c.runsc.Config {
 		args = append(args, "--"+name+"="+value)
 	}
-	cmd := exec.Command(c.runsc.Command, append(args, "exec", "--process", specFile, "--internal-pid-file", pidFile, c.inst.ID)...) //nolint:noctx // It outlives the call.
-	if p.Process, err = launch(cmd, spec, stdio); err != nil {
-		return nil, err
-	}
-	if p.innerPid, err = p.awaitStart(ctx, pidFile); err != nil {
-		_ = p.Process.Signal(ctx, syscall.SIGKILL)
-		_ = p.Console().Close()
-		return nil, err
-	}
-	c.announce(spec, p.innerPid)
-	return p, nil
+	args = append(args, "exec", "--process", specFile, "--internal-pid-file", pidFile, c.inst.ID)
+	return exec.Command(c.runsc.Command, args...), nil //nolint:noctx // The process outlives the request.
 }
 
-func launch(cmd *exec.Cmd, spec *specs.Process, stdio backends.Stdio) (*child.Process, error) {
-	var master *os.File
+// startExec starts cmd with the exec's stdio, or on a new pty if spec asks for a terminal.
+func startExec(cmd *exec.Cmd, spec *specs.Process, stdio backends.Stdio) (_ *child.Process, err error) {
+	var master, slave *os.File
 	if spec.Terminal {
-		var terminal *os.File
-		var err error
-		if master, terminal, err = openTerminal(spec.ConsoleSize); err != nil {
+		master, slave, err = terminal.Open()
+		if err != nil {
 			return nil, err
 		}
-		defer terminal.Close()
-		stdio = backends.Stdio{Stdin: terminal, Stdout: terminal, Stderr: terminal}
+		defer slave.Close()
+		defer func() {
+			if err != nil {
+				_ = master.Close()
+			}
+		}()
+
+		if size := spec.ConsoleSize; size != nil {
+			_ = terminal.Resize(master, uint16(size.Width), uint16(size.Height)) //nolint:gosec // A wrong size is harmless.
+		}
+		stdio = backends.Stdio{Stdin: slave, Stdout: slave, Stderr: slave}
 	}
+
 	io, err := oci.NewIO(stdio, false)
 	if err != nil {
-		return nil, errors.Join(err, master.Close())
+		return nil, err
 	}
 	defer io.Close()
 	io.Set(cmd)
-	// runsc passes the terminal's signals on to the foreground of the sandbox.
+
+	// The pty is runsc's controlling terminal. runsc forwards its signals to the foreground process group in the
+	// sandbox.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: spec.Terminal}
-	process, err := child.Start(cmd, master)
-	if err != nil {
-		_ = master.Close()
-	}
-	return process, err
+	return child.Start(cmd, master)
 }
 
-func openTerminal(size *specs.Box) (master, terminal *os.File, err error) {
-	pty, path, err := console.NewPty()
-	if err != nil {
-		return nil, nil, err
-	}
-	if size != nil {
-		_ = pty.Resize(console.WinSize{Width: uint16(size.Width), Height: uint16(size.Height)}) //nolint:gosec // A wrong size harms no one.
-	}
-	if master, err = oci.Pollable(pty); err != nil {
-		return nil, nil, err
-	}
-	fd, err := syscall.Open(path, syscall.O_RDWR|syscall.O_NOCTTY|syscall.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, errors.Join(fmt.Errorf("open %s: %w", path, err), master.Close())
-	}
-	return master, os.NewFile(uintptr(fd), path), nil
-}
-
-// awaitStart waits for the PID file, which is runsc's only sign that the process exists.
-func (p *execProcess) awaitStart(ctx context.Context, pidFile string) (int, error) {
+// waitForPid polls for the PID file, which is runsc's only sign that the process exists.
+func (p *execProcess) waitForPid(ctx context.Context, pidFile string) (int, error) {
 	poll := time.NewTicker(time.Millisecond)
 	defer poll.Stop()
+
 	for {
-		ended := p.Ended()
+		// The exit is checked before the file, so that a short run that wrote the file is not taken for a failure.
+		exited := p.Ended()
 		if pid, err := gorunc.ReadPidFile(pidFile); err == nil {
 			return pid, nil
 		}
-		if ended {
+		if exited {
 			return 0, p.errorLog.Explain("exec", fmt.Errorf("runsc exited with status %d", p.Process.Wait().Status))
 		}
+
 		select {
 		case <-poll.C:
 		case <-ctx.Done():
@@ -137,15 +143,15 @@ func (p *execProcess) Signal(ctx context.Context, sig syscall.Signal) error {
 	if p.Ended() {
 		return os.ErrProcessDone
 	}
-	return p.container.kill(ctx, sig, runsccmd.KillOpts{Pid: p.innerPid}, p.Done())
+	return p.container.runscKill(ctx, sig, runsccmd.KillOpts{Pid: p.innerPid}, p.Done())
 }
 
 func (p *execProcess) Wait() backends.Exit {
 	exit := p.Process.Wait()
-	if exit.Status == runscFailed && p.errorLog.LastError() != "" {
-		// The sandbox ended under it.
+	if exit.Status == statusRunscError && p.errorLog.LastError() != "" {
+		// The status is runsc's own: the sandbox exited while the process was running.
 		exit.Status = backends.Killed
 	}
-	p.errorLog.RemoveScratch()
+	p.errorLog.RemoveTemp()
 	return exit
 }

@@ -8,20 +8,26 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
-// Stats returns the sandbox's cgroup for a container that has it to itself.
-// In a pod that would count the sandbox once for each container, so there it
-// returns the share that gVisor's kernel gives each.
+// Stats returns the metrics of the sandbox's cgroup for a lone container. In a pod that would count the whole sandbox
+// once for each container, so there it returns the share that gVisor's kernel accounts to this one.
 func (c *container) Stats(ctx context.Context) (proto.Message, error) {
 	if !c.inPod {
 		return c.sandbox.cgroup.Stats()
 	}
-	s, err := c.runsc.Stats(ctx, c.inst.ID)
+
+	stats, err := c.runsc.Stats(ctx, c.inst.ID)
 	if err != nil {
 		return nil, err
 	}
-	return cgroup.Usage{
-		Memory: s.Memory.Usage.Usage, MemoryLimit: s.Memory.Usage.Limit, Cache: s.Memory.Cache,
-		CPU: s.Cpu.Usage.Total, UserCPU: s.Cpu.Usage.User, KernelCPU: s.Cpu.Usage.Kernel,
-		Pids: s.Pids.Current, PidsLimit: s.Pids.Limit,
-	}.Metrics(), nil
+	usage := cgroup.Usage{
+		Memory:      stats.Memory.Usage.Usage,
+		MemoryLimit: stats.Memory.Usage.Limit,
+		Cache:       stats.Memory.Cache,
+		CPU:         stats.Cpu.Usage.Total,
+		UserCPU:     stats.Cpu.Usage.User,
+		KernelCPU:   stats.Cpu.Usage.Kernel,
+		Pids:        stats.Pids.Current,
+		PidsLimit:   stats.Pids.Limit,
+	}
+	return usage.Metrics(), nil
 }

@@ -16,113 +16,124 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
-// member is a later container of a pod. It has no process of its own on the
-// node, and the sandbox keeps its exit status until it is deleted.
-type member struct {
+// subcontainer is a container that joins its pod's sandbox. It has no host process of its own. Its exit status comes
+// from runsc wait, which is safe here because the sandbox keeps the status until the container is deleted.
+type subcontainer struct {
 	*container
-	// stdio goes to runsc start, not to runsc create.
+	// stdio is kept for Start: a subcontainer gets its stdio from runsc start, and not from runsc create.
 	stdio   backends.Stdio
 	started atomic.Bool
 
-	once sync.Once
-	done chan struct{}
-	exit backends.Exit
+	// exit is set once, before exited is closed.
+	exitOnce sync.Once
+	exit     backends.Exit
+	exited   chan struct{}
 }
 
-func createMember(ctx context.Context, c *container, req *backends.CreateRequest) (backends.Container, error) {
-	if err := c.create(ctx, backends.Stdio{}, req.Decision.Spec.Process.Terminal, ""); err != nil {
+// createSubcontainer creates c in c.sandbox.
+func createSubcontainer(ctx context.Context, c *container, req *backends.CreateRequest) (backends.Container, error) {
+	if err := c.runscCreate(ctx, backends.Stdio{}, ""); err != nil {
 		return nil, err
 	}
 	c.oom = c.sandbox.cgroup.WatchOOM()
-	return &member{container: c, stdio: req.Stdio, done: make(chan struct{})}, nil
+	return &subcontainer{container: c, stdio: req.Stdio, exited: make(chan struct{})}, nil
 }
 
-func (m *member) end(status int, reason string) {
-	m.once.Do(func() {
-		m.exit = backends.Exit{Status: status, At: time.Now(), Reason: reason}
-		close(m.done)
+func (s *subcontainer) Start(ctx context.Context) error {
+	s.reportExec(s.initSpec, 0)
+	if err := s.runscStart(ctx, s.stdio); err != nil {
+		return err
+	}
+	s.started.Store(true)
+	go s.runscWait(context.WithoutCancel(ctx))
+	return nil
+}
+
+// runscWait runs runsc wait, and records the exit.
+func (s *subcontainer) runscWait(ctx context.Context) {
+	status, err := s.runsc.Wait(ctx, s.inst.ID)
+	if err != nil {
+		log.G(ctx).WithError(err).Debug("the sandbox ended before its container")
+		s.setExitedWithSandbox()
+		return
+	}
+	s.setExited(status, "")
+}
+
+// setExited records the exit, unless one is already recorded.
+func (s *subcontainer) setExited(status int, reason string) {
+	s.exitOnce.Do(func() {
+		s.exit = backends.Exit{Status: status, At: time.Now(), Reason: reason}
+		close(s.exited)
 	})
 }
 
-// endWithSandbox ends a container whose own status was lost with the sandbox.
-func (m *member) endWithSandbox() {
+// setExitedWithSandbox records the exit of a container whose own status was lost with the sandbox.
+func (s *subcontainer) setExitedWithSandbox() {
 	var reason string
 	select {
-	case <-m.sandbox.Done():
-		reason = m.sandbox.reason()
-	case <-time.After(exitLag):
+	case <-s.sandbox.Done():
+		reason = s.sandbox.exitReason()
+	case <-time.After(exitTimeout):
 	}
-	m.end(backends.Killed, cmp.Or(reason, "its sandbox ended"))
+	s.setExited(backends.Killed, cmp.Or(reason, "its sandbox ended"))
 }
 
-func (m *member) ended() bool {
+func (s *subcontainer) hasExited() bool {
 	select {
-	case <-m.done:
+	case <-s.exited:
 		return true
 	default:
-		return m.sandbox.Ended()
+		return s.sandbox.Ended()
 	}
 }
 
-func (m *member) Start(ctx context.Context) error {
-	m.announce(m.first, 0)
-	if err := m.start(ctx, m.stdio); err != nil {
-		return err
-	}
-	m.started.Store(true)
-	go func() {
-		status, err := m.runsc.Wait(context.WithoutCancel(ctx), m.inst.ID)
-		if err != nil {
-			log.G(ctx).WithError(err).Debug("the sandbox ended before its container")
-			m.endWithSandbox()
-			return
-		}
-		m.end(status, "")
-	}()
-	return nil
-}
-
-func (m *member) Wait() backends.Exit {
+func (s *subcontainer) Wait() backends.Exit {
 	select {
-	case <-m.done:
-	case <-m.sandbox.Done():
-		if m.started.Load() {
-			<-m.done // runsc wait may hold a true status
+	case <-s.exited:
+	case <-s.sandbox.Done():
+		if s.started.Load() {
+			// runsc wait may have got the real status just before the sandbox exited.
+			<-s.exited
 		}
-		m.endWithSandbox()
+		s.setExitedWithSandbox()
 	}
-	return m.finish(m.exit, false)
+
+	s.finishOOMWatch()
+	return s.exit
 }
 
-func (m *member) Signal(ctx context.Context, sig syscall.Signal) error {
-	if m.ended() {
+func (s *subcontainer) Signal(ctx context.Context, sig syscall.Signal) error {
+	if s.hasExited() {
 		return os.ErrProcessDone
 	}
-	return m.signal(ctx, sig, false)
+	return s.signal(ctx, sig, runsccmd.KillOpts{})
 }
 
-func (m *member) SignalAll(ctx context.Context, sig syscall.Signal) error {
-	if m.sandbox.Ended() {
+func (s *subcontainer) SignalAll(ctx context.Context, sig syscall.Signal) error {
+	if s.sandbox.Ended() {
 		return nil
 	}
-	if err := m.signal(ctx, sig, true); !errors.Is(err, os.ErrProcessDone) {
+	if err := s.signal(ctx, sig, runsccmd.KillOpts{All: true}); !errors.Is(err, os.ErrProcessDone) {
 		return err
 	}
 	return nil
 }
 
-func (m *member) signal(ctx context.Context, sig syscall.Signal, all bool) error {
-	if !m.started.Load() {
-		// There is no process yet. Deleting the container removes the rest.
+func (s *subcontainer) signal(ctx context.Context, sig syscall.Signal, opts runsccmd.KillOpts) error {
+	if !s.started.Load() {
+		// There is no process yet, so only the exit is recorded. Destroy removes the rest.
 		if sig == syscall.SIGKILL || sig == syscall.SIGTERM {
-			m.end(128+int(sig), "")
+			s.setExited(128+int(sig), "")
 		}
 		return nil
 	}
+
+	// SIGKILL must not wait for the client to resume a paused container.
 	if sig == syscall.SIGKILL {
-		if err := m.Resume(ctx); err != nil {
+		if err := s.Resume(ctx); err != nil {
 			return err
 		}
 	}
-	return m.kill(ctx, sig, runsccmd.KillOpts{All: all}, m.done)
+	return s.runscKill(ctx, sig, opts, s.exited)
 }

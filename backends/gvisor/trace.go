@@ -1,8 +1,6 @@
 package gvisor
 
 import (
-	"encoding/json"
-	"errors"
 	"net"
 	"os"
 	"path/filepath"
@@ -12,76 +10,117 @@ import (
 
 	"google.golang.org/protobuf/proto"
 	pb "gvisor.dev/gvisor/pkg/sentry/seccheck/points/points_go_proto"
+	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
 	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
 
-// trace receives what a sandbox's kernel reports through its seccheck sink. A nil one does nothing.
-type trace struct {
+const (
+	// maxPacketSize is more than the sender's socket buffer, so that no packet is truncated.
+	maxPacketSize = 256 << 10
+	// lastEventsTimeout is how long close waits for the events that are still in the socket.
+	lastEventsTimeout = 5 * time.Second
+)
+
+// tracer receives the events that a sandbox's kernel sends through seccheck's remote sink, and passes each to its
+// container. The methods of a nil tracer do nothing.
+type tracer struct {
 	listener *net.UnixListener
-	done     chan struct{}
 	decoder  *decoder
 	budget   *pace.Budget
-	// first gets what belongs to no container.
-	first func(backends.Event)
+	// done is closed when receive has returned.
+	done chan struct{}
+	// reportRoot gets the root container's events, and those that belong to no known container.
+	reportRoot func(backends.Event)
 
-	mu      sync.Mutex
-	reports map[string]func(backends.Event) // by container
-	// hidden are the programs that a rule denies, in any of the containers.
-	hidden []string
+	mu sync.Mutex
+	// reports holds each subcontainer's report function, by container ID.
+	reports map[string]func(backends.Event)
+	// denied lists the programs that a rule denies in any of the containers. It is replaced, never changed in place.
+	denied []string
 }
 
-// startTrace listens for a new sandbox, and adds the flag that makes it report.
-func startTrace(c *container, req *backends.CreateRequest) (*trace, error) {
-	points, err := json.Marshal(tracePoints(&req.Decision.Monitor))
-	if err != nil || len(req.Decision.Monitor.Reported()) == 0 {
+// startTracer listens for the events of a new sandbox, and adds the flag that makes runsc send them. It returns nil if
+// the sandbox is not monitored.
+func startTracer(runsc *runsccmd.Runsc, req *backends.CreateRequest) (*tracer, error) {
+	monitor := &req.Decision.Monitor
+	if len(monitor.Reported()) == 0 {
+		return nil, nil
+	}
+
+	if err := os.MkdirAll(runsc.Root, 0o711); err != nil {
 		return nil, err
 	}
-	socket, config := filepath.Join(c.runsc.Root, "trace"), filepath.Join(req.Bundle, "trace.json")
-	// The sandbox waits for room on the socket, so that a busy shim loses nothing.
-	session := `{"trace_session":{"name":"Default","points":` + string(points) +
-		`,"sinks":[{"name":"remote","config":{"endpoint":"` + socket + `","retries":1000000,"backoff_max":"5ms"}}]}}`
-	if err := errors.Join(os.MkdirAll(c.runsc.Root, 0o711), os.WriteFile(config, []byte(session), 0o600)); err != nil {
+	socket := filepath.Join(runsc.Root, "trace")
+	configFile := filepath.Join(req.Bundle, "trace.json")
+	if err := writeTraceConfig(configFile, socket, monitor); err != nil {
 		return nil, err
 	}
-	t := &trace{done: make(chan struct{}), first: req.Report, hidden: req.Decision.Monitor.Hidden, reports: map[string]func(backends.Event){}}
-	t.decoder, t.budget = newDecoder(&req.Decision.Monitor), pace.For(req.Decision.Spec)
-	if t.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: socket}); err != nil {
+	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: socket})
+	if err != nil {
 		return nil, err
 	}
-	c.runsc.Config["pod-init-config"] = config
+	runsc.Config["pod-init-config"] = configFile
+
+	t := &tracer{
+		listener:   listener,
+		decoder:    newDecoder(monitor),
+		budget:     pace.For(req.Decision.Spec),
+		done:       make(chan struct{}),
+		reportRoot: req.Report,
+		reports:    map[string]func(backends.Event){},
+		denied:     monitor.Hidden,
+	}
 	go t.receive()
 	return t, nil
 }
 
-// follow sends a container's events to report, or with nil stops that.
-func (t *trace) follow(id string, report func(backends.Event), hidden ...string) {
+// addContainer sends a subcontainer's events to report. denied lists the programs that its rules deny.
+func (t *tracer) addContainer(id string, report func(backends.Event), denied []string) {
 	if t == nil {
 		return
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.hidden = slices.Compact(slices.Sorted(slices.Values(slices.Concat(t.hidden, hidden))))
-	if t.reports[id] = report; report == nil {
-		delete(t.reports, id)
-	}
+
+	t.reports[id] = report
+
+	all := slices.Concat(t.denied, denied)
+	slices.Sort(all)
+	t.denied = slices.Compact(all)
 }
 
-func (t *trace) receive() {
+// removeContainer forgets a subcontainer's report function.
+func (t *tracer) removeContainer(id string) {
+	if t == nil {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.reports, id)
+}
+
+// receive accepts the sandbox's one connection, and reads events from it until it ends.
+func (t *tracer) receive() {
 	defer close(t.done)
+
 	conn, err := listen.Retrying(t.listener).Accept()
-	if _ = t.listener.Close(); err != nil {
+	_ = t.listener.Close()
+	if err != nil {
 		return
 	}
 	defer conn.Close()
-	packet := make([]byte, 256<<10) // more than the sender's buffer
-	hello, _ := proto.Marshal(&pb.Handshake{Version: 1})
+
+	// The sink starts with a handshake, and waits for one in return.
+	packet := make([]byte, maxPacketSize)
 	if _, err := conn.Read(packet); err != nil {
 		return
 	}
-	_, _ = conn.Write(hello)
+	handshake, _ := proto.Marshal(&pb.Handshake{Version: 1})
+	_, _ = conn.Write(handshake)
+
 	meter := t.budget.Meter()
 	defer meter.Stop()
 	for {
@@ -90,34 +129,45 @@ func (t *trace) receive() {
 		if err != nil {
 			return
 		}
-		id, event, lost := t.decoder.decode(packet[:n])
-		if lost > 0 {
-			t.first(backends.Event{Lost: lost})
-		}
-		if event.Kind == "" {
-			continue
-		}
-		t.mu.Lock()
-		report, hidden := t.reports[id], t.hidden
-		t.mu.Unlock()
-		if report == nil {
-			report = t.first
-		}
-		if !event.Refused || slices.Contains(hidden, event.Resolved) {
-			report(event)
-		}
+		t.dispatch(packet[:n])
 	}
 }
 
-// close waits a moment for the last events of a sandbox that has ended.
-func (t *trace) close() {
+// dispatch decodes a packet, and reports what it holds.
+func (t *tracer) dispatch(packet []byte) {
+	id, event, lost := t.decoder.decode(packet)
+	if lost > 0 {
+		t.reportRoot(backends.Event{Lost: lost})
+	}
+	if event.Kind == "" {
+		return
+	}
+
+	t.mu.Lock()
+	report := t.reports[id]
+	denied := t.denied
+	t.mu.Unlock()
+
+	// The decoder marks every attempt to exec as refused. That is true only of a program that a rule denies.
+	if event.Refused && !slices.Contains(denied, event.Resolved) {
+		return
+	}
+	if report == nil {
+		report = t.reportRoot
+	}
+	report(event)
+}
+
+// close waits for the last events of a sandbox that has exited.
+func (t *tracer) close() {
 	if t == nil {
 		return
 	}
 	_ = t.listener.Close()
 	t.budget.Lift()
+
 	select {
 	case <-t.done:
-	case <-time.After(5 * time.Second):
+	case <-time.After(lastEventsTimeout):
 	}
 }

@@ -1,6 +1,8 @@
 package gvisor
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -12,7 +14,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// FuzzPacket stands for a sandbox whose kernel has been taken over.
+// FuzzPacket feeds the decoder what a compromised gVisor kernel could send.
 func FuzzPacket(f *testing.F) {
 	for kind, message := range map[pb.MessageType]proto.Message{
 		pb.MessageType_MESSAGE_SENTRY_EXEC:     &pb.ExecveInfo{Execfn: "tool", Argv: []string{"/bin/sh", "tool"}},
@@ -25,9 +27,25 @@ func FuzzPacket(f *testing.F) {
 		require.NoError(f, err)
 		f.Add(append([]byte{8, 0, byte(kind), 0, 0, 0, 0, 0}, payload...))
 	}
-	packets := newDecoder(&policy.Monitor{Events: backends.AllEvents()})
+
+	d := newDecoder(&policy.Monitor{Events: backends.AllEvents()})
 	f.Fuzz(func(t *testing.T, packet []byte) {
-		_, e, _ := packets.decode(packet)
-		require.Contains(t, append(backends.AllEvents(), ""), e.Kind)
+		_, event, _ := d.decode(packet)
+		require.Contains(t, append(backends.AllEvents(), ""), event.Kind)
 	})
+}
+
+func TestTraceConfigHasTheFormatThatRunscReads(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "trace.json")
+	require.NoError(t, writeTraceConfig(path, "/socket", &policy.Monitor{Events: []string{policy.EventConnect}}))
+
+	config, err := os.ReadFile(path)
+	require.NoError(t, err)
+	require.JSONEq(t, `{"trace_session": {
+		"name": "Default",
+		"points": [{"name": "syscall/connect/enter", "context_fields": [
+			"container_id", "thread_id", "group_id", "thread_group_start_time", "parent_thread_group_id", "credentials"
+		]}],
+		"sinks": [{"name": "remote", "config": {"endpoint": "/socket", "retries": 1000000, "backoff_max": "5ms"}}]
+	}}`, string(config))
 }

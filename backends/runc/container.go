@@ -12,92 +12,87 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 )
 
+// container implements [backends.Container]. The embedded process is its init.
 type container struct {
 	*child.Process
 	inst backends.Instance
 	runc *gorunc.Runc
-	// loaded is nil if everything must go through the program.
-	loaded  *libcontainer.Container
-	cgroup  *cgroup.Group
-	oom     *cgroup.OOMWatch
+	// inProcess is nil if every operation must go through the runc binary.
+	inProcess *libcontainer.Container
+	cgroup    *cgroup.Group
+	oom       *cgroup.OOMWatch
+	// watcher is nil unless the container is monitored.
 	watcher *watch.Watcher
 }
 
 func (c *container) Start(ctx context.Context) error {
-	if c.loaded != nil {
-		return c.loaded.Exec()
+	if c.inProcess != nil {
+		return c.inProcess.Exec()
 	}
 	return c.runc.Start(ctx, c.inst.ID)
 }
 
 func (c *container) Wait() backends.Exit {
 	exit := c.Process.Wait()
+
+	// An OOM kill must be delivered before the exit that it caused.
 	c.oom.Check()
 	c.oom.Close()
+
 	if c.watcher != nil {
-		// Without a PID namespace of its own, other processes outlive init, and must not go on unwatched.
+		// Without a PID namespace of its own, the container's other processes outlive init. They must not run
+		// unmonitored.
 		_ = c.SignalAll(context.Background(), syscall.SIGKILL)
 		c.watcher.Close()
 	}
 	return exit
 }
 
-func (c *container) Exec(ctx context.Context, spec *specs.Process, stdio backends.Stdio) (backends.Process, error) {
-	errorLog, err := oci.ScratchLog(c.inst.Bundle)
-	if err != nil {
-		return nil, err
-	}
-	defer errorLog.RemoveScratch()
-	process, err := spawn(ctx, stdio, spec.Terminal, errorLog.Sibling("pid"), func(io *oci.IO, pidFile string) error {
-		return errorLog.Explain("exec", c.runc.Exec(ctx, c.inst.ID, *spec,
-			&gorunc.ExecOpts{IO: io, PidFile: pidFile, ConsoleSocket: io.ConsoleSocket(), Detach: true, LogFile: string(errorLog)}))
-	})
-	if err != nil {
-		return nil, err
-	}
-	return process, nil
-}
-
-// Signal leaves SIGKILL to runc, which thaws a paused container so that it can
-// die, and kills the whole of one that has no PID namespace to do that.
-func (c *container) Signal(ctx context.Context, sig syscall.Signal) (err error) {
-	switch {
-	case sig != syscall.SIGKILL:
+// Signal signals init. SIGKILL goes through runc, which thaws a paused container so that it can die, and which kills
+// every process of a container that has no PID namespace of its own.
+func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
+	if sig != syscall.SIGKILL {
 		return c.Process.Signal(ctx, sig)
-	case c.loaded != nil:
-		err = c.loaded.Signal(sig)
-	default:
-		err = c.runc.Kill(ctx, c.inst.ID, int(sig), nil)
 	}
-	if err != nil {
-		// runc refuses a process that is dying; the kernel has the last word.
+	if err := c.killWithRunc(ctx); err != nil {
+		// runc refuses to signal a process that is exiting. Its pidfd tells whether it is really gone.
 		return c.Process.Signal(ctx, sig)
 	}
 	return nil
 }
 
+func (c *container) killWithRunc(ctx context.Context) error {
+	if c.inProcess != nil {
+		return c.inProcess.Signal(syscall.SIGKILL)
+	}
+	return c.runc.Kill(ctx, c.inst.ID, int(syscall.SIGKILL), nil)
+}
+
 func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
-	// A process can fork between the listing and the signal. That cannot
-	// save it from SIGKILL, which runc sends to a frozen cgroup if it must.
 	pids, err := c.cgroup.Pids()
 	if err != nil || len(pids) == 0 {
 		return err
 	}
 	for _, pid := range pids {
+		// cgroup.procs shows 0 for a process outside the reader's PID namespace.
 		if pid > 0 {
 			_ = syscall.Kill(pid, sig)
 		}
 	}
-	if sig == syscall.SIGKILL {
-		if err := c.Signal(ctx, sig); !errors.Is(err, os.ErrProcessDone) {
-			return err
-		}
+	if sig != syscall.SIGKILL {
+		return nil
+	}
+
+	// A process can fork between the listing and the signal. So SIGKILL also goes through runc, which freezes the
+	// cgroup first if it has to.
+	if err := c.Signal(ctx, sig); !errors.Is(err, os.ErrProcessDone) {
+		return err
 	}
 	return nil
 }
@@ -108,6 +103,9 @@ func (c *container) Resume(ctx context.Context) error { return c.runc.Resume(ctx
 func (c *container) Update(ctx context.Context, resources *specs.LinuxResources) error {
 	return c.runc.Update(ctx, c.inst.ID, resources)
 }
+
+// EnforceLimits only verifies the limits, because runc sets them even in a cgroup that already existed.
+func (c *container) EnforceLimits(want limits.Limits) error { return c.cgroup.VerifyLimits(want) }
 
 func (c *container) Pids(context.Context) ([]int, error)          { return c.cgroup.Pids() }
 func (c *container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }

@@ -1,8 +1,8 @@
-// Package runc runs containers on the node's own runc.
+// Package runc runs containers with the host's own runc.
 //
-// The program creates each container and each exec, so that the distribution's
-// security updates apply. Starting, signalling and deleting need no process of
-// their own, and libcontainer does them here when it can read that runc's state.
+// The runc binary creates each container and each exec, so that the distribution's security updates apply. Starting,
+// signalling and deleting a container need no new process. The shim does those itself with the linked libcontainer, if
+// that can read the state which the host's runc writes.
 package runc
 
 import (
@@ -11,13 +11,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
+	"sync"
 	"syscall"
 
+	"github.com/containerd/containerd/v2/pkg/sys/reaper"
 	gorunc "github.com/containerd/go-runc"
 	"github.com/containerd/log"
-	"github.com/opencontainers/runc/libcontainer"
-	"github.com/opencontainers/runc/libcontainer/configs"
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
@@ -25,140 +24,127 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
-	"github.com/bulkhead-runtime/bulkhead/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// New returns the runc backend.
-func New() backends.Backend { return backend{} }
+// New returns the runc backend, with the default directories.
+func New() backends.Backend { return NewWithDirs(backends.DefaultDirs()) }
 
-type backend struct{}
+// NewWithDirs returns the runc backend, which keeps its state under dirs.Run. It does not touch the disk.
+//
+// The first call sets go-runc's global Monitor to containerd's reaper.
+func NewWithDirs(dirs backends.Dirs) backends.Backend {
+	useReaper()
+	return &backend{
+		stateDir: filepath.Join(dirs.Run, ".runc"),
+		bpfDir:   filepath.Join(dirs.Run, ".bpf"),
+	}
+}
 
-func (backend) Name() string { return policy.Runc }
+// useReaper makes go-runc get exit statuses from the reaper, which waits for every child of the shim.
+var useReaper = sync.OnceFunc(func() { gorunc.Monitor = reaper.Default })
 
-func (backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
+type backend struct {
+	// stateDir holds a runc root for each containerd namespace, and the cached output of runc --version.
+	stateDir string
+	// bpfDir is where the host's shims publish the IDs of the eBPF programs that they share.
+	bpfDir string
+}
+
+func (*backend) Name() string { return policy.Runc }
+
+func (b *backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
 	program, problem := oci.Find(settings, "runc", "install your distribution's runc package")
 	if problem != "" {
 		return "", policy.BackendStatus{Problem: problem}
 	}
-	version, err := versionOf(ctx, program)
+	version, err := cachedVersion(ctx, program, b.stateDir)
 	if err != nil {
 		return "", policy.BackendStatus{Problem: fmt.Sprintf("%s --version failed (%v); reinstall runc", program, err)}
 	}
 	return program, policy.BackendStatus{Version: version, Egress: network.Modes(), Events: backends.AllEvents()}
 }
 
-// sharedWatchDir is where the shims tell one another of the eBPF programs that they share.
-const sharedWatchDir = backends.RunDir + "/.bpf"
+// MonitorShortfall tells bulkhead doctor what monitoring cannot do on this host's kernel. It is empty if nothing is
+// missing.
+func (b *backend) MonitorShortfall() string { return watch.Shortfall(b.bpfDir) }
 
-// MonitorShortfall tells doctor what monitoring loses on this host's kernel, if anything.
-func (backend) MonitorShortfall() string { return watch.Shortfall(sharedWatchDir) }
-
-func client(inst *backends.Instance) *gorunc.Runc {
+// client returns the client that runs the runc binary for a container.
+func (b *backend) client(inst *backends.Instance) *gorunc.Runc {
 	return &gorunc.Runc{
 		Command:       inst.Program,
-		Root:          filepath.Join(backends.RunDir, ".runc", inst.Namespace),
+		Root:          filepath.Join(b.stateDir, inst.Namespace),
 		Log:           filepath.Join(inst.Bundle, "log.json"),
 		LogFormat:     gorunc.JSON,
 		SystemdCgroup: inst.SystemdCgroup,
-		// A call that outlived the shim would race with the clean-up after it.
+		// A runc that outlived a crashed shim would race with the clean-up that follows the crash.
 		PdeathSignal: syscall.SIGKILL,
 	}
 }
 
-// load returns the container for use in this process, or nil if runc must be called.
-func load(inst *backends.Instance) *libcontainer.Container {
-	if !strings.HasPrefix(inst.ProgramVersion, linkedSeries) || !isELF(inst.Program) {
-		return nil
-	}
-	c, err := libcontainer.Load(client(inst).Root, inst.ID)
+func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
+	root, err := oci.Root(req)
 	if err != nil {
-		return nil
-	}
-	// libcontainer waits for a hook itself, and the shim's reaper would get there first.
-	if hooks := c.Config().Hooks; len(hooks[configs.Poststart])+len(hooks[configs.Poststop]) > 0 {
-		return nil
-	}
-	return c
-}
-
-func (backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
-	spec := *req.Decision.Spec
-	var err error
-	if spec.Root, err = oci.Root(req); err != nil {
 		return nil, err
 	}
-	c := &container{inst: req.Instance, runc: client(&req.Instance)}
-	c.watcher, err = watch.Open(&spec, watch.Config{
-		Events: req.Decision.Monitor.Reported(), Report: req.Report, Budget: pace.For(&spec),
-		Dir: req.Bundle, SharedDir: sharedWatchDir,
+	spec := *req.Decision.Spec
+	spec.Root = root
+
+	// This may replace the spec's seccomp profile, so it comes before the spec is written.
+	watcher, err := watch.Open(&spec, watch.Config{
+		Events:    req.Decision.Monitor.Reported(),
+		Report:    req.Report,
+		Budget:    pace.For(&spec),
+		Dir:       req.Bundle,
+		SharedDir: b.bpfDir,
 	})
 	if err != nil {
 		return nil, err
 	}
-	undo := cleanup.Make(c.watcher.Close)
+	undo := cleanup.Make(watcher.Close)
 	defer undo.Clean()
 	if err := oci.WriteSpec(req.Bundle, &spec); err != nil {
 		return nil, err
 	}
-	errorLog := oci.Log(c.runc.Log)
-	c.Process, err = spawn(ctx, req.Stdio, spec.Process.Terminal, errorLog.Sibling("init.pid"), func(io *oci.IO, pidFile string) error {
-		return errorLog.Explain("create", c.runc.Create(ctx, req.ID, req.Bundle,
-			&gorunc.CreateOpts{IO: io, PidFile: pidFile, ConsoleSocket: io.ConsoleSocket()}))
-	})
+
+	c := &container{inst: req.Instance, runc: b.client(&req.Instance), watcher: watcher}
+	c.Process, err = c.createInit(ctx, req.Stdio, spec.Process.Terminal)
 	if err != nil {
 		return nil, err
 	}
-	if c.cgroup, err = cgroup.Of(c.Pid()); err != nil {
-		return nil, errors.Join(err, c.Console().Close())
+	undo.Add(func() { _ = c.Console().Close() })
+
+	c.cgroup, err = cgroup.Of(c.Pid())
+	if err != nil {
+		return nil, err
 	}
-	if err := c.watcher.Attach(c.Pid()); err != nil {
-		return nil, errors.Join(err, c.Console().Close())
+	if err := watcher.Attach(c.Pid()); err != nil {
+		return nil, err
 	}
 	c.oom = c.cgroup.WatchOOM()
-	c.loaded = load(&c.inst)
+	c.inProcess = loadInProcess(c.runc.Root, &c.inst)
+
 	undo.Release()
 	return c, nil
 }
 
-// spawn has runc make a process, and adopts it.
-func spawn(ctx context.Context, stdio backends.Stdio, terminal bool, pidFile string, call func(io *oci.IO, pidFile string) error) (*child.Process, error) {
-	cgroup.WarmUpMigration()
-	io, err := oci.NewIO(stdio, terminal)
-	if err != nil {
-		return nil, err
+func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
+	runc := b.client(inst)
+	if destroyInProcess(runc.Root, inst) {
+		return nil
 	}
-	defer io.Close()
-	children := child.NewExitWatcher()
-	defer children.Close()
-	if err := call(io, pidFile); err != nil {
-		return nil, err
-	}
-	pid, err := gorunc.ReadPidFile(pidFile)
-	if err != nil {
-		return nil, err
-	}
-	console, err := io.Console(ctx)
-	process := children.Adopt(pid, console)
-	if err != nil {
-		return nil, errors.Join(err, process.Signal(ctx, syscall.SIGKILL))
-	}
-	return process, nil
-}
 
-func (backend) Destroy(ctx context.Context, inst *backends.Instance) error {
-	if c := load(inst); c != nil {
-		if status, err := c.Status(); err == nil && status == libcontainer.Stopped && c.Destroy() == nil {
-			return nil
+	deleteErr := runc.Delete(ctx, inst.ID, &gorunc.DeleteOpts{Force: true})
+	if deleteErr != nil {
+		if _, err := os.Stat(filepath.Join(runc.Root, inst.ID)); err != nil {
+			// The container's state is gone, so only a poststop hook failed. The OCI spec makes that a warning.
+			log.G(ctx).WithError(deleteErr).Warn("runc delete")
+			deleteErr = nil
 		}
 	}
-	runc := client(inst)
-	err := runc.Delete(ctx, inst.ID, &gorunc.DeleteOpts{Force: true})
-	if _, statErr := os.Stat(filepath.Join(runc.Root, inst.ID)); err != nil && statErr != nil {
-		// Only a poststop hook failed, which the OCI spec makes a warning.
-		log.G(ctx).WithError(err).Warn("runc delete")
-		err = nil
-	}
-	return errors.Join(err, cgroup.Purge(inst.CgroupsPath, inst.ID, inst.SystemdCgroup))
+
+	// The cgroup is purged even if runc delete failed.
+	purgeErr := cgroup.Purge(inst.CgroupsPath, inst.ID, inst.SystemdCgroup)
+	return errors.Join(deleteErr, purgeErr)
 }

@@ -8,46 +8,47 @@ import (
 	"syscall"
 
 	gorunc "github.com/containerd/go-runc"
-
-	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
-// linkedSeries starts the versions of runc whose state the linked libcontainer is tested with.
-const linkedSeries = "1.5."
-
-// versionOf returns the version that a runc reports. Asking starts a process,
-// so the answer is kept for as long as the file is unchanged.
-func versionOf(ctx context.Context, program string) (string, error) {
-	var st syscall.Stat_t
-	if err := syscall.Stat(program, &st); err != nil {
+// cachedVersion returns the version that a runc binary reports. Running it costs a process, so the answer is cached in
+// cacheDir under the file's device, inode and ctime.
+func cachedVersion(ctx context.Context, program, cacheDir string) (string, error) {
+	var stat syscall.Stat_t
+	if err := syscall.Stat(program, &stat); err != nil {
 		return "", err
 	}
-	// A symlink is written and read whole, in one call.
-	cache := filepath.Join(backends.RunDir, ".runc", fmt.Sprintf(".version-%d-%d-%d", st.Dev, st.Ino, st.Ctim.Nano()))
+	// The version is stored as a symlink's target, because that is written and read atomically.
+	cache := filepath.Join(cacheDir, fmt.Sprintf(".version-%d-%d-%d", stat.Dev, stat.Ino, stat.Ctim.Nano()))
 	if version, err := os.Readlink(cache); err == nil {
 		return version, nil
 	}
-	reported, err := (&gorunc.Runc{Command: program}).Version(ctx)
+
+	runc := gorunc.Runc{Command: program}
+	version, err := runc.Version(ctx)
 	if err != nil {
 		return "", err
 	}
-	// What a script runs can change while the script does not.
-	if isELF(program) && os.MkdirAll(filepath.Dir(cache), 0o711) == nil {
-		_ = os.Symlink(reported.Runc, cache)
+
+	// A wrapper script's answer is not cached, because the runc that it runs can change while the script does not.
+	if isELF(program) {
+		if err := os.MkdirAll(cacheDir, 0o711); err == nil {
+			_ = os.Symlink(version.Runc, cache)
+		}
 	}
-	return reported.Runc, nil
+	return version.Runc, nil
 }
 
-// isELF tells a runc from a wrapper script, which may keep its state anywhere.
+// isELF reports whether program is a binary, as opposed to a wrapper script.
 func isELF(program string) bool {
-	f, err := os.Open(program)
+	const elfMagic = "\x7fELF"
+
+	file, err := os.Open(program)
 	if err != nil {
 		return false
 	}
-	defer f.Close()
+	defer file.Close()
+
 	magic := make([]byte, len(elfMagic))
-	_, err = f.ReadAt(magic, 0)
+	_, err = file.ReadAt(magic, 0)
 	return err == nil && string(magic) == elfMagic
 }
-
-const elfMagic = "\x7fELF"

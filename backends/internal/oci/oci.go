@@ -1,97 +1,49 @@
-// Package oci is what the backends that call an OCI runtime's program have in
-// common: finding it, giving it a spec and stdio, and reading its errors.
+// Package oci holds what the backends share in their use of the OCI runtime spec: finding a runtime's program, giving
+// it a spec, a root file system and stdio, reading its errors, and running hooks where there is no runtime to do that.
 package oci
 
 import (
-	"bufio"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 
-	"github.com/containerd/containerd/v2/pkg/sys/reaper"
-	gorunc "github.com/containerd/go-runc"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-func init() {
-	// The reaper collects every child, so go-runc must ask it for their status.
-	gorunc.Monitor = reaper.Default
-}
-
-// Find returns the backend's program, or else says how to install it.
-func Find(settings policy.Backend, name, install string) (program, problem string) {
+// Find returns the path of a backend's program, or else a problem that ends with installHint.
+//
+// If the policy sets a path, only that is tried. Otherwise Find looks for name on PATH, and then in fallbackDirs.
+func Find(settings policy.Backend, name, installHint string, fallbackDirs ...string) (program, problem string) {
 	if settings.Path != "" {
 		if _, err := exec.LookPath(settings.Path); err != nil {
-			return "", fmt.Sprintf("%s is not a program; correct backends.%s.path in the policy, or %s", settings.Path, settings.Name, install)
+			return "", fmt.Sprintf("%s is not a program; correct backends.%s.path in the policy, or %s",
+				settings.Path, settings.Name, installHint)
 		}
 		return settings.Path, ""
 	}
-	program, err := exec.LookPath(name)
-	if self, selfErr := os.Executable(); err != nil && selfErr == nil && settings.Name == policy.GVisor {
-		// bulkhead's packages bring a runsc, which stays out of the way of the node's own.
-		program, err = exec.LookPath(filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead", name))
+
+	candidates := []string{name}
+	for _, dir := range fallbackDirs {
+		candidates = append(candidates, filepath.Join(dir, name))
 	}
-	if err != nil {
-		return "", fmt.Sprintf("%s is not on containerd's PATH; %s", name, install)
+	for _, candidate := range candidates {
+		if program, err := exec.LookPath(candidate); err == nil {
+			return program, ""
+		}
 	}
-	return program, ""
+	return "", fmt.Sprintf("%s is not on containerd's PATH; %s", name, installHint)
 }
 
-// WriteSpec replaces the bundle's config.json. The runtime thus reads the spec
-// as it was checked, and not the client's bytes through a parser of its own.
+// WriteSpec replaces the bundle's config.json. The runtime then reads the spec that was admitted, and not the client's
+// bytes, which its own parser might understand differently.
 func WriteSpec(bundle string, spec *specs.Spec) error {
 	data, err := json.Marshal(spec)
 	if err != nil {
 		return err
 	}
 	return os.WriteFile(filepath.Join(bundle, "config.json"), data, 0o600)
-}
-
-// Log is the file in which a runtime reports errors, as lines of JSON.
-type Log string
-
-// ScratchLog returns a new Log in the bundle, for a call that may run beside others.
-func ScratchLog(bundle string) (Log, error) {
-	dir, err := os.MkdirTemp(bundle, "exec-")
-	return Log(filepath.Join(dir, "log.json")), err
-}
-
-// Sibling returns the path of another file in the log's folder.
-func (l Log) Sibling(name string) string { return filepath.Join(filepath.Dir(string(l)), name) }
-
-// RemoveScratch removes what ScratchLog made.
-func (l Log) RemoveScratch() { _ = os.RemoveAll(filepath.Dir(string(l))) }
-
-// LastError returns the last error in the log, or nothing.
-func (l Log) LastError() (message string) {
-	f, err := os.Open(string(l))
-	if err != nil {
-		return ""
-	}
-	defer f.Close()
-	for lines := bufio.NewScanner(f); lines.Scan(); {
-		var entry struct{ Level, Msg string }
-		if json.Unmarshal(lines.Bytes(), &entry) == nil && (entry.Level == "error" || entry.Level == "fatal") {
-			message = strings.TrimSpace(entry.Msg)
-		}
-	}
-	return message
-}
-
-// Explain replaces a bare exit status with the runtime's own words. Clients
-// match on this wording to choose their exit codes.
-func (l Log) Explain(verb string, err error) error {
-	if err == nil {
-		return nil
-	}
-	if message := l.LastError(); message != "" {
-		err = errors.New(message)
-	}
-	return fmt.Errorf("OCI runtime %s failed: %w", verb, err)
 }

@@ -9,89 +9,83 @@ import (
 	"os"
 	"os/exec"
 
-	"github.com/containerd/console"
 	gorunc "github.com/containerd/go-runc"
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
 )
 
-// IO hands a process's stdio to a runtime, in the form that go-runc asks for.
+// IO passes a process's stdio to a runtime. It implements go-runc's IO interface.
 type IO struct {
-	files  backends.Stdio
-	null   *os.File
+	files   backends.Stdio
+	devNull *os.File
+	// socket is the console socket. It is nil unless the process has a terminal.
 	socket *gorunc.Socket
 }
 
-// NewIO prepares stdio. With terminal, the runtime makes a terminal instead and sends it back.
-func NewIO(files backends.Stdio, terminal bool) (*IO, error) {
-	// Given no output at all, go-runc would capture it, and wait for the
-	// container to close the pipe.
-	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+// NewIO prepares a process's stdio. With withTerminal it also listens on a console socket, over which the runtime sends
+// the master of the pty that it allocates. The caller must Close the IO.
+func NewIO(files backends.Stdio, withTerminal bool) (*IO, error) {
+	// A missing stream must be /dev/null, and not nil. If a command has no output at all, go-runc captures it in a
+	// pipe, and then waits for the container to close that.
+	devNull, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
 	}
-	i := &IO{files: files, null: null}
-	if terminal {
-		if i.socket, err = gorunc.NewTempConsoleSocket(); err != nil {
-			return nil, errors.Join(err, null.Close())
+
+	i := &IO{files: files, devNull: devNull}
+	if withTerminal {
+		i.socket, err = gorunc.NewTempConsoleSocket()
+		if err != nil {
+			return nil, errors.Join(err, devNull.Close())
 		}
 	}
 	return i, nil
 }
 
-// Set gives cmd the stdio.
+// Set connects cmd to the process's stdio.
 func (i *IO) Set(cmd *exec.Cmd) {
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = cmp.Or(i.files.Stdin, i.null), cmp.Or(i.files.Stdout, i.null), cmp.Or(i.files.Stderr, i.null)
+	cmd.Stdin = cmp.Or(i.files.Stdin, i.devNull)
+	cmd.Stdout = cmp.Or(i.files.Stdout, i.devNull)
+	cmd.Stderr = cmp.Or(i.files.Stderr, i.devNull)
 }
 
-// Stdin returns nil: the task service has the other ends of the pipes.
+// Stdin returns nil, because the task service holds the other end of the pipe.
 func (*IO) Stdin() io.WriteCloser { return nil }
 
-// Stdout returns nil.
+// Stdout returns nil, as Stdin does.
 func (*IO) Stdout() io.ReadCloser { return nil }
 
-// Stderr returns nil.
+// Stderr returns nil, as Stdin does.
 func (*IO) Stderr() io.ReadCloser { return nil }
 
-// ConsoleSocket returns where the runtime is to send the terminal, or nil.
+// ConsoleSocket returns the socket for the runtime's --console-socket, or nil if the process has no terminal.
 func (i *IO) ConsoleSocket() gorunc.ConsoleSocket {
 	if i.socket == nil {
-		return nil
+		return nil // A nil pointer in the interface would not compare equal to nil.
 	}
 	return i.socket
 }
 
-// Console returns the terminal that the runtime sent, or nil if none was asked for.
+// Console receives the pty master that the runtime sent. It returns nil if the process has no terminal.
 func (i *IO) Console(ctx context.Context) (*os.File, error) {
 	if i.socket == nil {
 		return nil, nil
 	}
-	defer context.AfterFunc(ctx, func() { _ = i.socket.Close() })()
+	stop := context.AfterFunc(ctx, func() { _ = i.socket.Close() })
+	defer stop()
+
 	master, err := i.socket.ReceiveMaster()
 	if err != nil {
 		return nil, fmt.Errorf("receive the terminal: %w", err)
 	}
-	return Pollable(master)
+	return terminal.Pollable(master)
 }
 
-// Close releases what NewIO opened. The process's files are their owner's to close.
+// Close releases what NewIO opened. It leaves the process's files open, since the caller owns them.
 func (i *IO) Close() error {
 	if i.socket != nil {
 		_ = i.socket.Close()
 	}
-	return i.null.Close()
-}
-
-// Pollable closes master, and returns it as a file that deadlines work on.
-func Pollable(master console.Console) (*os.File, error) {
-	defer master.Close()
-	fd, err := unix.FcntlInt(master.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.SetNonblock(fd, true); err != nil {
-		return nil, errors.Join(err, unix.Close(fd))
-	}
-	return os.NewFile(uintptr(fd), "console"), nil
+	return i.devNull.Close()
 }

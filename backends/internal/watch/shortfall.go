@@ -7,11 +7,12 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/bpfwatch"
 )
 
-// Shortfall says what monitoring loses on this kernel, and after a semicolon how to get it back.
-// It is empty if nothing is lost.
+// Shortfall returns what monitoring cannot do on this kernel, and after a semicolon the remedy. It is empty if nothing
+// is missing.
 func Shortfall(sharedDir string) string {
 	programs, err := bpfwatch.Open(sharedDir)
 	if err != nil {
+		// The caller splits the message at its only semicolon.
 		cause := strings.ReplaceAll(err.Error(), ";", ",")
 		return fmt.Sprintf("this kernel cannot run the eBPF programs (%s), so seccomp notifications are used: "+
 			"a signal can make a watched call fail with EINTR, a second thread can falsify an event, "+
@@ -19,6 +20,7 @@ func Shortfall(sharedDir string) string {
 			"use Linux 5.17 or later with CONFIG_DEBUG_INFO_BTF, CONFIG_BPF_EVENTS and CONFIG_FTRACE_SYSCALLS", cause)
 	}
 	defer programs.Close()
+
 	if programs.OnLSM() {
 		return ""
 	}

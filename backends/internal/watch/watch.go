@@ -1,5 +1,7 @@
-// Package watch reports what a container does on a Linux kernel, the host's or a guest's. It uses
-// eBPF, and on a kernel that cannot run those programs, seccomp's user notifications.
+// Package watch reports a container's execs, connections and writes on a Linux kernel, the host's or a guest's.
+//
+// It uses eBPF (package bpfwatch). On a kernel that cannot run those programs, it falls back to seccomp user
+// notification (package seccompnotify).
 package watch
 
 import (
@@ -17,36 +19,45 @@ import (
 
 // Config says what to watch.
 type Config struct {
+	// Events are the kinds of event to report.
 	Events []string
+	// Report is called for each event.
 	Report func(backends.Event)
-	// Budget bounds the CPU time spent on the events, in Report too. It may be nil.
+	// Budget bounds the CPU time spent on the events, including that in Report. It may be nil.
 	Budget *pace.Budget
-	// Dir is a directory of the container's own, and SharedDir one that all on this kernel share.
-	Dir, SharedDir string
+	// Dir is a directory that belongs to the container.
+	Dir string
+	// SharedDir is a directory that all the watchers on this kernel share.
+	SharedDir string
 }
 
-// Watcher watches one container. A nil one does nothing.
+// Watcher watches one container. The methods of a nil Watcher do nothing.
 type Watcher struct {
-	config   Config
+	config Config
+
+	// programs is set if eBPF is used, and reader once Attach has succeeded.
 	programs *bpfwatch.Programs
-	watch    *bpfwatch.Watch
-	// listener is used in place of the programs.
+	reader   *bpfwatch.Reader
+
+	// listener is set if seccomp user notification is used.
 	listener *seccompnotify.Listener
 }
 
-// Open must be called before the runtime gets spec, whose seccomp profile it may replace.
-// With no events it returns nil, and changes nothing.
+// Open prepares to watch a container. It must be called before the runtime gets spec, because it may replace the
+// seccomp profile. If config has no events, it returns nil and changes nothing.
 func Open(spec *specs.Spec, config Config) (*Watcher, error) {
 	if len(config.Events) == 0 {
 		return nil, nil
 	}
 	config.Report = withContainerUIDs(spec.Linux.UIDMappings, config.Report)
+	// The caller's copy of the spec is shallow.
 	spec.Linux = new(*spec.Linux)
 
 	programs, err := bpfwatch.Open(config.SharedDir)
 	if err == nil {
 		return useEBPF(spec, config, programs)
 	}
+
 	log.L.WithError(err).Warn("monitoring with seccomp notifications, since eBPF is not available; run bulkhead doctor")
 	listener, err := seccompnotify.Listen(spec, config.Dir, config.Events, config.Budget, config.Report)
 	if err != nil {
@@ -55,8 +66,8 @@ func Open(spec *specs.Spec, config Config) (*Watcher, error) {
 	return &Watcher{listener: listener}, nil
 }
 
-// useEBPF fits the spec's seccomp profile to the programs. They need it to have one, since that
-// filter is how they tell the workload from the runtime.
+// useEBPF adapts the spec's seccomp profile to the programs. The container must have a filter, because that is how the
+// programs tell the workload from the runtime. On tracepoints, the filter must also block what the programs cannot see.
 func useEBPF(spec *specs.Spec, config Config, programs *bpfwatch.Programs) (*Watcher, error) {
 	profile := seccompprofile.OrAllowAll(spec.Linux.Seccomp)
 	if !programs.OnLSM() {
@@ -71,7 +82,7 @@ func useEBPF(spec *specs.Spec, config Config, programs *bpfwatch.Programs) (*Wat
 	return &Watcher{config: config, programs: programs}, nil
 }
 
-// withContainerUIDs turns the host's user IDs in events into those of the container's user namespace.
+// withContainerUIDs wraps report, to translate each event's host UID into the container's user namespace.
 func withContainerUIDs(mappings []specs.LinuxIDMapping, report func(backends.Event)) func(backends.Event) {
 	return func(event backends.Event) {
 		for _, m := range mappings {
@@ -84,19 +95,20 @@ func withContainerUIDs(mappings []specs.LinuxIDMapping, report func(backends.Eve
 	}
 }
 
-// Attach must be called once the runtime has created the container, and before any of its processes start.
-func (w *Watcher) Attach(initPid int) (err error) {
+// Attach starts reporting. It must be called after the runtime has created the container, and before Start or any exec.
+func (w *Watcher) Attach(initPid int) error {
 	if w == nil || w.programs == nil {
 		return nil
 	}
-	w.watch, err = w.programs.Watch(initPid, w.config.Events, w.config.Budget, w.config.Report)
+	reader, err := w.programs.Watch(initPid, w.config.Events, w.config.Budget, w.config.Report)
 	if err != nil {
 		return fmt.Errorf("monitor the container: %w", err)
 	}
+	w.reader = reader
 	return nil
 }
 
-// Close reports the container's last events. Its processes must have ended.
+// Close reports the container's last events, and stops watching. The container's processes must have exited.
 func (w *Watcher) Close() {
 	if w == nil {
 		return
@@ -105,8 +117,8 @@ func (w *Watcher) Close() {
 		w.listener.Close()
 		return
 	}
-	if w.watch != nil {
-		w.watch.Close()
+	if w.reader != nil {
+		w.reader.Close()
 	}
 	w.programs.Close()
 }

@@ -12,15 +12,16 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/syscallarg"
 )
 
-// root is a container's root directory. Where the kernel has no file to show, as for an attempt
-// that failed, the name is looked up again here.
-type root struct {
+// rootFS looks up paths in a container's root directory. It is used when the programs have a name but no file, as after
+// a failed open or exec.
+type rootFS struct {
 	dir *os.File
-	// namespace keeps the container's mounts in place until its last events have been read.
+	// namespace is the mount namespace. Holding it keeps the container's mounts in place until its last events have
+	// been read.
 	namespace *os.File
 }
 
-func openRoot(pid int) (*root, error) {
+func openRootFS(pid int) (*rootFS, error) {
 	dir, err := os.OpenFile(fmt.Sprintf("/proc/%d/root", pid), unix.O_PATH, 0)
 	if err != nil {
 		return nil, err
@@ -29,36 +30,40 @@ func openRoot(pid int) (*root, error) {
 	if err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
-	return &root{dir: dir, namespace: namespace}, nil
+	return &rootFS{dir: dir, namespace: namespace}, nil
 }
 
-// resolve returns where a clean, absolute path leads. It need not exist. found is false if it
-// goes through a link in /proc that only the process itself could follow.
-func (r *root) resolve(file, cwd string) (resolved string, found bool) {
-	file = syscallarg.ThroughProc(file, cwd)
+// resolve follows the symlinks in a clean, absolute path, which need not exist. known is false if the path goes through
+// a magic link in /proc, which only the process itself could follow.
+func (r *rootFS) resolve(file, cwd string) (resolved string, known bool) {
+	file = syscallarg.ResolveProcLinks(file, cwd)
 	resolved, err := r.lookUp(file)
 	if err == nil {
 		return resolved, true
 	}
-	found = !errors.Is(err, unix.ELOOP) && !strings.HasPrefix(file, "/proc/") && !strings.HasPrefix(file, "/dev/fd/")
+
+	// The file does not exist or cannot be reached, but its directory may still resolve.
+	known = !errors.Is(err, unix.ELOOP) && !strings.HasPrefix(file, "/proc/") && !strings.HasPrefix(file, "/dev/fd/")
 	if dir, err := r.lookUp(path.Dir(file)); err == nil {
 		file = path.Join(dir, path.Base(file))
 	}
-	return file, found
+	return file, known
 }
 
-func (r *root) lookUp(file string) (string, error) {
+// lookUp returns the real path of an existing file. openat2(2) keeps the lookup inside the container's root.
+func (r *rootFS) lookUp(file string) (string, error) {
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS}
 	fd, err := unix.Openat2(int(r.dir.Fd()), file, &how)
 	if err != nil {
 		return "", err
 	}
 	defer unix.Close(fd)
-	// For a file of another mount namespace, the kernel gives the path from that namespace's root.
+
+	// For a file in another mount namespace, the kernel gives the path from that namespace's root.
 	return os.Readlink(fmt.Sprintf("/proc/self/fd/%d", fd))
 }
 
-func (r *root) close() {
+func (r *rootFS) close() {
 	if r != nil {
 		_ = r.dir.Close()
 		_ = r.namespace.Close()

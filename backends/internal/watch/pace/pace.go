@@ -1,7 +1,7 @@
 // Package pace bounds the CPU time that the shim spends on a container's events.
 //
-// The shim is outside the container's cgroup, so the kernel does not do that. A reader that has
-// used up its budget sleeps, and each backend then makes the workload wait for the reader.
+// The shim is outside the container's cgroup, so the kernel does not bound that time. An event reader that has used up
+// its budget sleeps, and each monitoring mechanism then makes the workload wait for the reader.
 package pace
 
 import (
@@ -15,50 +15,53 @@ import (
 )
 
 const (
-	// share is the part of the container's CPU limit that its readers may use. The rest is left
-	// for the garbage collector, whose threads are not measured.
-	share = 0.5
-	// burst is how much unused time a budget keeps.
+	// readerShare is the fraction of the container's CPU limit that its readers may use. The rest is left for the
+	// garbage collector, whose threads are not measured.
+	readerShare = 0.5
+	// burst is the longest idle time for which a budget saves up CPU time.
 	burst = time.Second
-	// minSleep keeps the cost of waking up small beside the work between two sleeps.
+	// minSleep keeps the cost of waking up small compared with the work between two sleeps.
 	minSleep = 10 * time.Millisecond
-	// defaultPeriod is the kernel's CFS period, in microseconds.
+	// defaultPeriod is the kernel's default CFS period, in microseconds.
 	defaultPeriod = 100_000
 )
 
-// Budget is the CPU time of one container's readers. A nil one has no limit.
+// Budget is a token bucket of CPU time, which one container's event readers share. A nil Budget has no limit.
 type Budget struct {
-	cpus   float64
-	lifted chan struct{}
-	lift   sync.Once
+	// cpus is the rate at which the bucket fills, in seconds of CPU time per second.
+	cpus float64
+	// lifted is closed by Lift.
+	lifted   chan struct{}
+	liftOnce sync.Once
 
 	mu sync.Mutex
-	// paidAt is when the budget will have earned all the time that has been used.
+	// paidAt is when the bucket will have refilled by all the CPU time that has been used.
 	paidAt time.Time
 }
 
-// For returns the budget for a container, which is nil if that has no CPU limit.
+// For returns the budget for a container, or nil if the container has no CPU limit.
 func For(spec *specs.Spec) *Budget {
 	resources := spec.Linux.Resources
 	if resources == nil || resources.CPU == nil || resources.CPU.Quota == nil || *resources.CPU.Quota <= 0 {
 		return nil
 	}
+
 	var period uint64
 	if resources.CPU.Period != nil {
 		period = *resources.CPU.Period
 	}
-	limit := float64(*resources.CPU.Quota) / float64(cmp.Or(period, defaultPeriod))
-	return &Budget{cpus: limit * share, lifted: make(chan struct{})}
+	cpus := float64(*resources.CPU.Quota) / float64(cmp.Or(period, defaultPeriod))
+	return &Budget{cpus: cpus * readerShare, lifted: make(chan struct{})}
 }
 
-// Lift ends the limit, so that the last events of a container that has exited are read at once.
+// Lift removes the limit, so that the last events of a container that has exited are read at once.
 func (b *Budget) Lift() {
 	if b != nil {
-		b.lift.Do(func() { close(b.lifted) })
+		b.liftOnce.Do(func() { close(b.lifted) })
 	}
 }
 
-// spend charges CPU time to the budget, and sleeps while that is overdrawn.
+// spend charges CPU time to the budget, and sleeps until the budget has refilled by that much.
 func (b *Budget) spend(used time.Duration) {
 	b.mu.Lock()
 	if oldest := time.Now().Add(-burst); b.paidAt.Before(oldest) {
@@ -67,6 +70,7 @@ func (b *Budget) spend(used time.Duration) {
 	b.paidAt = b.paidAt.Add(time.Duration(float64(used) / b.cpus))
 	debt := time.Until(b.paidAt)
 	b.mu.Unlock()
+
 	if debt < minSleep {
 		return
 	}
@@ -76,40 +80,42 @@ func (b *Budget) spend(used time.Duration) {
 	}
 }
 
-// Meter charges one goroutine's CPU time to a Budget. A nil one does nothing.
+// Meter charges one goroutine's CPU time to a Budget. The methods of a nil Meter do nothing.
 type Meter struct {
 	budget *Budget
-	last   time.Duration
+	// last is the thread's CPU time at the previous charge.
+	last time.Duration
 }
 
-// Meter locks the calling goroutine to its thread, whose clock it reads. That goroutine must call Stop.
+// Meter starts to measure the calling goroutine. It locks the goroutine to its thread, because it reads that thread's
+// CPU clock. The same goroutine must call Stop.
 func (b *Budget) Meter() *Meter {
 	if b == nil {
 		return nil
 	}
 	runtime.LockOSThread()
-	return &Meter{budget: b, last: threadTime()}
+	return &Meter{budget: b, last: threadCPUTime()}
 }
 
-// Charge adds the time used since the last call, and sleeps if the budget is overdrawn.
+// Charge spends the CPU time that was used since the last call, and sleeps if the budget is used up.
 func (m *Meter) Charge() {
 	if m == nil {
 		return
 	}
-	now := threadTime()
+	now := threadCPUTime()
 	used := now - m.last
 	m.last = now
 	m.budget.spend(used)
 }
 
-// Stop releases the thread.
+// Stop unlocks the goroutine from its thread.
 func (m *Meter) Stop() {
 	if m != nil {
 		runtime.UnlockOSThread()
 	}
 }
 
-func threadTime() time.Duration {
+func threadCPUTime() time.Duration {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &now) // It fails only for an unknown clock.
 	return time.Duration(now.Nano())

@@ -13,14 +13,19 @@ func limitedTo(quota int64) *specs.Spec {
 	return &specs.Spec{Linux: &specs.Linux{Resources: &specs.LinuxResources{CPU: &specs.LinuxCPU{Quota: &quota}}}}
 }
 
-func TestAReaderSleepsOffWhatItUsesPastItsBudget(t *testing.T) {
+func TestNoCPULimitMeansNoBudget(t *testing.T) {
 	assert.Nil(t, For(limitedTo(-1)))
+}
+
+func TestReaderSleepsUntilTheBudgetRefills(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		budget, began := For(limitedTo(10_000)), time.Now()
+		budget := For(limitedTo(10_000))
+		began := time.Now()
 		for range 1000 {
 			budget.spend(time.Millisecond)
 		}
-		assert.InDelta(t, (20*time.Second - burst).Seconds(), time.Since(began).Seconds(), 0.1, "a second at half of 0.1 CPUs")
+		// One second of CPU time takes 20 s at half of 0.1 CPUs.
+		assert.InDelta(t, (20*time.Second - burst).Seconds(), time.Since(began).Seconds(), 0.1)
 
 		budget.Lift()
 		began = time.Now()

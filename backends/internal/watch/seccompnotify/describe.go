@@ -13,48 +13,62 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// describe returns the event for a call, if it is one, or else an error to fail the call with.
+const (
+	// atFDCWD is AT_FDCWD as a 64-bit register holds it.
+	atFDCWD = 1<<64 + unix.AT_FDCWD
+	// openHowResolveOffset is the offset of resolve in struct open_how, which starts with flags.
+	openHowResolveOffset = 16
+)
+
+// thread is a thread of the workload that is blocked in a system call.
+type thread struct {
+	// procDir is its directory in the host's /proc.
+	procDir string
+	memory  memory
+}
+
+// describe returns the event for a system call, which has no Kind if the call is not one. If the errno is not 0, the
+// call must fail with it.
 func describe(call *notification) (backends.Event, unix.Errno) {
-	p := &process{pid: int(call.pid), dir: fmt.Sprint("/proc/", call.pid)}
-	event, errno := p.describe(call.number, call.args)
-	if p.unreadable {
-		// The call must not go on with arguments that nobody has seen, such as those in memfd_secret memory.
+	pid := int(call.pid)
+	t := &thread{procDir: procDir(pid), memory: memory{pid: pid}}
+
+	event, errno := t.describeSyscall(call.number, call.args)
+	if t.memory.unreadable {
+		// The call must not run with arguments that the shim has not seen, such as those in memfd_secret(2) memory.
 		return backends.Event{}, unix.EFAULT
 	}
 	if event.Kind != "" {
-		p.identify(&event)
+		t.setIdentity(&event)
 	}
 	return event, errno
 }
 
-// atCwd is AT_FDCWD as a register holds it.
-const atCwd = 1<<64 + unix.AT_FDCWD
-
-func (p *process) describe(number int32, a [6]uint64) (backends.Event, unix.Errno) {
+func (t *thread) describeSyscall(number int32, args [6]uint64) (backends.Event, unix.Errno) {
 	switch number {
 	case unix.SYS_CONNECT:
-		return p.describeConnect(a[1], a[2]), 0
+		return t.describeConnect(args[1], args[2]), 0
 	case unix.SYS_SENDTO, unix.SYS_SENDMMSG:
-		return backends.Event{}, refuseFastOpen(a[3])
+		return backends.Event{}, refuseFastOpen(args[3])
 	case unix.SYS_SENDMSG:
-		return backends.Event{}, refuseFastOpen(a[2])
+		return backends.Event{}, refuseFastOpen(args[2])
 	case unix.SYS_EXECVE:
-		return p.describeExec(atCwd, a[0], a[1])
+		return t.describeExec(atFDCWD, args[0], args[1])
 	case unix.SYS_EXECVEAT:
-		return p.describeExec(a[0], a[1], a[2])
+		return t.describeExec(args[0], args[1], args[2])
 	case syscallarg.SysOpen:
-		return p.describeOpen(atCwd, a[0], a[1]), 0
+		return t.describeOpen(atFDCWD, args[0], args[1]), 0
 	case syscallarg.SysCreat, unix.SYS_TRUNCATE:
-		return p.describeOpen(atCwd, a[0], unix.O_TRUNC), 0
+		return t.describeOpen(atFDCWD, args[0], unix.O_TRUNC), 0
 	case unix.SYS_OPENAT:
-		return p.describeOpen(a[0], a[1], a[2]), 0
+		return t.describeOpen(args[0], args[1], args[2]), 0
 	case unix.SYS_OPENAT2:
-		return p.describeOpen2(a[0], a[1], a[2]), 0
+		return t.describeOpenat2(args[0], args[1], args[2]), 0
 	}
 	return backends.Event{}, unix.ENOSYS
 }
 
-// refuseFastOpen answers as a kernel does that has TCP Fast Open turned off, so a client falls back to connect.
+// refuseFastOpen answers as a kernel with TCP Fast Open turned off does, so that a client falls back to connect(2).
 func refuseFastOpen(flags uint64) unix.Errno {
 	if flags&unix.MSG_FASTOPEN != 0 {
 		return unix.EOPNOTSUPP
@@ -62,68 +76,86 @@ func refuseFastOpen(flags uint64) unix.Errno {
 	return 0
 }
 
-func (p *process) describeConnect(address, length uint64) backends.Event {
-	// The kernel takes the low half of the length.
-	size := min(uint32(length), unix.SizeofSockaddrInet6) //nolint:gosec // That is the intent.
-	to := syscallarg.ParseAddress(p.read(address, int(size)))
-	if !to.IsValid() {
+func (t *thread) describeConnect(sockaddrPtr, length uint64) backends.Event {
+	size := min(uint32(length), unix.SizeofSockaddrInet6) //nolint:gosec // The kernel also uses only the low 32 bits.
+	address := syscallarg.ParseAddress(t.memory.readBytes(sockaddrPtr, int(size)))
+	if !address.IsValid() {
 		return backends.Event{}
 	}
-	return backends.Event{Kind: policy.EventConnect, Address: to}
+	return backends.Event{Kind: policy.EventConnect, Address: address}
 }
 
-func (p *process) describeOpen(dirfd, name, flags uint64) backends.Event {
+func (t *thread) describeOpen(dirfd, namePtr, flags uint64) backends.Event {
 	if !syscallarg.Modifies(flags) {
 		return backends.Event{}
 	}
-	event, _ := p.describeFile(policy.EventWrite, dirfd, p.text(name, unix.PathMax))
+	name := t.memory.readString(namePtr, unix.PathMax)
+	event, _ := t.describeFile(policy.EventWrite, dirfd, name)
 	return event
 }
 
-// describeOpen2 takes the address of a struct open_how.
-func (p *process) describeOpen2(dirfd, name, how uint64) backends.Event {
-	flags, resolve := p.word(how), p.word(how+16)
+func (t *thread) describeOpenat2(dirfd, namePtr, howPtr uint64) backends.Event {
+	flags := t.memory.readUint64(howPtr)
+	resolve := t.memory.readUint64(howPtr + openHowResolveOffset)
 	if !syscallarg.Modifies(flags) {
 		return backends.Event{}
 	}
-	written := p.text(name, unix.PathMax)
+
+	name := t.memory.readString(namePtr, unix.PathMax)
 	if resolve&unix.RESOLVE_IN_ROOT != 0 {
-		written = "." + path.Clean("/"+written)
+		// The kernel treats dirfd as the root, so even an absolute name is relative to it.
+		name = "." + path.Clean("/"+name)
 	}
-	event, _ := p.describeFile(policy.EventWrite, dirfd, written)
+	event, _ := t.describeFile(policy.EventWrite, dirfd, name)
 	return event
 }
 
-func (p *process) describeExec(dirfd, name, argv uint64) (backends.Event, unix.Errno) {
-	written := p.text(name, unix.PathMax)
-	event, missing := p.describeFile(policy.EventExec, dirfd, written)
-	if missing && path.IsAbs(written) {
-		// A search of PATH is no event. It is failed here, so that no thread can swap in another path once this one is judged.
+func (t *thread) describeExec(dirfd, namePtr, argvPtr uint64) (backends.Event, unix.Errno) {
+	name := t.memory.readString(namePtr, unix.PathMax)
+	event, missing := t.describeFile(policy.EventExec, dirfd, name)
+	if missing && path.IsAbs(name) {
+		// A miss in a search of PATH is not an event. The call is failed here and not left to the kernel, so that
+		// another thread cannot replace the path after it has been checked.
 		return backends.Event{}, unix.ENOENT
 	}
-	args, whole := p.texts(argv)
-	event.Args, event.ArgsUnknown = args, !whole
+
+	args, complete := t.memory.readArgv(argvPtr)
+	event.Args = args
+	event.ArgsUnknown = !complete
 	return event, 0
 }
 
-func (p *process) describeFile(kind string, dirfd uint64, written string) (event backends.Event, missing bool) {
-	cwd, baseErr := os.Readlink(p.dir + "/cwd")
-	base := cwd
-	if fd := int32(dirfd); fd != unix.AT_FDCWD { //nolint:gosec // The kernel takes the low half too.
-		base, baseErr = os.Readlink(fmt.Sprint(p.dir, "/fd/", fd))
+// describeFile returns the event for a path that is relative to dirfd, and whether that path is known not to exist.
+func (t *thread) describeFile(kind string, dirfd uint64, name string) (event backends.Event, missing bool) {
+	cwd, dirErr := os.Readlink(t.procDir + "/cwd")
+	dir := cwd
+	if fd := int32(dirfd); fd != unix.AT_FDCWD { //nolint:gosec // The kernel also uses only the low 32 bits.
+		dir, dirErr = os.Readlink(fmt.Sprint(t.procDir, "/fd/", fd))
 	}
-	resolved, missing, err := p.resolve(base, written)
-	event = backends.Event{Kind: kind, Cwd: cwd, File: syscallarg.Absolute(base, written), Resolved: resolved}
-	// A workload can reach a path of over PATH_MAX bytes one directory at a time.
-	event.FileUnknown = errors.Is(err, unix.ENAMETOOLONG) && len(path.Base(written)) <= unix.NAME_MAX ||
-		errors.Is(baseErr, unix.ENAMETOOLONG) && !path.IsAbs(written)
-	return event, missing
+	resolved, missing, resolveErr := t.resolve(dir, name)
+
+	// By changing one directory at a time, a workload can reach a path of more than PATH_MAX bytes, which the shim
+	// cannot follow. A last component that is too long is different, because the kernel refuses that too.
+	pathTooLong := errors.Is(resolveErr, unix.ENAMETOOLONG) && len(path.Base(name)) <= unix.NAME_MAX
+	dirTooLong := errors.Is(dirErr, unix.ENAMETOOLONG) && !path.IsAbs(name)
+
+	return backends.Event{
+		Kind:        kind,
+		Cwd:         cwd,
+		File:        syscallarg.Absolute(dir, name),
+		Resolved:    resolved,
+		FileUnknown: pathTooLong || dirTooLong,
+	}, missing
 }
 
-func (p *process) identify(event *backends.Event) {
-	own := readStatus(p.dir)
-	event.Pid, event.UID = own.inner, own.uid
-	if parent := readStatus(fmt.Sprint("/proc/", own.parent)); parent.nested == own.nested {
-		event.Parent = parent.inner
+// setIdentity sets the event's PID, UID and parent. The parent stays 0 if it is outside the container's PID namespace.
+func (t *thread) setIdentity(event *backends.Event) {
+	own := readStatus(t.procDir)
+	event.Pid = own.innerPid
+	event.UID = own.uid
+
+	parent := readStatus(procDir(own.hostParentPid))
+	if parent.inPidNamespace == own.inPidNamespace {
+		event.Parent = parent.innerPid
 	}
 }

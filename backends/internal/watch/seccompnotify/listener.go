@@ -1,6 +1,8 @@
-// Package seccompnotify sees a container's execs, connections and writes through seccomp's user
-// notifications, on a kernel that cannot run the eBPF programs. The kernel holds each call until it
-// has been looked at, and a signal that comes meanwhile makes it fail with EINTR.
+// Package seccompnotify reports a container's execs, connections and writes through seccomp user notification (see
+// seccomp_unotify(2)). It is the fallback for a kernel that cannot run the eBPF programs.
+//
+// The kernel blocks each monitored system call until the shim has answered. A signal that arrives meanwhile makes the
+// call fail with EINTR.
 package seccompnotify
 
 import (
@@ -9,10 +11,8 @@ import (
 	"io"
 	"net"
 	"os"
-	"strings"
 	"sync"
 	"time"
-	"unsafe"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -20,135 +20,95 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/seccompprofile"
-	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// Listener serves the seccomp filters of one container.
+const (
+	// acceptRetryDelay is the pause after a failed accept(2), which means that the shim is out of descriptors.
+	acceptRetryDelay = 10 * time.Millisecond
+	// closeTimeout ends Close's wait if a process has outlived init and still has the filter.
+	closeTimeout = time.Second
+)
+
+// Listener is the seccomp agent of one container. It serves the filter of init and that of each exec.
 type Listener struct {
-	dir      *os.File
-	listener *net.UnixListener
-	budget   *pace.Budget
-	report   func(backends.Event)
-	serving  sync.WaitGroup
+	// dir stays open because the socket's path leads through its descriptor.
+	dir     *os.File
+	socket  *net.UnixListener
+	budget  *pace.Budget
+	report  func(backends.Event)
+	serving sync.WaitGroup
 }
 
-// Listen sets spec.Linux.Seccomp to a profile that leads to a new Listener, whose socket is in dir.
-func Listen(spec *specs.Spec, dir string, events []string, budget *pace.Budget, report func(backends.Event)) (_ *Listener, err error) {
-	l := &Listener{budget: budget, report: report}
-	if l.dir, err = os.Open(dir); err != nil {
+// Listen starts a Listener whose socket is in dir, and sets spec.Linux.Seccomp to a profile that notifies it.
+func Listen(
+	spec *specs.Spec, dir string, events []string, budget *pace.Budget, report func(backends.Event),
+) (*Listener, error) {
+	dirFile, err := os.Open(dir)
+	if err != nil {
 		return nil, err
 	}
-	// The folder's own path may be too long for a socket.
-	socket := fmt.Sprintf("/proc/%d/fd/%d/monitor.sock", os.Getpid(), l.dir.Fd())
-	if spec.Linux.Seccomp, err = seccompprofile.Notifying(spec.Linux.Seccomp, events, socket); err == nil {
-		l.listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: socket})
-	}
+	// The directory's own path may be too long for a Unix socket's address.
+	path := fmt.Sprintf("/proc/%d/fd/%d/monitor.sock", os.Getpid(), dirFile.Fd())
+
+	spec.Linux.Seccomp, err = seccompprofile.Notifying(spec.Linux.Seccomp, events, path)
 	if err != nil {
-		return nil, errors.Join(err, l.dir.Close())
+		return nil, errors.Join(err, dirFile.Close())
 	}
+	socket, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, errors.Join(err, dirFile.Close())
+	}
+
+	l := &Listener{dir: dirFile, socket: socket, budget: budget, report: report}
 	l.serving.Go(l.accept)
 	return l, nil
 }
 
-// accept takes a filter's descriptor from the runtime, for the first process and for each exec.
+// accept takes a connection from the runtime for init and for each exec, until the socket is closed.
 func (l *Listener) accept() {
 	for {
-		conn, err := l.listener.AcceptUnix()
+		conn, err := l.socket.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if err != nil {
-			time.Sleep(10 * time.Millisecond) // out of descriptors
+		}
+		if err != nil {
+			time.Sleep(acceptRetryDelay)
 			continue
 		}
+
 		l.serving.Go(func() {
-			control := make([]byte, unix.CmsgSpace(4))
-			_, n, _, _, _ := conn.ReadMsgUnix(make([]byte, 1), control)
-			_, _ = io.Copy(io.Discard, conn)
-			_ = conn.Close()
-			messages, _ := unix.ParseSocketControlMessage(control[:max(n, 0)])
-			for _, message := range messages {
-				fds, _ := unix.ParseUnixRights(&message)
-				for _, fd := range fds {
-					l.serve(fd)
-				}
+			for _, fd := range receiveFDs(conn) {
+				l.serve(fd)
 			}
 		})
 	}
 }
 
-// notification and response are the kernel's seccomp_notif and seccomp_notif_resp.
-type notification struct {
-	id     uint64
-	pid, _ uint32
-	number int32
-	_      uint32
-	_      uint64
-	args   [6]uint64
-}
+// receiveFDs returns the notification descriptor that the runtime sends with SCM_RIGHTS, and closes conn. It discards
+// the container's state, which comes with it.
+func receiveFDs(conn *net.UnixConn) []int {
+	defer conn.Close()
 
-type response struct {
-	id    uint64
-	_     int64
-	errno int32
-	flags uint32
-}
+	control := make([]byte, unix.CmsgSpace(4))
+	_, controlSize, _, _, _ := conn.ReadMsgUnix(make([]byte, 1), control)
+	_, _ = io.Copy(io.Discard, conn)
 
-func ioctl[T notification | response](fd int, request uintptr, argument *T) error {
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), request, uintptr(unsafe.Pointer(argument))); errno != 0 { //nolint:gosec // T is the kernel's layout.
-		return errno
+	var fds []int
+	messages, _ := unix.ParseSocketControlMessage(control[:max(controlSize, 0)])
+	for _, message := range messages {
+		rights, _ := unix.ParseUnixRights(&message)
+		fds = append(fds, rights...)
 	}
-	return nil
+	return fds
 }
 
-// serve returns when no process has the filter any more.
-func (l *Listener) serve(fd int) {
-	defer unix.Close(fd)
-	// From Linux 6.6 on, this hands the processor straight back and forth.
-	_ = unix.IoctlSetInt(fd, unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
-	meter := l.budget.Meter()
-	defer meter.Stop()
-	for first := true; ; {
-		meter.Charge()
-		ready := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}} //nolint:gosec // It is a descriptor.
-		if _, err := unix.Poll(ready, -1); errors.Is(err, unix.EINTR) {
-			continue
-		} else if err != nil || ready[0].Revents&(unix.POLLHUP|unix.POLLNVAL) != 0 {
-			return
-		}
-		var call notification
-		if ioctl(fd, unix.SECCOMP_IOCTL_NOTIF_RECV, &call) != nil {
-			continue // the caller got a signal
-		}
-		event, errno := describe(&call)
-		answer := response{id: call.id, errno: -int32(errno)} //nolint:gosec // It is small.
-		if errno == 0 {
-			answer.flags = unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE
-		}
-		err := ioctl(fd, unix.SECCOMP_IOCTL_NOTIF_SEND, &answer)
-		for errors.Is(err, unix.EINTR) {
-			err = ioctl(fd, unix.SECCOMP_IOCTL_NOTIF_SEND, &answer)
-		}
-		// If that failed, the call never went on, and its PID may have been another's by then.
-		if err == nil && event.Kind != "" {
-			if !first || !startFIFO(event) {
-				l.report(event)
-			}
-			first = false
-		}
-	}
-}
-
-// startFIFO reports whether e looks like runc's opening, through /proc, the FIFO that it waits on.
-func startFIFO(e backends.Event) bool {
-	var pid, thread, fd int
-	n, _ := fmt.Sscanf(strings.TrimPrefix(e.File, "/proc"), "/%d/task/%d/fd/%d", &pid, &thread, &fd)
-	return e.Kind == policy.EventWrite && (n == 3 || strings.HasPrefix(e.File, "/proc/self/fd/") || strings.HasPrefix(e.File, "/proc/thread-self/fd/"))
-}
-
-// Close waits a moment for the container's last events.
+// Close stops listening, and waits for the container's last events.
 func (l *Listener) Close() {
 	l.budget.Lift()
-	_, _ = l.listener.Close(), l.dir.Close()
+	// Closing the socket unlinks its path, which needs the directory's descriptor.
+	_ = l.socket.Close()
+	_ = l.dir.Close()
+
 	done := make(chan struct{})
 	go func() {
 		l.serving.Wait()
@@ -156,6 +116,6 @@ func (l *Listener) Close() {
 	}()
 	select {
 	case <-done:
-	case <-time.After(time.Second): // a process outlives the first
+	case <-time.After(closeTimeout):
 	}
 }

@@ -3,154 +3,104 @@ package seccompnotify
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
-	"io/fs"
-	"os"
-	"path"
-	"strconv"
-	"strings"
 
-	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
 )
 
-type status struct {
-	// inner is the PID in the container, and nested whether that has a PID namespace.
-	inner, parent int
-	nested        bool
-	uid           uint32
-}
+const (
+	// pageSize is the unit of reading. Real pages are never smaller, so each unit is either readable as a whole or not
+	// at all.
+	pageSize = 4096
+	// maxCachedPages bounds the memory that one system call's arguments can make the shim keep.
+	maxCachedPages = 64
+	// maxArgBytes is how much of a command line is read.
+	maxArgBytes = 512 << 10
+	pointerSize = 8
+)
 
-func readStatus(dir string) (s status) {
-	fd, err := unix.Open(dir+"/status", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return s
-	}
-	defer unix.Close(fd)
-	var text [2048]byte
-	n, _ := unix.Read(fd, text[:])
-	fields := func(key string) []string {
-		_, rest, _ := bytes.Cut(text[:max(n, 0)], []byte("\n"+key+":"))
-		line, _, _ := bytes.Cut(rest, []byte("\n"))
-		return append(strings.Fields(string(line)), "")
-	}
-	s.parent, _ = strconv.Atoi(fields("PPid")[0])
-	uid, _ := strconv.ParseUint(fields("Uid")[0], 10, 32)
-	pids := fields("NStgid")
-	if s.uid, s.nested = uint32(uid), len(pids) > 2; s.nested {
-		pids = pids[1:]
-	}
-	s.inner, _ = strconv.Atoi(pids[0])
-	return s
-}
-
-// process is a thread that waits in a call.
-type process struct {
+// memory reads another process's memory with process_vm_readv(2). A read that fails returns less, and sets unreadable.
+type memory struct {
 	pid int
-	dir string
-	// pages are the parts of its memory that have been read.
+	// pages caches what has been read, by address.
 	pages map[uint64][]byte
-	// unreadable is set once a read has failed. The kernel may still be able to read that memory.
+	// unreadable is set once a read has failed. The kernel may still be able to read that memory for the workload.
 	unreadable bool
 }
 
-const pageSize = 4096
-
-// rest returns the memory from an address to the end of its page, or nothing.
-func (p *process) rest(address uint64) []byte {
-	start := address &^ (pageSize - 1)
-	page, known := p.pages[start]
-	if !known {
-		page = make([]byte, pageSize)
-		n, _ := unix.ProcessVMReadv(p.pid, []unix.Iovec{{Base: &page[0], Len: pageSize}}, []unix.RemoteIovec{{Base: uintptr(start), Len: pageSize}}, 0)
-		if page = page[:max(n, 0)]; p.pages == nil || len(p.pages) > 64 {
-			p.pages = map[uint64][]byte{}
-		}
-		p.pages[start] = page
+// page returns the page that starts at an address, or nothing if it cannot be read.
+func (m *memory) page(start uint64) []byte {
+	if page, ok := m.pages[start]; ok {
+		return page
 	}
-	p.unreadable = p.unreadable || len(page) == 0
-	return page[min(address-start, uint64(len(page))):]
+
+	page := make([]byte, pageSize)
+	local := []unix.Iovec{{Base: &page[0], Len: pageSize}}
+	remote := []unix.RemoteIovec{{Base: uintptr(start), Len: pageSize}}
+	n, _ := unix.ProcessVMReadv(m.pid, local, remote, 0)
+	if n <= 0 {
+		m.unreadable = true
+	}
+	page = page[:max(n, 0)]
+
+	if m.pages == nil || len(m.pages) > maxCachedPages {
+		m.pages = map[uint64][]byte{}
+	}
+	m.pages[start] = page
+	return page
 }
 
-func (p *process) read(address uint64, size int) (data []byte) {
+// restOfPage returns the memory from an address to the end of its page.
+func (m *memory) restOfPage(address uint64) []byte {
+	offset := address % pageSize
+	page := m.page(address - offset)
+	return page[min(offset, uint64(len(page))):]
+}
+
+func (m *memory) readBytes(address uint64, size int) []byte {
+	var data []byte
 	for len(data) < size {
-		more := p.rest(address + uint64(len(data)))
-		if len(more) == 0 {
+		chunk := m.restOfPage(address + uint64(len(data)))
+		if len(chunk) == 0 {
 			break
 		}
-		data = append(data, more[:min(len(more), size-len(data))]...)
+		data = append(data, chunk[:min(len(chunk), size-len(data))]...)
 	}
 	return data
 }
 
-func (p *process) word(address uint64) uint64 {
-	return binary.NativeEndian.Uint64(append(p.read(address, 8), make([]byte, 8)...))
+func (m *memory) readUint64(address uint64) uint64 {
+	var word [8]byte
+	copy(word[:], m.readBytes(address, len(word)))
+	return binary.NativeEndian.Uint64(word[:])
 }
 
-func (p *process) text(address uint64, limit int) string {
+// readString reads a NUL-terminated string. It stops at the end of the page in which it reaches limit bytes.
+func (m *memory) readString(address uint64, limit int) string {
 	var text []byte
 	for len(text) < limit {
-		more, _, ended := bytes.Cut(p.rest(address+uint64(len(text))), []byte{0})
-		if text = append(text, more...); ended || len(more) == 0 {
+		chunk, _, terminated := bytes.Cut(m.restOfPage(address+uint64(len(text))), []byte{0})
+		text = append(text, chunk...)
+		if terminated || len(chunk) == 0 {
 			break
 		}
 	}
 	return string(text)
 }
 
-// maxArgBytes is how much of a command line is read.
-const maxArgBytes = 512 << 10
-
-// texts reads an argument vector, and reports whether that is all of it.
-func (p *process) texts(address uint64) (list []string, whole bool) {
+// readArgv reads an argument vector of up to maxArgBytes, and reports whether that was all of it.
+func (m *memory) readArgv(address uint64) (args []string, complete bool) {
 	if address == 0 {
 		return nil, true
 	}
-	room := maxArgBytes
-	for ; room > 0 && p.word(address) != 0; address += 8 {
-		list = append(list, p.text(p.word(address), room))
-		room -= len(list[len(list)-1]) + 1
-	}
-	return list, room > 0
-}
 
-// resolve follows a name's symlinks in the process's root.
-func (p *process) resolve(base, name string) (resolved string, missing bool, err error) {
-	if !path.IsAbs(name) {
-		name = base + "/" + name
-	}
-	root := &rootView{process: p.dir}
-	resolved, err = securejoin.SecureJoinVFS("/", name, root)
-	return resolved, root.missing, err
-}
-
-// rootView is a process's files, in the form that securejoin asks for.
-type rootView struct {
-	// process is its directory in the host's /proc.
-	process string
-	// missing is set if a component does not exist, and the path has no link of /proc to cast doubt on that.
-	missing, throughProc bool
-}
-
-// hostPath returns the path by which this process reaches the same file. The container's
-// /proc/self leads nowhere for a process outside its PID namespace.
-func (v *rootView) hostPath(name string) string {
-	name = path.Clean(name)
-	v.throughProc = v.throughProc || strings.HasPrefix(name, "/proc/")
-	for _, self := range []string{"/proc/self/", "/proc/thread-self/"} {
-		if rest, ok := strings.CutPrefix(name+"/", self); ok {
-			return path.Join(v.process, rest)
+	for remaining := maxArgBytes; remaining > 0; address += pointerSize {
+		pointer := m.readUint64(address)
+		if pointer == 0 {
+			return args, true
 		}
+		arg := m.readString(pointer, remaining)
+		args = append(args, arg)
+		remaining -= len(arg) + 1
 	}
-	return v.process + "/root" + name
-}
-
-func (v *rootView) Lstat(name string) (fs.FileInfo, error) {
-	info, err := os.Lstat(v.hostPath(name))
-	v.missing = v.missing || errors.Is(err, fs.ErrNotExist) && !v.throughProc
-	return info, err
-}
-
-func (v *rootView) Readlink(name string) (string, error) {
-	return os.Readlink(v.hostPath(name))
+	return args, false
 }

@@ -12,47 +12,72 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
-func actionsFor(f *specs.LinuxSeccomp, name string) (actions []specs.LinuxSeccompAction) {
-	for _, rule := range f.Syscalls {
+type actions = []specs.LinuxSeccompAction
+
+// actionsFor returns the action of each rule that names a system call.
+func actionsFor(profile *specs.LinuxSeccomp, name string) actions {
+	var found actions
+	for _, rule := range profile.Syscalls {
 		if slices.Contains(rule.Names, name) {
-			actions = append(actions, rule.Action)
+			found = append(found, rule.Action)
 		}
 	}
-	return actions
+	return found
 }
 
-func TestAFilterAllowsNothingThatItsProfileRefuses(t *testing.T) {
-	strict := &specs.LinuxSeccomp{DefaultAction: specs.ActErrno, Syscalls: []specs.LinuxSyscall{{Names: []string{"read", "execve", "openat", "io_uring_setup"}, Action: specs.ActAllow}}}
-	before := fmt.Sprint(strict)
-	f, err := Notifying(strict, backends.AllEvents(), "socket")
-	require.NoError(t, err)
-	for name, want := range map[string]string{
-		"read": "[SCMP_ACT_ALLOW]", "execve": "[SCMP_ACT_NOTIFY]", "connect": "[]", "io_uring_setup": "[]",
-		"openat": "[SCMP_ACT_NOTIFY SCMP_ACT_NOTIFY SCMP_ACT_NOTIFY SCMP_ACT_NOTIFY SCMP_ACT_ALLOW]",
-	} {
-		assert.Equal(t, want, fmt.Sprint(actionsFor(f, name)), name)
+func TestNotifyingAllowsNothingThatAnAllowListRefuses(t *testing.T) {
+	original := &specs.LinuxSeccomp{
+		DefaultAction: specs.ActErrno,
+		Syscalls: []specs.LinuxSyscall{
+			{Names: []string{"read", "execve", "openat", "io_uring_setup"}, Action: specs.ActAllow},
+		},
 	}
-	assert.Equal(t, before, fmt.Sprint(strict))
+	before := fmt.Sprint(original)
 
-	loose := &specs.LinuxSeccomp{DefaultAction: specs.ActAllow, Syscalls: []specs.LinuxSyscall{{Names: []string{"connect"}, Action: specs.ActKill}}}
-	f, err = Notifying(loose, backends.AllEvents(), "socket")
+	profile, err := Notifying(original, backends.AllEvents(), "socket")
 	require.NoError(t, err)
-	for name, want := range map[string]string{"connect": "[SCMP_ACT_KILL]", "execveat": "[SCMP_ACT_NOTIFY]", "io_uring_setup": "[SCMP_ACT_ERRNO]"} {
-		assert.Equal(t, want, fmt.Sprint(actionsFor(f, name)), name)
+	for name, want := range map[string]actions{
+		"read":           {specs.ActAllow},
+		"execve":         {specs.ActNotify},
+		"openat":         {specs.ActNotify, specs.ActNotify, specs.ActNotify, specs.ActNotify, specs.ActAllow},
+		"connect":        nil,
+		"io_uring_setup": nil,
+	} {
+		assert.Equal(t, want, actionsFor(profile, name), name)
 	}
-	loose.Syscalls[0].Args = []specs.LinuxSeccompArg{{Op: specs.OpEqualTo}}
-	_, err = Notifying(loose, backends.AllEvents(), "socket")
+	assert.Equal(t, before, fmt.Sprint(original), "the original profile must not change")
+}
+
+func TestNotifyingAllowsNothingThatADenyListRefuses(t *testing.T) {
+	original := &specs.LinuxSeccomp{
+		DefaultAction: specs.ActAllow,
+		Syscalls:      []specs.LinuxSyscall{{Names: []string{"connect"}, Action: specs.ActKill}},
+	}
+
+	profile, err := Notifying(original, backends.AllEvents(), "socket")
+	require.NoError(t, err)
+	for name, want := range map[string]actions{
+		"connect":        {specs.ActKill},
+		"execveat":       {specs.ActNotify},
+		"io_uring_setup": {specs.ActErrno},
+	} {
+		assert.Equal(t, want, actionsFor(profile, name), name)
+	}
+
+	original.Syscalls[0].Args = []specs.LinuxSeccompArg{{Op: specs.OpEqualTo}}
+	_, err = Notifying(original, backends.AllEvents(), "socket")
 	assert.ErrorContains(t, err, "conditions on connect")
 }
 
-func TestAFilterLeavesNoCallToATracer(t *testing.T) {
-	traced := &specs.LinuxSeccomp{
+func TestNotifyingLeavesNoCallToATracer(t *testing.T) {
+	original := &specs.LinuxSeccomp{
 		DefaultAction: specs.ActTrace,
 		Syscalls:      []specs.LinuxSyscall{{Names: []string{"connect"}, Action: specs.ActTrace}},
 	}
-	f, err := Notifying(traced, backends.AllEvents(), "socket")
+
+	profile, err := Notifying(original, backends.AllEvents(), "socket")
 	require.NoError(t, err)
-	assert.Equal(t, specs.ActErrno, f.DefaultAction)
-	assert.Equal(t, []specs.LinuxSeccompAction{specs.ActErrno}, actionsFor(f, "connect"))
-	assert.Equal(t, specs.ActTrace, traced.Syscalls[0].Action, "the spec that was admitted stays as it is")
+	assert.Equal(t, specs.ActErrno, profile.DefaultAction)
+	assert.Equal(t, actions{specs.ActErrno}, actionsFor(profile, "connect"))
+	assert.Equal(t, specs.ActTrace, original.Syscalls[0].Action, "the original profile must not change")
 }

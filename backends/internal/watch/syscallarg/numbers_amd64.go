@@ -2,7 +2,7 @@ package syscallarg
 
 import "golang.org/x/sys/unix"
 
-// The numbers of the system calls that newer architectures lack.
+// These are the numbers of the legacy system calls that newer architectures lack.
 const (
 	SysOpen  = unix.SYS_OPEN
 	SysCreat = unix.SYS_CREAT

@@ -2,7 +2,7 @@
 
 package syscallarg
 
-// This architecture lacks these system calls, so they have numbers that none has.
+// This architecture lacks these system calls, so they get numbers that match no real call.
 const (
 	SysOpen = 1<<20 + iota
 	SysCreat

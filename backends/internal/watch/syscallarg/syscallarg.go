@@ -1,4 +1,4 @@
-// Package syscallarg interprets the arguments of the system calls that are monitored, in the same way for every backend.
+// Package syscallarg interprets the arguments of the monitored system calls, in the same way for every backend.
 package syscallarg
 
 import (
@@ -16,7 +16,8 @@ func Modifies(flags uint64) bool {
 	return flags&unix.O_PATH == 0 && flags&(unix.O_ACCMODE|unix.O_CREAT|unix.O_TRUNC) != 0
 }
 
-// Absolute returns the path that a name means in a directory, going by its text alone.
+// Absolute returns the clean, absolute path for a name that is relative to dir. It works lexically, and follows no
+// symlink.
 func Absolute(dir, name string) string {
 	if path.IsAbs(name) {
 		dir = "/"
@@ -24,21 +25,23 @@ func Absolute(dir, name string) string {
 	return path.Join(dir, name)
 }
 
-// procLink matches the root or cwd link of a process or thread, at the start of a clean path.
+// procLink matches the root or cwd magic link of a process or thread, at the start of a clean path.
 var procLink = regexp.MustCompile(`^/proc/(self|thread-self|\d+)(?:/task/\d+)?/(root|cwd)(/|$)`)
 
-// maxLinks is the kernel's limit on the links in one path.
-const maxLinks = 40
+// maxSymlinks is the kernel's limit on the symlinks in one lookup (MAXSYMLINKS).
+const maxSymlinks = 40
 
-// ThroughProc returns where a clean path leads that starts with a process's root link in /proc, or
-// with the caller's own cwd link. Any other path is returned as it is.
-func ThroughProc(file, cwd string) string {
-	for range maxLinks {
+// ResolveProcLinks resolves the magic links at the start of a clean path: /proc/PID/root of any process, and
+// /proc/self/cwd, which leads to cwd. It returns any other path unchanged.
+func ResolveProcLinks(file, cwd string) string {
+	for range maxSymlinks {
 		match := procLink.FindStringSubmatch(file)
 		if match == nil {
 			break
 		}
-		process, link, rest := match[1], match[2], file[len(match[0]):]
+		process, link := match[1], match[2]
+		rest := file[len(match[0]):]
+
 		switch {
 		case link == "root":
 			file = "/" + rest
@@ -51,8 +54,9 @@ func ThroughProc(file, cwd string) string {
 	return file
 }
 
-// ParseAddress reads a struct sockaddr. The result is not valid unless that is for IPv4 or IPv6.
+// ParseAddress parses a struct sockaddr_in or sockaddr_in6. For anything else the result is not valid.
 func ParseAddress(raw []byte) netip.AddrPort {
+	// Both start with the family and the port. sockaddr_in6 has four bytes of flow information before its address.
 	var address netip.Addr
 	switch {
 	case len(raw) >= 8 && binary.NativeEndian.Uint16(raw) == unix.AF_INET:

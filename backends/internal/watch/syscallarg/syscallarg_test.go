@@ -6,7 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestThroughProcFollowsOnlyTheLinksThatItKnows(t *testing.T) {
+func TestResolveProcLinks(t *testing.T) {
 	for file, want := range map[string]string{
 		"/proc/self/root/etc/passwd":             "/etc/passwd",
 		"/proc/1/task/7/root/proc/self/cwd/file": "/work/file",
@@ -15,6 +15,6 @@ func TestThroughProcFollowsOnlyTheLinksThatItKnows(t *testing.T) {
 		"/proc/self/rooted":                      "/proc/self/rooted",
 		"/srv/proc/self/root/file":               "/srv/proc/self/root/file",
 	} {
-		assert.Equal(t, want, ThroughProc(file, "/work"), file)
+		assert.Equal(t, want, ResolveProcLinks(file, "/work"), file)
 	}
 }

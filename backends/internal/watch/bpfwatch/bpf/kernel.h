@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// The kernel's types, with only the members that the programs read. The loader finds each
-// member's real offset in the running kernel's BTF (CO-RE), so the order here means nothing.
+// These are the kernel's types, with only the members that the programs read. The loader finds each
+// member's real offset in the running kernel's BTF (CO-RE), so the order here does not matter.
 
 #include <linux/bpf.h>
 #include <stdbool.h>
@@ -98,7 +98,7 @@ struct in6_addr {
 	__u8 bytes[16];
 };
 
-// A struct sock starts with this.
+// This is the first member of struct sock.
 struct sock_common {
 	__u16 skc_family;
 	__u16 skc_dport;

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// Programs on the kernel's security hooks. They read the kernel's own copies of a call's arguments,
-// so no second thread can change those, and they see every way to a hook, 32-bit calls and io_uring
-// included. Each returns 0, and so changes no result.
+// These programs run on LSM hooks. They read the kernel's own copies of a system call's arguments, so a
+// second thread cannot change those. They see every path to a hook, including 32-bit calls and io_uring.
+// Each returns 0, so none changes a call's result.
 
-// An LSM program attaches without an error even if the bpf LSM is off. The loader reads this to tell.
+// An LSM program attaches without an error even if the bpf LSM is off. The loader reads this to find out.
 bool hooks_run;
 
 // send_lookup sends the name that is being opened and, if that is relative, the directory that it starts from.
@@ -39,15 +39,15 @@ int bulkhead_open(__u64 *args)
 
 	struct file *file = (void *)args[0];
 	struct event e;
-	if (!modifies(BPF_CORE_READ(file, f_flags)) || !watched(&e, KIND_WRITE) || is_backing_file(file))
+	if (!modifies(BPF_CORE_READ(file, f_flags)) || !init_if_monitored(&e, KIND_WRITE) || is_backing_file(file))
 		return 0;
 
-	begin(&e);
+	begin_event(&e);
 	struct nameidata *lookup = BPF_CORE_READ(current_task(), nameidata);
 	if (lookup)
 		send_lookup(&e, BPF_CORE_READ(lookup, dfd), BPF_CORE_READ(lookup, name));
 	send_path(&e, RECORD_RESOLVED, path_of(file));
-	end(&e, KIND_WRITE, has_type(file, S_IFIFO) ? FLAG_FIFO : 0);
+	end_event(&e, KIND_WRITE, has_type(file, S_IFIFO) ? FLAG_FIFO : 0);
 	return 0;
 }
 
@@ -56,30 +56,30 @@ int bulkhead_open(__u64 *args)
 SEC("lsm/path_truncate")
 int bulkhead_trunc(__u64 *args)
 {
-	// Before Linux 6.2, O_TRUNC and ftruncate(2) come here too, for a file whose open has been reported.
-	// Their path is in that file, and only that of truncate(2) is on the stack.
+	// Before Linux 6.2, O_TRUNC and ftruncate(2) reach this hook too, for a file whose open has been reported.
+	// Their struct path is inside the struct file. Only that of truncate(2) is on the kernel stack.
 	const struct path *path;
 	bpf_probe_read_kernel(&path, sizeof(path), args);
 	__u64 offset = (__u64)path - (__u64)BPF_CORE_READ(current_task(), stack);
 	struct event e;
-	if (offset >= MAX_KERNEL_STACK || !watched(&e, KIND_WRITE))
+	if (offset >= MAX_KERNEL_STACK || !init_if_monitored(&e, KIND_WRITE))
 		return 0;
 
-	begin(&e);
+	begin_event(&e);
 	send_path(&e, RECORD_RESOLVED, path);
-	end(&e, KIND_WRITE, 0);
+	end_event(&e, KIND_WRITE, 0);
 	return 0;
 }
 
-// An attempt that the kernel refuses never reaches the hooks above, so it is taken from the
-// result of the lookup. Linux 7.0 renamed that function to do_file_open.
+// An attempt that the kernel refuses never reaches the hooks above, so it is taken from the result of
+// do_filp_open. Linux 7.0 renamed that function to do_file_open.
 SEC("fexit/do_filp_open")
 int bulkhead_failed(__u64 *args)
 {
 	__u64 result;
 	bpf_probe_read_kernel(&result, sizeof(result), &args[3]);
 	__u64 error = -result;
-	// An open that is interrupted, or finds no reader or device, has passed the file_open hook.
+	// An open that is interrupted, or that finds no FIFO reader or device, has already passed the file_open hook.
 	if (error == 0 || error > MAX_ERRNO || error == EINTR || error == ERESTARTSYS || error == ENXIO)
 		return 0;
 
@@ -87,31 +87,31 @@ int bulkhead_failed(__u64 *args)
 	unsigned int flags = BPF_CORE_READ(how, open_flag);
 	struct filename *name = (void *)args[1];
 	struct event e;
-	if (modifies(flags) && watched(&e, KIND_WRITE)) {
-		begin(&e);
+	if (modifies(flags) && init_if_monitored(&e, KIND_WRITE)) {
+		begin_event(&e);
 		send_lookup(&e, args[0], name);
-		end(&e, KIND_WRITE, FLAG_BY_NAME | FLAG_FAILED);
+		end_event(&e, KIND_WRITE, FLAG_BY_NAME | FLAG_FAILED);
 		return 0;
 	}
 
-	if (flags & FMODE_EXEC && !is_missing(error) && watched(&e, KIND_EXEC)) {
-		begin(&e);
+	if (flags & FMODE_EXEC && !is_path_search_miss(error) && init_if_monitored(&e, KIND_EXEC)) {
+		begin_event(&e);
 		send_lookup(&e, args[0], name);
 		end_failed_exec(&e, error);
 	}
 	return 0;
 }
 
-// An exec is sent in two halves. Here the file is still the one that was named, and not its interpreter.
+// This sends the first half of an exec. Here the file is still the one that was named, and not its interpreter.
 SEC("lsm/bprm_creds_for_exec")
 int bulkhead_exec(__u64 *args)
 {
 	struct linux_binprm *exec = (void *)args[0];
 	struct event e;
-	if (!watched(&e, KIND_EXEC))
+	if (!init_if_monitored(&e, KIND_EXEC))
 		return 0;
 
-	begin(&e);
+	begin_event(&e);
 	// For execveat(2) with a descriptor, the kernel makes up a name under /dev/fd.
 	if (!BPF_CORE_READ(exec, fdpath))
 		send_name(&e, BPF_CORE_READ(exec, filename), false);
@@ -120,13 +120,14 @@ int bulkhead_exec(__u64 *args)
 	return 0;
 }
 
-// Here the exec can no longer fail. The arguments are in the new address space, which has one thread.
+// This sends the second half, once the exec can no longer fail. The arguments are in the new address space, where
+// there is no second thread to change them.
 SEC("lsm/bprm_committed_creds")
 int bulkhead_args(__u64 *args)
 {
 	struct linux_binprm *exec = (void *)args[0];
 	struct event e;
-	if (watched(&e, KIND_EXEC))
+	if (init_if_monitored(&e, KIND_EXEC))
 		end_exec(&e, exec, BPF_CORE_READ(exec, p), 0);
 	return 0;
 }
@@ -139,14 +140,14 @@ static __always_inline void report_address(const void *address, int length)
 	__u16 family;
 	bpf_probe_read_kernel(&family, sizeof(family), address);
 	struct event e;
-	if (length < (int)sizeof(family) || !is_ip(family) || !watched(&e, KIND_CONNECT))
+	if (length < (int)sizeof(family) || !is_ip(family) || !init_if_monitored(&e, KIND_CONNECT))
 		return;
 
-	begin(&e);
+	begin_event(&e);
 	e.record.type = RECORD_ADDRESS;
 	bpf_probe_read_kernel(e.record.data, SIZEOF_SOCKADDR_IN6, address);
-	send(&e, length < SIZEOF_SOCKADDR_IN6 ? length : SIZEOF_SOCKADDR_IN6);
-	end(&e, KIND_CONNECT, 0);
+	send_record(&e, length < SIZEOF_SOCKADDR_IN6 ? length : SIZEOF_SOCKADDR_IN6);
+	end_event(&e, KIND_CONNECT, 0);
 }
 
 SEC("lsm/socket_connect")
@@ -156,7 +157,7 @@ int bulkhead_conn(__u64 *args)
 	return 0;
 }
 
-// TCP Fast Open connects as it sends.
+// With TCP Fast Open, a send connects the socket without connect(2).
 SEC("lsm/socket_sendmsg")
 int bulkhead_send(__u64 *args)
 {

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 //
-// The programs that see a container's execs, connections and writes. The loader attaches those
-// in lsm.h where the kernel allows that, and else those in tracepoints.h.
+// These eBPF programs report a container's execs, connections and writes. The loader, load.go, attaches
+// the programs in lsm.h where the kernel has the bpf LSM, and otherwise those in tracepoints.h.
 //
 // Run make generate after a change to any file here.
 
@@ -18,5 +18,5 @@
 // The kernel lets only a GPL-compatible program read its memory.
 char program_license[] SEC("license") = "GPL";
 
-// A test compares this with the sources, so that a stale object file is noticed.
+// A test compares this with the sources, to catch a stale object file.
 const volatile char source_hash[] = SOURCE_HASH;
