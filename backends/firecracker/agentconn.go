@@ -18,17 +18,17 @@ var errUnsolicited = errors.New("the guest sent a reply that answers no call")
 // calls. ttrpc logs each such reply and reads on, so a guest could otherwise fill containerd's log.
 type agentConn struct {
 	net.Conn
-	// owed is at least the number of calls that are unanswered. A long call takes several writes.
-	owed atomic.Int64
+	// pending is an upper bound on the number of unanswered calls. It counts writes, and a long call takes several.
+	pending atomic.Int64
 
 	header [ttrpcHeaderSize]byte
-	// unreadHeader and unreadPayload are what the reader has yet to get of the current frame.
+	// unreadHeader and unreadPayload are the parts of the current frame that Read has not returned yet.
 	unreadHeader  []byte
 	unreadPayload int64
 }
 
 func (c *agentConn) Write(p []byte) (int, error) {
-	c.owed.Add(1)
+	c.pending.Add(1)
 	return c.Conn.Write(p)
 }
 
@@ -37,12 +37,14 @@ func (c *agentConn) Read(p []byte) (int, error) {
 		if _, err := io.ReadFull(c.Conn, c.header[:]); err != nil {
 			return 0, err
 		}
-		if c.owed.Add(-1) < 0 {
+		remaining := c.pending.Add(-1)
+		if remaining < 0 {
 			return 0, errUnsolicited
 		}
 		c.unreadHeader = c.header[:]
 		c.unreadPayload = int64(binary.BigEndian.Uint32(c.header[:]))
 	}
+
 	if len(c.unreadHeader) > 0 {
 		n := copy(p, c.unreadHeader)
 		c.unreadHeader = c.unreadHeader[n:]

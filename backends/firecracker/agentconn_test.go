@@ -46,7 +46,7 @@ func TestAGuestGetsOneReplyForEachCall(t *testing.T) {
 	assert.Equal(t, ttrpcFrame(5000), got)
 }
 
-func FuzzAgentConnPassesOnOnlyWholeFramesThatAreOwed(f *testing.F) {
+func FuzzAgentConnPassesOneFrameForEachCall(f *testing.F) {
 	f.Add(uint8(1), append(ttrpcFrame(3), ttrpcFrame(1)...))
 	f.Add(uint8(2), []byte("\xff\xff\xff\xff and too little"))
 	f.Fuzz(func(t *testing.T, calls uint8, sent []byte) {

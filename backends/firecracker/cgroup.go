@@ -10,10 +10,10 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 )
 
-// hostOverhead is for Firecracker itself and the file servers.
+// hostOverhead is the memory for Firecracker itself and the file servers.
 const hostOverhead = 128 << 20
 
-// hostCgroup is the sandbox's cgroup on the node, which holds Firecracker and the file servers.
+// hostCgroup is the sandbox's cgroup on the host, which holds Firecracker and the file servers.
 type hostCgroup struct {
 	cgroups.Manager
 	resources *cgroups.Resources
@@ -21,21 +21,28 @@ type hostCgroup struct {
 	group *cgroup.Group
 }
 
-func newHostCgroup(inst *backends.Instance, machine size, asked *specs.LinuxResources) (g *hostCgroup, err error) {
-	g = &hostCgroup{resources: &cgroups.Resources{Memory: machine.memory + hostOverhead}}
-	// The guest's kernel enforces these too, but the node does not rely on that.
-	cgroup.CopyCPULimits(g.resources, asked)
-	g.Manager, err = cgroup.Manager(inst, g.resources)
-	return g, err
+// newHostCgroup describes the cgroup, but does not create it.
+func newHostCgroup(inst *backends.Instance, size machineSize, requested *specs.LinuxResources) (*hostCgroup, error) {
+	resources := &cgroups.Resources{Memory: size.memory + hostOverhead}
+	// The guest's kernel enforces the CPU limits too, but the host does not rely on that.
+	cgroup.CopyCPULimits(resources, requested)
+
+	manager, err := cgroup.Manager(inst, resources)
+	if err != nil {
+		return nil, err
+	}
+	return &hostCgroup{Manager: manager, resources: resources}, nil
 }
 
-// create makes the cgroup, with pid in it.
-func (g *hostCgroup) create(pid int) (err error) {
+// create creates the cgroup with pid in it, and sets its limits.
+func (g *hostCgroup) create(pid int) error {
 	if err := cgroup.Join(g.Manager, pid); err != nil {
 		return fmt.Errorf("make the sandbox's cgroup: %w", err)
 	}
-	if g.group, err = cgroup.Of(pid); err != nil {
+	group, err := cgroup.Of(pid)
+	if err != nil {
 		return err
 	}
+	g.group = group
 	return g.Set(g.resources)
 }

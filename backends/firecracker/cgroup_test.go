@@ -17,7 +17,7 @@ func TestASandboxsCgroupTakesAndListsItsFileServers(t *testing.T) {
 		t.Skip("only root may make a cgroup")
 	}
 	inst := &backends.Instance{ID: fmt.Sprint("bulkhead-test-", os.Getpid())}
-	group, err := newHostCgroup(inst, size{memory: 64 << 20}, nil)
+	group, err := newHostCgroup(inst, machineSize{memory: 64 << 20}, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, group.Destroy()) })
 	start := func() int {
@@ -29,7 +29,8 @@ func TestASandboxsCgroupTakesAndListsItsFileServers(t *testing.T) {
 		})
 		return cmd.Process.Pid
 	}
-	vmm, fileServer := start(), start()
+	vmm := start()
+	fileServer := start()
 
 	require.NoError(t, group.create(vmm))
 	require.NoError(t, group.AddPid("", fileServer))

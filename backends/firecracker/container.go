@@ -8,188 +8,137 @@ import (
 	"os"
 	"sync"
 	"syscall"
-	"time"
 
-	"github.com/containerd/log"
-	"github.com/docker/go-units"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
-	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
+// container is a container in a microVM. The embedded process is its init.
 type container struct {
 	*process
 	req     *backends.CreateRequest
 	machine *machine
-	// pod is the machine's first container, and nil for that one itself.
-	pod   *container
-	files *child.Process
-	// fileControl is the file server's control socket. Closing it ends the server.
+	// pause is the pause container of the pod that this container joined. It is nil if this container owns the machine.
+	pause *container
+
+	fileServer *child.Process
+	// fileControl is the file server's control socket. Closing it makes the server exit.
 	fileControl *os.File
-	execs       sync.WaitGroup
-	oom         chan struct{}
-	// events and eventsEnded are nil unless the container is watched.
-	events      io.Closer
+	// eventStream and eventsEnded are nil unless the container is monitored.
+	eventStream io.Closer
 	eventsEnded chan struct{}
 
-	// started is closed when the container runs, or never will. running says which.
-	started chan struct{}
-	settle  sync.Once
-	// starting is held during Start.
-	starting sync.Mutex
-	ended    chan struct{}
+	execs sync.WaitGroup
+	oom   chan struct{}
 
-	// killed is closed when the running container is first sent SIGKILL, even if its init has exited.
+	// startLock is held while the container is being started.
+	startLock sync.Mutex
+	// startDecided is closed once the container is running, or is certain never to run. running tells which.
+	// The caller must hold startLock to close it.
+	startDecided chan struct{}
+	// finished is closed when init has exited and the write-back has ended.
+	finished chan struct{}
+
+	// killed is closed when the running container is first sent SIGKILL, even if its init has exited by then.
 	killed   chan struct{}
-	noteKill sync.Once
+	killOnce sync.Once
 }
+
+func newContainer(req *backends.CreateRequest) *container {
+	return &container{
+		req:          req,
+		oom:          make(chan struct{}, 1),
+		startDecided: make(chan struct{}),
+		finished:     make(chan struct{}),
+		killed:       make(chan struct{}),
+	}
+}
+
+// ownsMachine reports whether c is a lone container or a pod's pause container. The VM ends with such a container.
+func (c *container) ownsMachine() bool { return c.pause == nil }
 
 func (c *container) Start(ctx context.Context) error {
-	err := c.launch(ctx)
-	if err == nil {
-		err = oci.RunStartHooks(ctx, c.req, c.Pid())
+	if err := c.startInGuest(ctx); err != nil {
+		return err
 	}
-	return err
+	return oci.RunStartHooks(ctx, c.req, c.Pid())
 }
 
-func (c *container) launch(ctx context.Context) (err error) {
-	c.starting.Lock()
-	defer c.starting.Unlock()
-	select {
-	case <-c.started:
+// startInGuest boots the VM if c owns it, and has the agent run the container.
+func (c *container) startInGuest(ctx context.Context) error {
+	c.startLock.Lock()
+	defer c.startLock.Unlock()
+	if isClosed(c.startDecided) {
 		return errors.New("the container was killed before it started")
-	default:
 	}
-	defer c.settle.Do(func() { close(c.started) })
-	run := wire.Container{Key: c.key, Spec: guestSpec(c.req.Decision.Spec, c.pod != nil)}
+	defer close(c.startDecided)
+
+	request := protocol.RunRequest{Key: c.key, Spec: guestSpec(c.req.Decision.Spec, !c.ownsMachine())}
 	switch {
-	case c.pod == nil:
+	case c.ownsMachine():
 		if err := c.machine.boot(ctx); err != nil {
 			return fmt.Errorf("the VM did not boot: %w", err)
 		}
-	case !c.pod.running.Load():
-		return fmt.Errorf("sandbox %s is not running", c.req.SandboxID)
+	case c.pause.running.Load():
+		request.Pod = c.pause.key
 	default:
-		run.Pod = c.pod.key
+		return fmt.Errorf("sandbox %s is not running", c.req.SandboxID)
 	}
-	if err := c.serveFiles(ctx, &run); err != nil {
+
+	if err := c.serveFiles(ctx, &request); err != nil {
 		return err
 	}
-	if err := c.receiveEvents(ctx, &run); err != nil {
+	if err := c.receiveEvents(ctx, &request); err != nil {
 		return err
 	}
-	if run.Stdio, err = c.connect(ctx); err != nil {
+	stdio, err := c.connectStdio(ctx)
+	if err != nil {
 		return err
 	}
-	if _, err := call(ctx, c.machine, wire.Run, run); err != nil {
+	request.Stdio = stdio
+
+	if _, err := call(ctx, c.machine, protocol.Run, request); err != nil {
 		return fmt.Errorf("OCI runtime start failed: %w", err)
 	}
 	c.running.Store(true)
-	_ = c.applySize(ctx) // a short process may have ended
+	// This fails if a short-lived process has already exited.
+	_ = c.applyTerminalSize(ctx)
 	return nil
 }
 
-// abandon ends a container that has not started. It reports false if that one runs after all.
-func (c *container) abandon() bool {
-	if c.pod == nil && !c.running.Load() {
-		c.machine.kill() // which cuts a boot short
+// preventStart makes sure that a container that is not running never will. It returns false if a concurrent Start has
+// won the race, and the container is running.
+func (c *container) preventStart() bool {
+	if c.ownsMachine() && !c.running.Load() {
+		// This interrupts a boot, during which Start holds startLock.
+		c.machine.kill()
 	}
-	c.starting.Lock()
-	defer c.starting.Unlock()
-	c.settle.Do(func() { close(c.started) })
+
+	c.startLock.Lock()
+	defer c.startLock.Unlock()
+	if !isClosed(c.startDecided) {
+		close(c.startDecided)
+	}
 	return !c.running.Load()
 }
 
-// supervise sees the container to its end, and with a machine's first container, the machine.
-func (c *container) supervise(ctx context.Context) {
-	defer close(c.ended)
+func isClosed(ch <-chan struct{}) bool {
 	select {
-	case <-c.started:
-	case <-c.machine.Done():
-		c.abandon()
-	}
-	if c.running.Load() {
-		c.follow(ctx)
-	} else {
-		c.exit = backends.Exit{Status: backends.Killed, At: time.Now()}
-		close(c.exited)
-		c.closeFiles()
-	}
-	// After a failed Start, a pod's guest could otherwise keep the container's files.
-	_ = c.fileControl.Close()
-	if c.pod == nil {
-		c.machine.kill()
-		c.machine.Wait()
-	}
-}
-
-// follow waits for the running container, and has its files saved.
-func (c *container) follow(ctx context.Context) {
-	if c.pod == nil {
-		go c.disconnectAtEnd(ctx)
-	}
-	told := make(chan bool, 1)
-	go func() { told <- c.relayOOMs(ctx) }()
-	exit, answered := c.await(ctx)
-	if !answered {
-		c.exit.Reason = "the VM ended"
-		log.G(ctx).WithField("console", c.machine.console.String()).Warn("the VM ended under container " + c.req.ID)
-		return
-	}
-	// A guest that exceeds a limit is killed, which ends every wait here.
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	go c.boundWriteBack(ctx)
-	if !<-told && exit.OOM {
-		c.noteOOM()
-	}
-	if _, err := wire.Finish.Call(ctx, c.machine.agent, c.key); err != nil {
-		c.exit.Reason = "its files were not all saved"
-		log.G(ctx).WithError(err).Error("could not finish container " + c.req.ID)
-	}
-	c.execs.Wait()
-	c.awaitEvents()
-	// The server holds the node's mounts until it has gone.
-	select {
-	case <-c.files.Done():
-	case <-time.After(c.machine.patience):
-		c.machine.kill()
-	}
-}
-
-// relayOOMs reports whether there was any.
-func (c *container) relayOOMs(ctx context.Context) (some bool) {
-	for {
-		if more, err := wire.WaitOOM.Call(ctx, c.machine.agent, c.key); err != nil || !more {
-			return some
-		}
-		some = true
-		c.noteOOM()
-		// A guest must not be able to flood containerd with events.
-		select {
-		case <-c.exited:
-			return true
-		case <-time.After(time.Second):
-		}
-	}
-}
-
-func (c *container) noteOOM() {
-	select {
-	case c.oom <- struct{}{}:
+	case <-ch:
+		return true
 	default:
+		return false
 	}
 }
 
 func (c *container) OOM() <-chan struct{} { return c.oom }
 
 func (c *container) Wait() backends.Exit {
-	<-c.ended
+	<-c.finished
 	return c.exit
 }
 
@@ -198,28 +147,38 @@ func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
 }
 
 func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
-	// Once the first process has ended, Finish kills the rest.
-	if err := c.signalContainer(ctx, sig, true); !errors.Is(err, os.ErrProcessDone) {
-		return err
+	err := c.signalContainer(ctx, sig, true)
+	if errors.Is(err, os.ErrProcessDone) {
+		// Once init has exited, the agent's Finish kills the remaining processes.
+		return nil
 	}
-	return nil
+	return err
 }
 
 func (c *container) signalContainer(ctx context.Context, sig syscall.Signal, all bool) error {
-	// Before Start there is no process, and only an order to end means anything.
-	if !c.running.Load() && (sig != syscall.SIGKILL && sig != syscall.SIGTERM || c.abandon()) {
-		return nil
+	if !c.running.Load() {
+		// Before Start there is no process. SIGKILL and SIGTERM end the container, and other signals are dropped.
+		if sig != syscall.SIGKILL && sig != syscall.SIGTERM {
+			return nil
+		}
+		prevented := c.preventStart()
+		if prevented {
+			return nil
+		}
 	}
+
 	if sig == syscall.SIGKILL {
-		c.noteKill.Do(func() { close(c.killed) })
+		c.killOnce.Do(func() { close(c.killed) })
 	}
 	return c.signal(ctx, sig, all)
 }
 
 var errNotStarted = errors.New("a container in a microVM must be started first")
 
-// ask calls the agent about the container, if that runs.
-func ask[Request, Response any](ctx context.Context, c *container, method wire.Method[Request, Response], request Request) (response Response, err error) {
+// callIfRunning is like call, but fails with errNotStarted if the container has not started.
+func callIfRunning[Request, Response any](
+	ctx context.Context, c *container, method protocol.Method[Request, Response], request Request,
+) (response Response, err error) {
 	if !c.running.Load() {
 		return response, errNotStarted
 	}
@@ -234,59 +193,37 @@ func (c *container) Exec(ctx context.Context, spec *specs.Process, stdio backend
 	if err != nil {
 		return nil, err
 	}
-	request := wire.Process{Key: p.key, Container: c.key, Spec: spec}
-	if request.Stdio, err = p.connect(ctx); err == nil {
-		_, err = call(ctx, c.machine, wire.Exec, request)
-	}
-	if err != nil {
-		p.closeFiles()
+	if err := c.execInGuest(ctx, p, spec); err != nil {
+		p.closeStdio()
 		_ = p.console.Close()
 		return nil, fmt.Errorf("OCI runtime exec failed: %w", err)
 	}
 	p.running.Store(true)
-	exec := &execProcess{process: p, ended: make(chan struct{})}
+
+	exec := &execProcess{process: p, finished: make(chan struct{})}
 	c.execs.Go(func() {
-		defer close(exec.ended)
-		p.await(context.WithoutCancel(ctx))
+		defer close(exec.finished)
+		p.awaitExit(context.WithoutCancel(ctx))
 	})
 	return exec, nil
 }
 
+func (c *container) execInGuest(ctx context.Context, p *process, spec *specs.Process) error {
+	stdio, err := p.connectStdio(ctx)
+	if err != nil {
+		return err
+	}
+	request := protocol.ExecRequest{Key: p.key, Container: c.key, Spec: spec, Stdio: stdio}
+	_, err = call(ctx, c.machine, protocol.Exec, request)
+	return err
+}
+
 func (c *container) Pause(ctx context.Context) error {
-	_, err := ask(ctx, c, wire.Freeze, wire.Freezing{Container: c.key, Frozen: true})
+	_, err := callIfRunning(ctx, c, protocol.Freeze, protocol.FreezeRequest{Container: c.key, Frozen: true})
 	return err
 }
 
 func (c *container) Resume(ctx context.Context) error {
-	_, err := ask(ctx, c, wire.Freeze, wire.Freezing{Container: c.key})
+	_, err := callIfRunning(ctx, c, protocol.Freeze, protocol.FreezeRequest{Container: c.key, Frozen: false})
 	return err
-}
-
-func (c *container) Update(ctx context.Context, resources *specs.LinuxResources) error {
-	limits := guestResources(resources)
-	if memory := value(limits.Memory.Limit); memory > c.machine.workload {
-		return fmt.Errorf("the VM has %s for its containers and cannot grow; create the container again with the higher limit", units.BytesSize(float64(c.machine.workload)))
-	}
-	if _, err := ask(ctx, c, wire.Update, wire.Resources{Container: c.key, Limits: limits}); err != nil || c.pod != nil {
-		return err
-	}
-	group := c.machine.cgroup
-	cgroup.CopyCPULimits(group.resources, resources)
-	return group.Set(group.resources)
-}
-
-func (c *container) Stats(ctx context.Context) (proto.Message, error) {
-	usage, err := ask(ctx, c, wire.Stats, c.key)
-	if errors.Is(err, errNotStarted) || errors.Is(err, os.ErrProcessDone) {
-		err = nil // it uses nothing
-	}
-	return usage.Metrics(), err
-}
-
-// Pids returns Firecracker and the file servers. The guest's PIDs mean nothing on the node.
-func (c *container) Pids(context.Context) ([]int, error) {
-	if c.machine.Ended() {
-		return nil, nil
-	}
-	return c.machine.cgroup.GetAllPids()
 }

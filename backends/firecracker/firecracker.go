@@ -1,8 +1,10 @@
-// Package firecracker runs each container or pod in a Firecracker microVM.
+// Package firecracker is the backend that runs each container or pod in a Firecracker microVM.
 //
-// Create starts Firecracker in its jail, which gives the client a process whose
-// network namespace it can wire. The VM boots at Start, when that is done. Its
-// agent runs the containers, and reads their files from a file server on the node.
+// Create starts Firecracker in its jail, which gives the client a PID whose network namespace it can set up. The VM boots
+// at Start, once that is done. An agent in the guest runs the containers, and reads their files from a FUSE server on
+// the host, one for each container.
+//
+// In this package, a snapshot is always Firecracker's saved state of a VM. containerd's snapshot is called the rootfs.
 package firecracker
 
 import (
@@ -10,87 +12,122 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"sync"
 	"syscall"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// New returns the Firecracker backend.
-func New() backends.Backend { return &backend{sandboxes: map[string]*container{}} }
+// New returns the Firecracker backend, with the default directories.
+func New() backends.Backend {
+	return NewWithDirs(backends.DefaultDirs())
+}
+
+// NewWithDirs returns the Firecracker backend. It makes trial boots under dirs.Run, and keeps snapshots under dirs.Cache.
+func NewWithDirs(dirs backends.Dirs) backends.Backend {
+	return &backend{
+		trialDir: filepath.Join(dirs.Run, ".fc"),
+		cacheDir: filepath.Join(dirs.Cache, "snapshots"),
+	}
+}
 
 type backend struct {
-	mu sync.Mutex
-	// sandboxes has each VM's first container, by its ID.
-	sandboxes map[string]*container
+	// trialDir holds the results of trial boots, and the VM of a trial that is under way.
+	trialDir string
+	// cacheDir is the root of the snapshot cache.
+	cacheDir string
+	// sandboxes holds the container that owns each VM, by its ID.
+	sandboxes sandboxes.Table[container]
 }
 
 func (*backend) Name() string { return policy.Firecracker }
 
 func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
 	spec := req.Decision.Spec
-	if err := errors.Join(oci.WriteSpec(req.Bundle, spec), oci.SavePoststop(req.Bundle, req.ID, spec)); err != nil {
+	// The hooks are saved first, so that Destroy runs them whichever later step fails.
+	if err := oci.SavePoststop(req.Bundle, req.ID, spec); err != nil {
 		return nil, err
 	}
-	c, err := b.place(req)
+	if err := oci.WriteSpec(req.Bundle, spec); err != nil {
+		return nil, err
+	}
+
+	c := newContainer(req)
+	var err error
+	if req.ID == req.SandboxID {
+		err = b.createSandbox(c)
+	} else {
+		err = b.joinSandbox(c)
+	}
 	if err != nil {
 		return nil, err
 	}
-	if c.process, err = newProcess(c.machine, req.Stdio, spec.Process); err != nil {
+	c.process, err = newProcess(c.machine, req.Stdio, spec.Process)
+	if err != nil {
 		return nil, err
 	}
 	go c.supervise(context.WithoutCancel(ctx))
+
 	if err := oci.RunCreateHooks(ctx, req, c.Pid()); err != nil {
-		return nil, errors.Join(err, c.Signal(ctx, syscall.SIGKILL))
+		killErr := c.Signal(ctx, syscall.SIGKILL)
+		return nil, errors.Join(err, killErr)
 	}
 	return c, nil
 }
 
-// place returns a container in its pod's machine, or in a new one.
-func (b *backend) place(req *backends.CreateRequest) (c *container, err error) {
-	c = &container{
-		req: req, oom: make(chan struct{}, 1),
-		started: make(chan struct{}), killed: make(chan struct{}), ended: make(chan struct{}),
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if req.ID != req.SandboxID {
-		if c.pod = b.sandboxes[req.SandboxID]; c.pod == nil {
-			return nil, fmt.Errorf("sandbox %s is not running", req.SandboxID)
+// createSandbox starts a machine for c, which is a lone container or a pod's pause container.
+func (b *backend) createSandbox(c *container) error {
+	return b.sandboxes.Update(c.req.ID, func(current *container) (*container, error) {
+		install, problem := findInstallation(c.req.Program)
+		if problem != "" {
+			return current, errors.New(problem)
 		}
-		c.machine = c.pod.machine
+		config, err := newMachineConfig(c.req, b.cacheDir)
+		if err != nil {
+			return current, err
+		}
+		c.machine, err = startMachine(install, config)
+		if err != nil {
+			return current, err
+		}
 		return c, nil
-	}
-	install, problem := findInstallation(req.Program)
-	if problem != "" {
-		return nil, errors.New(problem)
-	}
-	plan := planMachine(req)
-	if plan.cgroup, err = newHostCgroup(&req.Instance, plan.size, req.Decision.Spec.Linux.Resources); err != nil {
-		return nil, err
-	}
-	if c.machine, err = startMachine(install, plan); err != nil {
-		return nil, err
-	}
-	b.sandboxes[req.ID] = c
-	return c, nil
+	})
 }
 
-// machineDir has a VM's jail and disk. It is on containerd's disk, and never holds a mount of the node's.
-func machineDir(inst *backends.Instance) string { return filepath.Join(inst.Bundle, "work", "vm") }
+// joinSandbox puts c in its pod's machine.
+func (b *backend) joinSandbox(c *container) error {
+	c.pause = b.sandboxes.Get(c.req.SandboxID)
+	if c.pause == nil {
+		return fmt.Errorf("sandbox %s is not running", c.req.SandboxID)
+	}
+	c.machine = c.pause.machine
+	return nil
+}
+
+// machineDir returns the directory for a VM's jail and disk. The bundle's work directory is on containerd's disk, and not
+// in /run. Nothing is ever mounted in it in the host's mount namespace, so it is safe to remove recursively.
+func machineDir(inst *backends.Instance) string {
+	return filepath.Join(inst.Bundle, "work", "vm")
+}
 
 func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 	if inst.ID == inst.SandboxID {
-		b.mu.Lock()
-		delete(b.sandboxes, inst.ID)
-		b.mu.Unlock()
-		if err := errors.Join(removeMachine(machineDir(inst)), cgroup.Purge(cgroup.Path(inst), inst.ID, inst.SystemdCgroup), cgroup.Remove(inst)); err != nil {
+		if err := b.destroySandbox(inst); err != nil {
 			return err
 		}
 	}
 	oci.RunPoststop(ctx, inst.Bundle)
 	return nil
+}
+
+// destroySandbox runs every step even if an earlier one fails, so that no process survives, and collects the errors.
+func (b *backend) destroySandbox(inst *backends.Instance) error {
+	b.sandboxes.Delete(inst.ID)
+	machineErr := removeMachine(machineDir(inst))
+	purgeErr := cgroup.Purge(cgroup.Path(inst), inst.ID, inst.SystemdCgroup)
+	removeErr := cgroup.Remove(inst)
+	return errors.Join(machineErr, purgeErr, removeErr)
 }

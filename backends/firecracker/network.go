@@ -11,77 +11,99 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 )
 
-// Each interface that the client made is joined to a tap: what arrives on one
-// is sent out of the other. The guest takes the interface's hardware address
-// and its addresses, so the rest of the network sees no difference.
+// Each interface that the client created, usually a veth, is paired with a TAP device. A tc mirred filter on each of the
+// two redirects what it receives to the other. The guest takes over the interface's MAC and IP addresses, so the rest of
+// the network sees no difference.
 
 func tapName(index int) string { return fmt.Sprint("bulkhead", index) }
 
-// wire gives the machine the interfaces that are in its namespace now.
-func (m *machine) wire() (interfaces []netns.Interface, taps []string, err error) {
-	if !m.wired {
-		return nil, nil, nil
+// addTaps pairs each interface that is now in the machine's network namespace with a TAP device, and sets m.taps.
+// It returns the configuration for the guest's interfaces.
+func (m *machine) addTaps() (interfaces []netns.Interface, err error) {
+	if !m.hasNetwork {
+		return nil, nil
 	}
 	err = netns.Do(netns.Of(m.Pid()), func() error {
 		links, err := netns.ConfiguredLinks()
 		if err != nil {
 			return err
 		}
-		var tapped []string
 		for _, link := range links {
-			attrs := link.Attrs()
-			if attrs.EncapType != "ether" || link.Type() == "tuntap" {
-				return fmt.Errorf("%s is a %s interface, which a VM cannot take; use a veth", attrs.Name, link.Type())
+			name := link.Attrs().Name
+			if link.Attrs().EncapType != "ether" || link.Type() == "tuntap" {
+				return fmt.Errorf("%s is a %s interface, which a VM cannot take; use a veth", name, link.Type())
 			}
 			described, err := netns.Describe(link)
 			if err != nil {
 				return err
 			}
-			tap := tapName(len(tapped))
-			tapped = append(tapped, attrs.Name)
-			if err := errors.Join(m.save(tapped), addTap(tap, link, m.uid())); err != nil {
-				return fmt.Errorf("join %s to a tap: %w", attrs.Name, err)
+			if err := m.addTap(link); err != nil {
+				return fmt.Errorf("join %s to a tap: %w", name, err)
 			}
-			interfaces, taps = append(interfaces, described), append(taps, tap)
+			interfaces = append(interfaces, described)
 		}
 		return nil
 	})
-	return interfaces, taps, err
+	return interfaces, err
 }
 
-func addTap(name string, link netlink.Link, uid int) error {
+// addTap pairs link with a new TAP device. It records the link first, so that a crash leaves nothing that is not on record.
+func (m *machine) addTap(link netlink.Link) error {
+	name := tapName(len(m.record.Tapped))
+	m.record.Tapped = append(m.record.Tapped, link.Attrs().Name)
+	if err := m.record.save(m.dir); err != nil {
+		return err
+	}
+
+	uid := uint32(m.uid()) //nolint:gosec // firstUID plus a PID fits in 31 bits.
 	tap := &netlink.Tuntap{
-		LinkAttrs: netlink.LinkAttrs{Name: name}, Mode: netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR,
-		Owner: uint32(uid), Group: uint32(uid), //nolint:gosec // It is a user ID.
+		LinkAttrs: netlink.LinkAttrs{Name: name},
+		Mode:      netlink.TUNTAP_MODE_TAP,
+		Flags:     netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR,
+		Owner:     uid,
+		Group:     uid,
 	}
 	if err := netlink.LinkAdd(tap); err != nil {
 		return err
 	}
-	return errors.Join(netlink.LinkSetMTU(tap, link.Attrs().MTU), netlink.LinkSetUp(tap), redirect(link, tap), redirect(tap, link))
+	m.taps = append(m.taps, name)
+
+	if err := netlink.LinkSetMTU(tap, link.Attrs().MTU); err != nil {
+		return err
+	}
+	if err := netlink.LinkSetUp(tap); err != nil {
+		return err
+	}
+	if err := redirect(link, tap); err != nil {
+		return err
+	}
+	return redirect(tap, link)
 }
 
+// redirect sends every packet that one link receives out of another.
 func redirect(from, to netlink.Link) error {
-	queue := netns.Ingress(from)
-	if err := netlink.QdiscAdd(queue); err != nil {
+	qdisc := netns.Ingress(from)
+	if err := netlink.QdiscAdd(qdisc); err != nil {
 		return fmt.Errorf("add an ingress queue: %w", err)
 	}
 	return netlink.FilterAdd(&netlink.U32{
-		FilterAttrs: netlink.FilterAttrs{LinkIndex: from.Attrs().Index, Parent: queue.Handle, Protocol: unix.ETH_P_ALL},
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: from.Attrs().Index, Parent: qdisc.Handle, Protocol: unix.ETH_P_ALL},
 		Actions:     []netlink.Action{netlink.NewMirredAction(to.Attrs().Index)},
 	})
 }
 
-// disconnect takes the taps down, so that no packet leaves or reaches the guest.
+// disconnect takes the TAP devices down, so that no packet leaves or reaches the guest.
 func (m *machine) disconnect(ctx context.Context) error {
 	if len(m.taps) == 0 {
 		return nil
 	}
 	return netns.Do(netns.Of(m.Pid()), func() error {
-		// If Firecracker has exited, its PID may have led to another process's namespace.
+		// If Firecracker has exited and its PID has been reused, this is another process's namespace. Signal uses a
+		// pidfd, so it fails in that case.
 		if err := m.Signal(ctx, 0); err != nil {
 			return err
 		}
@@ -98,46 +120,49 @@ func (m *machine) disconnect(ctx context.Context) error {
 	})
 }
 
+// removeTaps undoes addTaps in a network namespace that outlives its machine. It goes on after an error.
+func removeTaps(netnsPath string, tapped []string) error {
+	if netnsPath == "" || len(tapped) == 0 {
+		return nil
+	}
+	err := netns.Do(netnsPath, func() error {
+		var errs []error
+		for i, name := range tapped {
+			tap, err := netlink.LinkByName(tapName(i))
+			if err != nil {
+				// The device was never created, or the path now leads to another namespace.
+				continue
+			}
+			if link, err := netlink.LinkByName(name); err == nil {
+				_ = netlink.QdiscDel(netns.Ingress(link))
+			}
+			errs = append(errs, netlink.LinkDel(tap))
+		}
+		return errors.Join(errs...)
+	})
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EINVAL) {
+		// The client has removed the namespace.
+		return nil
+	}
+	return err
+}
+
 // Dial connects to a TCP port on the guest's localhost.
 func (c *container) Dial(ctx context.Context, port uint16) (net.Conn, error) {
-	select {
-	case <-c.exited:
+	if isClosed(c.exited) {
 		return nil, os.ErrProcessDone
-	default:
 	}
 	if !c.running.Load() {
 		return nil, errNotStarted
 	}
-	key, conn, err := c.machine.stream(ctx)
+
+	key, conn, err := c.machine.openStream(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := ask(ctx, c, wire.Dial, wire.Connection{Stream: key, Port: port}); err != nil {
-		return nil, errors.Join(err, conn.Close())
+	if _, err := call(ctx, c.machine, protocol.Dial, protocol.DialRequest{Stream: key, Port: port}); err != nil {
+		_ = conn.Close()
+		return nil, err
 	}
 	return conn, nil
-}
-
-// unwire gives the interfaces back to a namespace that outlives its machine.
-func unwire(namespace string, tapped []string) error {
-	if namespace == "" || len(tapped) == 0 {
-		return nil
-	}
-	err := netns.Do(namespace, func() (err error) {
-		for i, name := range tapped {
-			tap, missing := netlink.LinkByName(tapName(i))
-			if missing != nil {
-				continue // it was never made, or the path leads to another namespace by now
-			}
-			if link, missing := netlink.LinkByName(name); missing == nil {
-				_ = netlink.QdiscDel(netns.Ingress(link))
-			}
-			err = errors.Join(err, netlink.LinkDel(tap))
-		}
-		return err
-	})
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EINVAL) {
-		return nil // the client has removed the namespace
-	}
-	return err
 }

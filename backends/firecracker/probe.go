@@ -6,74 +6,115 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-const installFirecracker = "take firecracker and jailer from https://github.com/firecracker-microvm/firecracker/releases"
+// These tell the operator how to get a missing program.
+const (
+	installFirecracker = "take firecracker and jailer from https://github.com/firecracker-microvm/firecracker/releases"
+	installHelper      = "install it with bulkhead's other programs"
+)
 
-// installation is the files that a VM needs, besides its container's.
+func (b *backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
+	program, problem := oci.Find(settings, "firecracker", installFirecracker)
+	if problem == "" {
+		problem = b.checkHost(ctx, program)
+	}
+	return program, policy.BackendStatus{Egress: network.Modes(), Events: backends.AllEvents(), Problem: problem}
+}
+
+// checkHost returns the reason why this host cannot run a VM, or "" if it can.
+func (b *backend) checkHost(ctx context.Context, firecracker string) (problem string) {
+	install, problem := findInstallation(firecracker)
+	if problem != "" {
+		return problem
+	}
+	if err := unix.Access("/dev/kvm", unix.R_OK|unix.W_OK); err != nil {
+		return fmt.Sprintf("/dev/kvm cannot be opened (%v); use a host with hardware or nested virtualisation", err)
+	}
+	return cachedTrial(ctx, b.trialDir, install.fingerprint(), func() error {
+		return trialBoot(ctx, b.trialDir, install)
+	})
+}
+
+// installation holds the paths of the programs and the guest image that every VM needs.
 type installation struct {
 	firecracker, jailer, mkfs string
 	vmmHelper, fileServer     string
 	kernel, initrd            string
 }
 
-// findInstallation finds the rest, given Firecracker, or says how to get what is missing.
-func findInstallation(firecracker string) (_ *installation, problem string) {
+// findInstallation finds the other files, given Firecracker's path. If one is missing, it says how to get it.
+func findInstallation(firecracker string) (install *installation, problem string) {
+	missing := func(program, fix string) string { return fmt.Sprintf("%s is missing; %s", program, fix) }
+	install = &installation{firecracker: firecracker}
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err.Error()
 	}
-	own := filepath.Dir(self)
-	i := &installation{firecracker: firecracker}
-	for _, need := range []struct {
-		path   *string
-		places []string
-		fix    string
-	}{
-		{&i.jailer, []string{filepath.Join(filepath.Dir(firecracker), "jailer"), "jailer"}, installFirecracker},
-		{&i.mkfs, []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"}, "install e2fsprogs"},
-		{&i.vmmHelper, []string{filepath.Join(own, "bulkhead-vmm")}, "install it with bulkhead's other programs"},
-		{&i.fileServer, []string{filepath.Join(own, "bulkhead-files")}, "install it with bulkhead's other programs"},
-	} {
-		for _, place := range need.places {
-			if *need.path, err = exec.LookPath(place); err == nil {
-				break
-			}
-		}
-		if err != nil {
-			return nil, fmt.Sprintf("%s is missing; %s", need.places[0], need.fix)
+
+	jailer := filepath.Join(filepath.Dir(firecracker), "jailer")
+	install.jailer = findProgram(jailer, "jailer")
+	if install.jailer == "" {
+		return nil, missing(jailer, installFirecracker)
+	}
+	install.mkfs = findProgram("mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4")
+	if install.mkfs == "" {
+		return nil, missing("mkfs.ext4", "install e2fsprogs")
+	}
+	install.vmmHelper, err = helper.Find(protocol.VMMProgram)
+	if err != nil {
+		return nil, missing(install.vmmHelper, installHelper)
+	}
+	install.fileServer, err = helper.Find(protocol.FileServer.Program)
+	if err != nil {
+		return nil, missing(install.fileServer, installHelper)
+	}
+
+	besideShim := filepath.Join(filepath.Dir(self), "guest")
+	inLib := filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead", "guest")
+	for _, dir := range []string{besideShim, inLib} {
+		install.kernel = filepath.Join(dir, protocol.KernelFile)
+		install.initrd = filepath.Join(dir, protocol.InitrdFile)
+		if unix.Access(install.kernel, unix.R_OK) == nil && unix.Access(install.initrd, unix.R_OK) == nil {
+			return install, ""
 		}
 	}
-	guests := []string{filepath.Join(own, "guest"), filepath.Join(own, "..", "lib", "bulkhead", "guest")}
-	for _, dir := range guests {
-		i.kernel, i.initrd = filepath.Join(dir, wire.KernelFile), filepath.Join(dir, wire.InitrdFile)
-		if unix.Access(i.kernel, unix.R_OK) == nil && unix.Access(i.initrd, unix.R_OK) == nil {
-			return i, ""
-		}
-	}
-	return nil, "there is no guest kernel and agent image; run make guest, and copy bin/guest to " + guests[1]
+	return nil, "there is no guest kernel and agent image; run make guest, and copy bin/guest to " + inLib
 }
 
-func (*backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	status := policy.BackendStatus{Egress: network.Modes(), Events: backends.AllEvents()}
-	program, problem := oci.Find(settings, "firecracker", installFirecracker)
-	var install *installation
-	if problem == "" {
-		install, problem = findInstallation(program)
+// findProgram returns the path of the first candidate that exec.LookPath finds, or "".
+func findProgram(candidates ...string) string {
+	for _, candidate := range candidates {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
 	}
-	if err := unix.Access("/dev/kvm", unix.R_OK|unix.W_OK); problem == "" && err != nil {
-		problem = fmt.Sprintf("/dev/kvm cannot be opened (%v); use a node with hardware or nested virtualisation", err)
+	return ""
+}
+
+// fingerprint changes whenever Firecracker, the jailer or the guest image does. It is part of the keys of snapshots and of
+// trial results.
+func (i *installation) fingerprint() string {
+	var text strings.Builder
+	for _, path := range []string{i.firecracker, i.jailer, i.kernel, i.initrd} {
+		fmt.Fprintln(&text, path, fileStamp(path))
 	}
-	if status.Problem = problem; problem == "" {
-		status.Problem = verdictOn(ctx, install)
-	}
-	return program, status
+	return text.String()
+}
+
+// fileStamp returns a file's size and ctime, which change whenever the file does.
+func fileStamp(path string) string {
+	var st unix.Stat_t
+	_ = unix.Stat(path, &st)
+	return fmt.Sprint(st.Size, " ", st.Ctim.Nano())
 }

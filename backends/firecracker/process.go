@@ -2,7 +2,7 @@ package firecracker
 
 import (
 	"context"
-	"errors"
+	"net"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -10,24 +10,28 @@ import (
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/drain"
+	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
 )
 
-// process is a process in a guest. Firecracker stands for it on the node.
+// process is a process in a guest. Its PID on the host is Firecracker's.
 type process struct {
 	machine *machine
-	key     wire.Key
-	// files are the backend's copies of the process's stdin, stdout and stderr.
-	files [3]*os.File
-	// console stands for the guest's terminal. The other end of it is in files.
-	console *os.File
-	flushes sync.WaitGroup
-	running atomic.Bool
-	size    atomic.Pointer[wire.Size]
+	key     protocol.Key
+	// stdio holds the backend's duplicates of the process's stdin, stdout and stderr. An element may be nil.
+	stdio [3]*os.File
+	// console is a socket that stands in for the pty master in the guest. Its peer is the stdin and stdout in stdio.
+	console      *os.File
+	terminalSize atomic.Pointer[protocol.ResizeRequest]
+	// unflushed counts the output streams that may still carry output from before the process's exit.
+	unflushed sync.WaitGroup
 
+	// running is set once the agent has started the process, and stays set after its exit.
+	running atomic.Bool
+	// exited is closed once exit is set.
 	exited chan struct{}
 	exit   backends.Exit
 }
@@ -36,118 +40,106 @@ func newProcess(m *machine, stdio backends.Stdio, spec *specs.Process) (*process
 	p := &process{machine: m, key: m.newKey(), exited: make(chan struct{})}
 	files := [3]*os.File{stdio.Stdin, stdio.Stdout, stdio.Stderr}
 	if spec.Terminal {
-		// The line discipline is the guest's, so a socket will do.
-		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+		master, peer, err := terminal.SocketPair()
 		if err != nil {
 			return nil, err
 		}
-		ours := os.NewFile(uintptr(fds[1]), "terminal")
-		defer ours.Close()
-		p.console, files = os.NewFile(uintptr(fds[0]), "console"), [3]*os.File{ours, ours}
+		defer peer.Close()
+		p.console = master
+		files = [3]*os.File{peer, peer, nil}
 	}
-	for i, f := range files {
-		if f == nil {
+
+	for i, file := range files {
+		if file == nil {
 			continue
 		}
-		if err := control(f, func(fd int) error {
-			// No other process gets these, so they need not block.
-			copied, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-			if err == nil {
-				err = unix.SetNonblock(copied, true)
-				p.files[i] = os.NewFile(uintptr(copied), f.Name())
-			}
-			return err
-		}); err != nil {
-			p.closeFiles()
+		// No other process inherits these files, so they may be made non-blocking.
+		dup, err := drain.Dup(file)
+		if err != nil {
+			p.closeStdio()
+			_ = p.console.Close()
 			return nil, err
 		}
+		p.stdio[i] = dup
 	}
 	return p, nil
 }
 
-func control(f *os.File, do func(fd int) error) error {
-	conn, err := f.SyscallConn()
-	if err != nil {
-		return err
-	}
-	if closed := conn.Control(func(fd uintptr) { err = do(int(fd)) }); closed != nil {
-		return closed
-	}
-	return err
-}
-
-func (p *process) closeFiles() {
-	for _, f := range p.files {
-		_ = f.Close()
+func (p *process) closeStdio() {
+	for _, file := range p.stdio {
+		_ = file.Close()
 	}
 }
 
-// connect opens a stream for each of the process's files, and starts copying.
-func (p *process) connect(ctx context.Context) (wire.Stdio, error) {
-	var keys [3]wire.Key
-	for i, f := range p.files {
-		if f == nil {
+// connectStdio opens a stream to the agent for each file in p.stdio, and starts to copy.
+func (p *process) connectStdio(ctx context.Context) (protocol.Stdio, error) {
+	var keys [3]protocol.Key
+	for i, file := range p.stdio {
+		if file == nil {
 			continue
 		}
-		key, stream, err := p.machine.stream(ctx)
+		key, stream, err := p.machine.openStream(ctx)
 		if err != nil {
-			return wire.Stdio{}, err
+			return protocol.Stdio{}, err
 		}
-		if keys[i] = key; i == 0 {
-			go func() {
-				defer stream.Close()
-				_, _ = wire.Send(stream, f), f.Close()
-				// The guest closes first, since a close from here could overtake the data.
-				if wire.Mark(stream, wire.End) == nil {
-					_, _ = stream.Read(make([]byte, 1))
-				}
-			}()
-			continue
+		keys[i] = key
+
+		if i == syscall.Stdin {
+			go sendInput(stream, file)
+		} else {
+			p.unflushed.Add(1)
+			go receiveOutput(file, stream, sync.OnceFunc(p.unflushed.Done))
 		}
-		p.flushes.Add(1)
-		go func() {
-			flushed := sync.OnceFunc(p.flushes.Done)
-			wire.Receive(f, stream, flushed)
-			_, _ = stream.Close(), f.Close()
-			flushed()
-		}()
 	}
-	return wire.Stdio{In: keys[0], Out: keys[1], Err: keys[2]}, nil
+	return protocol.Stdio{In: keys[0], Out: keys[1], Err: keys[2]}, nil
 }
 
-// await waits for the guest to report the process's end, or to die.
-func (p *process) await(ctx context.Context) (reported wire.Exit, ok bool) {
-	reported, err := wire.Wait.Call(ctx, p.machine.agent, p.key)
+func sendInput(stream net.Conn, stdin *os.File) {
+	defer stream.Close()
+	_ = protocol.Send(stream, stdin)
+	_ = stdin.Close()
+	protocol.SendEnd(stream)
+}
+
+// receiveOutput calls flushed when the guest says that the process's own output is complete, and when the stream ends.
+func receiveOutput(output *os.File, stream net.Conn, flushed func()) {
+	protocol.Receive(output, stream, flushed)
+	_ = stream.Close()
+	_ = output.Close()
+	flushed()
+}
+
+// awaitExit waits for the guest to report the process's exit, and for the process's output. If the call to the agent
+// fails, it kills the VM, counts the process as killed, and returns false.
+func (p *process) awaitExit(ctx context.Context) (exit protocol.Exit, reported bool) {
+	exit, err := protocol.Wait.Call(ctx, p.machine.agent, p.key)
 	if err != nil {
-		// Whatever it is doing, it is no longer running that process for us.
+		// The host has lost track of the process, and only killing the VM makes sure that it has ended.
 		p.machine.kill()
-		reported.Status = uint8(backends.Killed)
+		exit.Status = uint8(backends.Killed)
 	}
-	p.exit = backends.Exit{Status: int(reported.Status), At: time.Now()}
+	p.exit = backends.Exit{Status: int(exit.Status), At: time.Now()}
 	close(p.exited)
-	p.flush()
-	return reported, err == nil
+
+	p.flushOutput()
+	return exit, err == nil
 }
 
-// flush waits for the output that is on its way. That is more than a pipe
-// holds by default, and the client may not be reading.
-func (p *process) flush() {
-	const room = 1 << 20
-	_ = p.files[0].Close()
-	for _, f := range p.files[1:] {
-		_ = control(f, func(fd int) error {
-			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, room)
-			return errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, room)) // it is one or the other
-		})
-	}
+// flushOutput waits for the output that is still in flight from the guest. That can be more than a pipe holds by default,
+// and the client may not be reading, so it enlarges the pipes first.
+func (p *process) flushOutput() {
+	_ = p.stdio[syscall.Stdin].Close()
+	drain.GrowBuffer(p.stdio[syscall.Stdout])
+	drain.GrowBuffer(p.stdio[syscall.Stderr])
+
 	flushed := make(chan struct{})
 	go func() {
-		p.flushes.Wait()
+		p.unflushed.Wait()
 		close(flushed)
 	}()
 	select {
 	case <-flushed:
-	case <-time.After(p.machine.patience):
+	case <-time.After(p.machine.agentTimeout):
 	}
 }
 
@@ -155,15 +147,17 @@ func (p *process) Pid() int          { return p.machine.Pid() }
 func (p *process) Console() *os.File { return p.console }
 
 func (p *process) Resize(ctx context.Context, width, height uint16) error {
-	p.size.Store(&wire.Size{Process: p.key, Width: width, Height: height})
-	return p.applySize(ctx)
+	p.terminalSize.Store(&protocol.ResizeRequest{Process: p.key, Width: width, Height: height})
+	return p.applyTerminalSize(ctx)
 }
 
-// applySize is called again at the start, for a size that came before it.
-func (p *process) applySize(ctx context.Context) (err error) {
-	if size := p.size.Load(); size != nil && p.console != nil && p.running.Load() {
-		_, err = call(ctx, p.machine, wire.Resize, *size)
+// applyTerminalSize sends the latest size to the guest. Start calls it too, for a Resize that came before Start.
+func (p *process) applyTerminalSize(ctx context.Context) error {
+	size := p.terminalSize.Load()
+	if size == nil || p.console == nil || !p.running.Load() {
+		return nil
 	}
+	_, err := call(ctx, p.machine, protocol.Resize, *size)
 	return err
 }
 
@@ -172,35 +166,36 @@ func (p *process) Signal(ctx context.Context, sig syscall.Signal) error {
 }
 
 func (p *process) signal(ctx context.Context, sig syscall.Signal, all bool) error {
-	select {
-	case <-p.exited:
+	if isClosed(p.exited) {
 		return os.ErrProcessDone
-	default:
 	}
-	request := wire.Signalling{Process: p.key, Signal: int(sig), All: all}
+	request := protocol.SignalRequest{Process: p.key, Signal: int(sig), All: all}
 	if sig != syscall.SIGKILL {
-		_, err := call(ctx, p.machine, wire.Signal, request)
+		_, err := call(ctx, p.machine, protocol.Signal, request)
 		return err
 	}
-	// The guest gets a chance, so that the container's files can be saved, but no say.
-	go func() { _, _ = call(context.WithoutCancel(ctx), p.machine, wire.Signal, request) }()
+
+	// Ask the agent to send SIGKILL, and kill the VM after the grace period. Killing the VM at once would lose the
+	// container's writable layer.
+	go func() { _, _ = call(context.WithoutCancel(ctx), p.machine, protocol.Signal, request) }()
 	go func() {
 		select {
 		case <-p.exited:
-		case <-time.After(p.machine.killPatience):
+		case <-time.After(p.machine.killGrace):
 			p.machine.kill()
 		}
 	}()
 	return nil
 }
 
-// execProcess is a further process of a container.
+// execProcess is a process that Exec started.
 type execProcess struct {
 	*process
-	ended chan struct{}
+	// finished is closed when the process has exited and its output has been delivered.
+	finished chan struct{}
 }
 
 func (p *execProcess) Wait() backends.Exit {
-	<-p.ended
+	<-p.finished
 	return p.exit
 }

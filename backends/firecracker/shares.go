@@ -2,147 +2,213 @@ package firecracker
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper"
+	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// fileStreams is how many of a container's file requests can be under way at once.
+// fileStreams is the number of streams to each file server, and so the number of concurrent FUSE requests.
 const fileStreams = 3
 
-// shares are the trees that one container's file server gets.
+// shares holds the trees of files that one container's file server exports.
 type shares struct{ trees []*os.File }
 
-// add clones the mounts at path, so that the tree has no parent to climb to,
-// and sets on the clone what the guest must not be able to undo.
-func (s *shares) add(path string, readOnly bool) (wire.Share, error) {
-	fd, err := unix.OpenTree(unix.AT_FDCWD, path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
+// add exports the mounts at path. They are cloned, so that ".." at the root leads nowhere else, and the clone is
+// restricted on the host, where the guest cannot undo it.
+func (s *shares) add(path string, readOnly bool) (protocol.Share, error) {
+	tree, err := opentree.Clone(path, true)
 	if err != nil {
-		return wire.Share{}, fmt.Errorf("open_tree %s: %w", path, err)
+		return protocol.Share{}, err
 	}
-	tree := os.NewFile(uintptr(fd), path)
-	s.trees = append(s.trees, tree)
-	attrs := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOEXEC, Propagation: unix.MS_PRIVATE}
-	if readOnly {
-		attrs.Attr_set |= unix.MOUNT_ATTR_RDONLY
+	index := uint32(len(s.trees)) //nolint:gosec // A spec has few mounts.
+	s.trees = append(s.trees, tree.File())
+
+	if err := tree.Restrict(opentree.Restrictions{ReadOnly: readOnly, Private: true}); err != nil {
+		return protocol.Share{}, err
 	}
-	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, attrs); err != nil {
-		return wire.Share{}, fmt.Errorf("mount_setattr, which needs Linux 5.12: %w", err)
-	}
-	info, err := tree.Stat()
+	info, err := tree.File().Stat()
 	if err != nil {
-		return wire.Share{}, err
+		return protocol.Share{}, err
 	}
-	return wire.Share{Index: uint32(len(s.trees) - 1), File: !info.IsDir()}, nil //nolint:gosec // A spec has few mounts.
+	return protocol.Share{Index: index, File: !info.IsDir()}, nil
 }
 
-// guestDevices are the devices that may be bound, which the guest has too.
-var guestDevices = map[uint64]string{
-	unix.Mkdev(1, 3): "/dev/null", unix.Mkdev(1, 5): "/dev/zero", unix.Mkdev(1, 8): "/dev/random", unix.Mkdev(1, 9): "/dev/urandom",
-}
-
-// collect fills in the shares that the guest is to mount.
-func (c *container) collect(s *shares, run *wire.Container) (err error) {
-	d := c.req.Decision
-	root := d.Spec.Root.Path
-	if !filepath.IsAbs(root) {
-		root = filepath.Join(c.req.Bundle, root)
+// addRootfs exports the rootfs read-only as the image. If the container keeps its changes, it exports the rootfs again,
+// writable, for the write-back.
+func (s *shares) addRootfs(req *backends.CreateRequest, request *protocol.RunRequest) error {
+	root := req.Decision.Spec.Root
+	path := root.Path
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(req.Bundle, path)
 	}
-	if run.Image, err = s.add(root, true); err != nil {
+	image, err := s.add(path, true)
+	if err != nil {
 		return err
 	}
-	if !d.Ephemeral && !d.Spec.Root.Readonly {
-		snapshot, err := s.add(root, false)
-		if err != nil {
-			return err
-		}
-		run.Snapshot = &snapshot
+	request.Image = image
+	if req.Decision.Ephemeral || root.Readonly {
+		return nil
 	}
-	run.Binds = map[int]wire.Share{}
-	for i := range run.Spec.Mounts {
-		m := &run.Spec.Mounts[i]
-		// The guest has no security module to take a label.
-		m.Options = slices.DeleteFunc(slices.Clone(m.Options), func(o string) bool { return strings.HasPrefix(o, "context=") })
-		if !policy.IsBind(*m) {
+
+	writable, err := s.add(path, false)
+	if err != nil {
+		return err
+	}
+	request.WriteBack = &writable
+	return nil
+}
+
+// addBinds exports the source of each bind mount, or replaces it in request.Spec with the guest's own equivalent.
+func (s *shares) addBinds(req *backends.CreateRequest, request *protocol.RunRequest) error {
+	inPod := req.Decision.Spec.Annotations["io.kubernetes.cri.sandbox-id"] != ""
+	request.Binds = map[int]protocol.Share{}
+	for i := range request.Spec.Mounts {
+		mount := &request.Spec.Mounts[i]
+		dropSELinuxLabel(mount)
+		if !policy.IsBind(*mount) {
 			continue
 		}
 		var st unix.Stat_t
-		switch err := unix.Stat(m.Source, &st); {
-		case err != nil:
+		if err := unix.Stat(mount.Source, &st); err != nil {
 			return err
-		case st.Mode&unix.S_IFMT == unix.S_IFCHR && guestDevices[st.Rdev] != "":
-			m.Source = guestDevices[st.Rdev]
-		case m.Destination == "/dev/shm" && d.Spec.Annotations["io.kubernetes.cri.sandbox-id"] != "":
-			// Memory that containers share must be the guest's own.
-			m.Source = wire.PodShm
-		default:
-			if run.Binds[i], err = s.add(m.Source, policy.ReadOnly(*m)); err != nil {
-				return err
-			}
 		}
+
+		if device := guestDevice(&st); device != "" {
+			mount.Source = device
+			continue
+		}
+		if mount.Destination == "/dev/shm" && inPod {
+			// Each container has its own FUSE mounts and page cache, so shared memory must be on the guest's tmpfs.
+			mount.Source = protocol.PodShm
+			continue
+		}
+		share, err := s.add(mount.Source, policy.ReadOnly(*mount))
+		if err != nil {
+			return err
+		}
+		request.Binds[i] = share
 	}
 	return nil
 }
 
-// serveFiles starts the container's file server, which ends when the guest closes its streams,
-// or the shim its control socket.
-func (c *container) serveFiles(ctx context.Context, run *wire.Container) error {
-	var s shares
+// dropSELinuxLabel removes the context= option, which the guest's kernel would reject, since it runs no SELinux.
+func dropSELinuxLabel(mount *specs.Mount) {
+	mount.Options = slices.DeleteFunc(slices.Clone(mount.Options), func(option string) bool {
+		return strings.HasPrefix(option, "context=")
+	})
+}
+
+// guestDevice returns the guest's path for one of the devices that may be bind-mounted, and "" for any other file.
+func guestDevice(st *unix.Stat_t) string {
+	if st.Mode&unix.S_IFMT != unix.S_IFCHR {
+		return ""
+	}
+	switch st.Rdev {
+	case unix.Mkdev(1, 3):
+		return "/dev/null"
+	case unix.Mkdev(1, 5):
+		return "/dev/zero"
+	case unix.Mkdev(1, 8):
+		return "/dev/random"
+	case unix.Mkdev(1, 9):
+		return "/dev/urandom"
+	}
+	return ""
+}
+
+// serveFiles starts the container's file server, and adds its shares and streams to request.
+func (c *container) serveFiles(ctx context.Context, request *protocol.RunRequest) error {
+	var exported shares
 	var streams []*os.File
 	defer func() {
-		for _, f := range slices.Concat(s.trees, streams) {
-			_ = f.Close()
+		for _, file := range slices.Concat(exported.trees, streams) {
+			_ = file.Close()
 		}
 	}()
-	if err := c.collect(&s, run); err != nil {
+
+	if err := exported.addRootfs(c.req, request); err != nil {
 		return err
 	}
-	m := c.machine
+	if err := exported.addBinds(c.req, request); err != nil {
+		return err
+	}
 	for range fileStreams {
-		key, conn, err := m.stream(ctx)
+		key, conn, err := c.machine.openStream(ctx)
 		if err != nil {
 			return err
 		}
 		stream, err := conn.File()
-		if err = errors.Join(err, conn.Close()); err != nil {
+		_ = conn.Close()
+		if err != nil {
 			return err
 		}
-		run.Files, streams = append(run.Files, key), append(streams, stream)
+		streams = append(streams, stream)
+		request.Files = append(request.Files, key)
 	}
-	cmd := exec.Command(m.install.fileServer, fmt.Sprint("-streams=", len(streams)), fmt.Sprint("-shares=", len(s.trees)))
-	if run.Snapshot != nil {
-		// The guest could otherwise write more to the host's disk than its own can hold.
-		cmd.Args = append(cmd.Args, fmt.Sprint("-snapshot=", run.Snapshot.Index), fmt.Sprint("-quota=", m.disk))
+
+	config := &protocol.FileServerConfig{Streams: len(streams), Shares: len(exported.trees), Control: true}
+	if request.WriteBack != nil {
+		// Without a quota, the guest could write more to the host's disk than its own disk holds.
+		config.WriteBackShare = int(request.WriteBack.Index)
+		config.WriteBackQuota = c.machine.size.disk
 	}
-	control, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err := c.startFileServer(config, slices.Concat(streams, exported.trees)); err != nil {
+		return fmt.Errorf("start the file server: %w", err)
+	}
+	return nil
+}
+
+// startFileServer starts bulkhead-files with the given descriptors, followed by its control socket.
+//
+// The server exits when the guest closes a stream, or when the control socket is closed, as it is if the shim dies.
+// Destroy also kills everything in the sandbox's cgroup, so the server's PID needs no record.
+func (c *container) startFileServer(config *protocol.FileServerConfig, files []*os.File) error {
+	m := c.machine
+	shimEnd, serverEnd, err := helper.SocketPair()
 	if err != nil {
 		return err
 	}
-	c.fileControl = os.NewFile(uintptr(control[0]), "file server")
-	serverControl := os.NewFile(uintptr(control[1]), "shim")
-	defer serverControl.Close()
-	cmd.Args = append(cmd.Args, "-control")
-	cmd.ExtraFiles = slices.Concat(streams, s.trees, []*os.File{serverControl})
-	server, err := m.launch(cmd, syscall.CLONE_NEWNS|syscall.CLONE_NEWPID|syscall.CLONE_NEWNET|syscall.CLONE_NEWIPC)
+	defer serverEnd.Close()
+	c.fileControl = shimEnd
+
+	output, err := m.console.newWriter()
 	if err != nil {
-		return fmt.Errorf("start the file server: %w", err)
+		return err
 	}
-	c.files = server
+	defer output.Close()
+
+	server, err := helper.Start(protocol.FileServer, helper.Spec{
+		Path:       m.install.fileServer,
+		Stdout:     output,
+		Stderr:     output,
+		Files:      append(files, serverEnd),
+		Namespaces: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC,
+		JoinCgroup: func(pid int) error { return m.cgroup.AddPid("", pid) },
+	})
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	c.fileServer = server.Process
 	go func() {
-		// A container cannot go on without its files, and a guest may hang on them.
+		// A container cannot go on without its files, and the guest may hang on them.
 		if server.Wait().Status != 0 {
 			m.kill()
 		}
 	}()
-	return m.cgroup.AddPid("", server.Pid())
+
+	// This does not block. It must not be cancelled either, since a server with no config fails, and that kills the VM.
+	return server.Configure(context.Background(), config)
 }

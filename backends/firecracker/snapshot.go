@@ -6,176 +6,84 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
 
-// A snapshot is of a guest that has booted, mounted its empty disk, and been told nothing. The first
-// machine of each kind makes it in passing, and later ones start from it.
-
-// snapshotsDir has a shelf for each kind of machine, and each shelf a snapshot for each number of interfaces.
-const snapshotsDir = "/var/cache/bulkhead/snapshots"
-
-const (
-	// maxShelves bounds the number of sizes that have snapshots.
-	maxShelves = 16
-	// shelfLife is how long after its last use a shelf may make way for another.
-	shelfLife = time.Hour
-)
-
-// fingerprint is equal for installations with the very same files.
-func (i *installation) fingerprint() string {
-	var text strings.Builder
-	for _, path := range []string{i.firecracker, i.jailer, i.kernel, i.initrd} {
-		fmt.Fprintln(&text, path, stamp(path))
-	}
-	return text.String()
-}
-
-// stamp changes whenever a file does.
-func stamp(path string) string {
-	var st unix.Stat_t
-	_ = unix.Stat(path, &st)
-	return fmt.Sprint(st.Size, " ", st.Ctim.Nano())
-}
-
-// processor describes what a guest keeps of the node's CPU and KVM.
-func processor() string {
-	var text strings.Builder
-	if f, err := os.Open("/proc/cpuinfo"); err == nil {
-		defer f.Close()
-		first, _ := io.ReadAll(io.LimitReader(f, 4096))
-		block, _, _ := strings.Cut(string(first), "\n\n")
-		for line := range strings.Lines(block) {
-			if key, _, _ := strings.Cut(line, ":"); slices.Contains([]string{"model", "model name", "stepping", "microcode", "flags"}, strings.TrimSpace(key)) {
-				text.WriteString(line)
-			}
-		}
-	}
-	kernel, _ := os.ReadFile("/proc/version")
-	return text.String() + string(kernel)
-}
-
-// findShelf returns the folder for the snapshots of such a machine, or nothing if there is no room for it.
-func findShelf(root string, install *installation, s size) string {
-	key := sha256.Sum256(fmt.Append(nil, install.fingerprint(), processor(), kernelArguments, s.cpus, s.memory, s.disk))
-	shelf := filepath.Join(root, fmt.Sprintf("%x", key[:12]))
-	if now := time.Now(); os.Chtimes(shelf, now, now) == nil {
-		return shelf
-	}
-	shelves, _ := os.ReadDir(root)
-	kept := len(shelves)
-	for _, other := range shelves {
-		if info, err := other.Info(); kept >= maxShelves && err == nil && time.Since(info.ModTime()) > shelfLife && os.RemoveAll(filepath.Join(root, other.Name())) == nil {
-			kept--
-		}
-	}
-	if kept >= maxShelves || os.MkdirAll(root, 0o700) != nil {
-		return ""
-	}
-	// Firecracker's user reads it, through a mount in its jail.
-	if _ = os.Mkdir(shelf, 0o755); os.Chmod(shelf, 0o755) != nil {
-		return ""
-	}
-	return shelf
-}
-
-// snapshot is the folder of one, which may not exist.
+// snapshot is the path of the directory that holds one snapshot. The directory may not exist.
+//
+// A snapshot is of a guest that has booted and mounted its empty disk, but knows nothing of any workload. The first machine
+// of each kind saves one during its boot, and later ones are restored from it.
 type snapshot string
 
-func (m *machine) snapshot(interfaces int) snapshot {
-	return snapshot(filepath.Join(m.shelf, strconv.Itoa(interfaces)))
+// snapshot returns the snapshot for a machine with m's size and number of interfaces. m.snapshotDir must be set.
+func (m *machine) snapshot() snapshot {
+	return snapshot(filepath.Join(m.snapshotDir, strconv.Itoa(len(m.taps))))
 }
 
 func (s snapshot) file(name string) string { return filepath.Join(string(s), name) }
 
-// label is written last, and vouches for the other files.
-type label struct {
-	State    string        `json:"state_sha256"`
-	Memory   string        `json:"memory_stamp"`
-	Disk     string        `json:"disk_stamp"`
-	NodeBoot string        `json:"node_boot"`
-	Patience time.Duration `json:"patience"`
+// manifest describes a snapshot's other files. It is written last, so a snapshot without one is incomplete.
+type manifest struct {
+	StateSHA256 string `json:"state_sha256"`
+	MemoryStamp string `json:"memory_stamp"`
+	DiskStamp   string `json:"disk_stamp"`
+	HostBootID  string `json:"node_boot"`
+	// AgentTimeout is that of the machine that saved the snapshot. A restore loads no kernel to derive one from.
+	AgentTimeout time.Duration `json:"patience"`
 }
 
-const labelFile = "label.json"
+const manifestFile = "label.json"
 
-func (s snapshot) describe(nodeBoot string, patience time.Duration) label {
-	state, _ := os.ReadFile(s.file(wire.StateFile))
-	return label{
-		State: fmt.Sprintf("%x", sha256.Sum256(state)), Memory: stamp(s.file(wire.MemoryFile)), Disk: stamp(s.file(wire.DiskFile)),
-		NodeBoot: nodeBoot, Patience: patience,
+// describe returns a manifest for the snapshot's files as they are now.
+func (s snapshot) describe(hostBootID string, agentTimeout time.Duration) manifest {
+	state, _ := os.ReadFile(s.file(protocol.StateFile))
+	return manifest{
+		StateSHA256:  fmt.Sprintf("%x", sha256.Sum256(state)),
+		MemoryStamp:  fileStamp(s.file(protocol.MemoryFile)),
+		DiskStamp:    fileStamp(s.file(protocol.DiskFile)),
+		HostBootID:   hostBootID,
+		AgentTimeout: agentTimeout,
 	}
 }
 
-// check reports whether the snapshot's files are as they were saved.
-func (s snapshot) check() (stored label, whole bool) {
-	data, err := os.ReadFile(s.file(labelFile))
-	if err != nil || json.Unmarshal(data, &stored) != nil {
-		return label{}, false
+// verify returns the stored manifest, and whether the snapshot's files still match it.
+func (s snapshot) verify() (stored manifest, intact bool) {
+	if err := readJSON(s.file(manifestFile), &stored); err != nil {
+		return manifest{}, false
 	}
-	return stored, stored == s.describe(stored.NodeBoot, stored.Patience)
+	return stored, stored == s.describe(stored.HostBootID, stored.AgentTimeout)
 }
 
-// usable also says how patient to be with clones. Firecracker exits on a snapshot that
-// it cannot load, and that ends the container. So none is tried after the node has
-// restarted, when its clock's rate or KVM's settings may differ.
-func (s snapshot) usable() (patience time.Duration, ok bool) {
-	stored, whole := s.check()
-	return stored.Patience, whole && stored.NodeBoot == nodeBoot()
+// usable reports whether a VM may be restored from the snapshot, and returns the agent timeout for such a VM.
+//
+// Firecracker exits on a snapshot that it cannot load, and that fails the container. So a snapshot is not tried after the
+// host has rebooted, when the TSC frequency or KVM's settings may differ.
+func (s snapshot) usable() (agentTimeout time.Duration, ok bool) {
+	stored, intact := s.verify()
+	return stored.AgentTimeout, intact && stored.HostBootID == hostBootID()
 }
 
-func nodeBoot() string {
+func hostBootID() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(id))
 }
 
-func (s snapshot) discard() { _ = os.Remove(s.file(labelFile)) }
+// invalidate makes the next machine of this kind boot cold and replace the snapshot.
+func (s snapshot) invalidate() { _ = os.Remove(s.file(manifestFile)) }
 
-// Litter returns the snapshots that are not whole, but for those that are being made.
-func (*backend) Litter() (found []string) {
-	dirs, _ := filepath.Glob(snapshotsDir + "/*/*")
-	for _, dir := range dirs {
-		lock, err := os.Open(filepath.Dir(dir))
-		if err != nil {
-			continue
-		}
-		if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
-			if _, whole := snapshot(dir).check(); !whole {
-				found = append(found, dir)
-			}
-		}
-		_ = lock.Close()
-	}
-	return found
-}
-
-// tryLockDir takes the lock on a directory. It fails with EWOULDBLOCK if another process has it.
-func tryLockDir(dir string) (*os.File, error) {
-	lock, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		return nil, errors.Join(err, lock.Close())
-	}
-	return lock, nil
-}
-
-// saveSnapshot does nothing while another machine is saving one.
-func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) error {
-	// The cache's lock keeps two machines from counting on the same free space. Litter looks at the shelf's.
-	cache := filepath.Dir(m.shelf)
-	for _, dir := range []string{cache, m.shelf} {
+// saveSnapshot adds a snapshot of the guest to the cache. It does nothing while another machine is saving one.
+func (m *machine) saveSnapshot(ctx context.Context, api *os.File) error {
+	// The cache's lock keeps two machines from counting on the same free space. The snapshot directory's lock tells
+	// StaleCacheDirs that an incomplete snapshot in it is still being written.
+	for _, dir := range []string{m.cacheDir, m.snapshotDir} {
 		lock, err := tryLockDir(dir)
 		if errors.Is(err, unix.EWOULDBLOCK) {
 			return nil
@@ -185,63 +93,73 @@ func (m *machine) saveSnapshot(ctx context.Context, api *os.File, s snapshot) er
 		}
 		defer lock.Close()
 	}
-	if _, usable := s.usable(); usable {
+
+	s := m.snapshot()
+	if _, ok := s.usable(); ok {
 		return nil
 	}
 	if err := os.RemoveAll(string(s)); err != nil {
 		return err
 	}
-	if !trimCache(cache, maxCacheBytes-maxSnapshotBytes) {
-		return fmt.Errorf("%s has no room for another within its %d GiB", cache, maxCacheBytes>>30)
+	hasRoom := trimCache(m.cacheDir, maxCacheBytes-maxSnapshotBytes)
+	if !hasRoom {
+		return fmt.Errorf("%s has no room for another within its %d GiB", m.cacheDir, maxCacheBytes>>30)
 	}
+
 	if err := m.writeSnapshot(ctx, api, s); err != nil {
-		return errors.Join(err, os.RemoveAll(string(s)))
+		removeErr := os.RemoveAll(string(s))
+		return errors.Join(err, removeErr)
 	}
 	return nil
 }
 
 func (m *machine) writeSnapshot(ctx context.Context, api *os.File, s snapshot) error {
-	for _, name := range []string{wire.StateFile, wire.MemoryFile} {
-		defer os.Remove(filepath.Join(m.root(), name))
-	}
 	if err := os.Mkdir(string(s), 0o755); err != nil {
 		return err
 	}
+	// Whatever the umask is, the user of every Firecracker must be able to read it.
 	if err := os.Chmod(string(s), 0o755); err != nil {
 		return err
 	}
-	if err := m.runHelper(ctx, api, "snapshot", wire.Boot{}); err != nil {
+
+	defer os.Remove(filepath.Join(m.chroot(), protocol.StateFile))
+	defer os.Remove(filepath.Join(m.chroot(), protocol.MemoryFile))
+	if err := runVMM(ctx, m, api, protocol.CommandSnapshot, protocol.VMMSnapshot, &protocol.Empty{}); err != nil {
 		return err
 	}
-	// They are copied, so that the Firecracker which wrote them has no hold on them once it runs a workload.
+
+	// The files are copied rather than moved, because this Firecracker is about to run a workload. If it kept a descriptor
+	// of the cached files, it could change what other VMs start from.
 	room := int64(maxSnapshotBytes)
-	for _, name := range []string{wire.DiskFile, wire.StateFile, wire.MemoryFile} {
-		size, err := s.store(filepath.Join(m.root(), name), room)
+	for _, name := range []string{protocol.DiskFile, protocol.StateFile, protocol.MemoryFile} {
+		size, err := s.store(filepath.Join(m.chroot(), name), room)
 		if err != nil {
 			return err
 		}
 		room -= size
 	}
-	data, err := json.Marshal(s.describe(nodeBoot(), m.patience))
+
+	data, err := json.Marshal(s.describe(hostBootID(), m.agentTimeout))
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(s.file(labelFile), data, 0o600)
+	return os.WriteFile(s.file(manifestFile), data, 0o600)
 }
 
-// store copies a file of at most limit bytes into the snapshot, and to disk. It returns the size without holes.
-func (s snapshot) store(from string, limit int64) (int64, error) {
-	target, err := os.OpenFile(s.file(filepath.Base(from)), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
+// store copies a file with at most limit bytes of data into the snapshot, and syncs it. It returns the size without holes.
+func (s snapshot) store(src string, limit int64) (int64, error) {
+	dst, err := os.OpenFile(s.file(filepath.Base(src)), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
 	if err != nil {
 		return 0, err
 	}
-	defer target.Close()
-	size, err := copySparse(target, from, limit)
+	defer dst.Close()
+
+	size, err := copyFile(dst, src, limit)
 	if err != nil {
 		return 0, err
 	}
-	if err := target.Chmod(0o444); err != nil {
+	if err := dst.Chmod(0o444); err != nil {
 		return 0, err
 	}
-	return size, target.Sync()
+	return size, dst.Sync()
 }

@@ -11,9 +11,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
-// fakeTrials counts the boots that a directory of results lets through.
+// fakeTrials runs cachedTrial with a fake boot, and counts how often that is called.
 type fakeTrials struct {
 	*testing.T
 	dir   string
@@ -36,14 +38,14 @@ func (f *fakeTrials) resultFile() string {
 
 var errNoKVM = errors.New("no KVM")
 
-func TestAFailedTrialStandsForAWhileAndAGoodOneForGood(t *testing.T) {
+func TestAFailedTrialExpiresAndASuccessfulOneDoesNot(t *testing.T) {
 	trials := &fakeTrials{T: t, dir: t.TempDir()}
 	assert.Contains(t, trials.run(errNoKVM), "no KVM")
 	assert.Contains(t, trials.run(nil), "no KVM")
 	assert.Equal(t, 1, trials.boots)
 
-	// The second is what a result looks like after the clock has been set back.
-	for _, age := range []time.Duration{failureLasts, -24 * time.Hour} {
+	// A result has a negative age after the clock has been set back.
+	for _, age := range []time.Duration{failureTTL, -24 * time.Hour} {
 		require.NoError(t, os.Chtimes(trials.resultFile(), time.Time{}, time.Now().Add(-age)))
 		assert.Contains(t, trials.run(errors.New(age.String())), age.String())
 	}
@@ -54,7 +56,7 @@ func TestAFailedTrialStandsForAWhileAndAGoodOneForGood(t *testing.T) {
 	assert.Empty(t, trials.run(errNoKVM))
 }
 
-func TestAResultThatWasCutShortIsNotASuccess(t *testing.T) {
+func TestATruncatedResultIsNotASuccess(t *testing.T) {
 	trials := &fakeTrials{T: t, dir: t.TempDir()}
 	trials.run(errNoKVM)
 	whole, err := os.ReadFile(trials.resultFile())
@@ -65,13 +67,13 @@ func TestAResultThatWasCutShortIsNotASuccess(t *testing.T) {
 	}
 }
 
-func TestATrialThatLackedSpaceIsNotRemembered(t *testing.T) {
+func TestATrialThatLackedSpaceIsNotCached(t *testing.T) {
 	trials := &fakeTrials{T: t, dir: t.TempDir()}
 	assert.Contains(t, trials.run(unix.ENOSPC), "free 32 MiB for "+trials.dir)
 	assert.Empty(t, trials.run(nil))
 }
 
-func TestAStuckTrialHoldsUpNoOneForGood(t *testing.T) {
+func TestAHeldTrialLockDoesNotBlockOthersForever(t *testing.T) {
 	trials := &fakeTrials{T: t, dir: t.TempDir()}
 	assert.Empty(t, trials.run(nil))
 	lock, err := lockTrials(t.Context(), trials.dir)
@@ -82,4 +84,15 @@ func TestAStuckTrialHoldsUpNoOneForGood(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	assert.Contains(t, cachedTrial(ctx, trials.dir, "another", func() error { return nil }), "wait for another trial")
+}
+
+func TestReprobeDropsTheResultsUnderTheRunDirectory(t *testing.T) {
+	dirs := backends.Dirs{Run: t.TempDir(), Cache: t.TempDir()}
+	trials := &fakeTrials{T: t, dir: filepath.Join(dirs.Run, ".fc")}
+	assert.Empty(t, trials.run(nil))
+
+	reprober, ok := NewWithDirs(dirs).(backends.Reprober)
+	require.True(t, ok)
+	reprober.Reprobe()
+	assert.Contains(t, trials.run(errNoKVM), "no KVM")
 }

@@ -11,16 +11,16 @@ import (
 
 	"github.com/containerd/log"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
 
-// After it has reported a container's exit, the guest copies the container's writable layer to the host's snapshot.
-// The host cannot tell a large layer from a guest that only pretends to have one, so it limits what the guest can do
-// in that time, and goes by the file server's count of the changes that reached the snapshot.
+// After it has reported a container's exit, the guest copies the container's writable layer to its rootfs on the
+// host. The host cannot tell a large layer from a guest that only pretends to have one. So it limits what the guest can
+// do in that time, and measures progress by the file server's count of the changes that have reached the rootfs.
 
 // writeBackLimits say when a guest that is writing a layer back is killed.
 type writeBackLimits struct {
-	// stall is how long the guest may go without changing the snapshot.
+	// stall is how long the guest may go without changing the rootfs.
 	stall time.Duration
 	// stallAfterKill replaces stall once the container has been sent SIGKILL.
 	stallAfterKill time.Duration
@@ -34,14 +34,14 @@ type writeBackLimits struct {
 
 // writeBackLimits returns the limits, which are longer on a host that has proved slow.
 func (c *container) writeBackLimits() writeBackLimits {
-	short := max(15*time.Second, c.machine.killPatience)
+	short := max(15*time.Second, c.machine.killGrace)
 	limits := writeBackLimits{
-		stall:          max(time.Minute, c.machine.patience),
+		stall:          max(time.Minute, c.machine.agentTimeout),
 		stallAfterKill: short,
 		totalAfterKill: 5 * time.Minute,
 		binds:          short,
 	}
-	if c.pod != nil {
+	if !c.ownsMachine() {
 		// Killing the VM would end the pod's other containers. Killing the pod still ends it quickly.
 		limits.stallAfterKill = limits.stall
 		limits.cleanUp = limits.totalAfterKill
@@ -55,35 +55,36 @@ type controlSocket interface {
 	SetDeadline(time.Time) error
 }
 
-// watchWriteBack returns nil when ctx ends, or an error as soon as the guest exceeds a limit.
+// watchWriteBack returns nil when ctx is cancelled, or an error as soon as the guest exceeds a limit.
 // killed is closed when the container is sent SIGKILL.
 func watchWriteBack(ctx context.Context, control controlSocket, killed <-chan struct{}, limits writeBackLimits) error {
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
+
 	var (
-		began        = time.Now()
-		progressedAt = began
+		started      = time.Now()
+		progressedAt = started
 		progress     uint64
 		stall        = limits.stall
-		outOfTime    <-chan time.Time
+		killDeadline <-chan time.Time
 	)
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-outOfTime:
+		case <-killDeadline:
 			return fmt.Errorf("it was still saving files %s after SIGKILL", limits.totalAfterKill)
 		case <-killed:
 			killed = nil
 			stall = limits.stallAfterKill
-			outOfTime = time.After(limits.totalAfterKill)
+			killDeadline = time.After(limits.totalAfterKill)
 			continue
 		case <-ticker.C:
 		}
 
-		request := wire.ControlProgress
-		if time.Since(began) > limits.binds {
-			request = wire.ControlRevokeBinds
+		request := protocol.ControlProgress
+		if time.Since(started) > limits.binds {
+			request = protocol.ControlRevokeBinds
 		}
 		latest, err := askFileServer(control, request, limits.stallAfterKill)
 		switch {
@@ -115,32 +116,11 @@ func askFileServer(control controlSocket, request byte, timeout time.Duration) (
 	return progress, err
 }
 
-// boundWriteBack kills the VM if the guest exceeds a limit before ctx ends.
-func (c *container) boundWriteBack(ctx context.Context) {
+// limitWriteBack kills the VM if the guest exceeds a limit before ctx is cancelled.
+func (c *container) limitWriteBack(ctx context.Context) {
 	err := watchWriteBack(ctx, c.fileControl, c.killed, c.writeBackLimits())
 	if err != nil {
 		log.G(ctx).WithError(err).Error("killing the VM, whose guest did not finish container " + c.req.ID)
-		c.machine.kill()
-	}
-}
-
-// networkLinger is how long a guest keeps its network after its sandbox has ended, to close its connections.
-const networkLinger = time.Second
-
-// disconnectAtEnd cuts the network of a VM that outlasts the exit or the SIGKILL of its first container.
-func (c *container) disconnectAtEnd(ctx context.Context) {
-	select {
-	case <-c.exited:
-	case <-c.killed:
-	}
-	select {
-	case <-c.machine.Done():
-		return
-	case <-time.After(networkLinger):
-	}
-	err := c.machine.disconnect(ctx)
-	if err != nil && !c.machine.Ended() {
-		log.G(ctx).WithError(err).Error("killing the VM, whose network could not be cut")
 		c.machine.kill()
 	}
 }

@@ -11,19 +11,19 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
 
 const never = 1000 * time.Hour
 
-func TestAWriteBackEndsByItsLimits(t *testing.T) {
-	for name, story := range map[string]struct {
+func TestAGuestIsKilledWhenItsWriteBackExceedsALimit(t *testing.T) {
+	for name, test := range map[string]struct {
 		inPod bool
-		// These count from the exit: when the guest stops saving files, closes the file server and finishes,
-		// and when the container is sent SIGKILL.
+		// These times count from the container's exit. They say when the guest stops saving files, closes the file
+		// server and finishes, and when the container is sent SIGKILL.
 		savesUntil, closesAt, finishesAt, killAt time.Duration
-		// killedAt is when the host gives up on the guest.
-		killedAt time.Duration
+		// vmKilledAt is when the host is expected to kill the VM.
+		vmKilledAt time.Duration
 	}{
 		"an hour of saving":            {false, time.Hour, never, time.Hour, never, never},
 		"minutes of saving, killed":    {false, 4 * time.Minute, never, 4 * time.Minute, 0, never},
@@ -37,39 +37,41 @@ func TestAWriteBackEndsByItsLimits(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				began := time.Now()
+				started := time.Now()
 				control, server := net.Pipe()
 				defer control.Close()
 				var revoked atomic.Bool
 				go func() {
 					defer server.Close()
-					for request := make([]byte, 1); time.Since(began) < story.closesAt; {
+					for request := make([]byte, 1); time.Since(started) < test.closesAt; {
 						if _, err := server.Read(request); err != nil {
 							return
 						}
-						if request[0] == wire.ControlRevokeBinds {
-							assert.Greater(t, time.Since(began), 15*time.Second)
+						if request[0] == protocol.ControlRevokeBinds {
+							assert.Greater(t, time.Since(started), 15*time.Second)
 							revoked.Store(true)
 						}
-						_ = binary.Write(server, binary.LittleEndian, uint64(min(time.Since(began), story.savesUntil)))
+						_ = binary.Write(server, binary.LittleEndian, uint64(min(time.Since(started), test.savesUntil)))
 					}
 				}()
+
 				c := &container{machine: &machine{}, killed: make(chan struct{})}
-				if story.inPod {
-					c.pod = &container{}
+				if test.inPod {
+					c.pause = &container{}
 				}
-				defer time.AfterFunc(story.killAt, func() { close(c.killed) }).Stop()
-				ctx, cancel := context.WithTimeout(t.Context(), story.finishesAt)
+				kill := time.AfterFunc(test.killAt, func() { close(c.killed) })
+				defer kill.Stop()
+				ctx, cancel := context.WithTimeout(t.Context(), test.finishesAt)
 				defer cancel()
 
 				err := watchWriteBack(ctx, control, c.killed, c.writeBackLimits())
-				if story.killedAt == never {
+				if test.vmKilledAt == never {
 					assert.NoError(t, err)
 				} else {
 					assert.Error(t, err)
-					assert.InDelta(t, story.killedAt.Seconds(), time.Since(began).Seconds(), 1)
+					assert.InDelta(t, test.vmKilledAt.Seconds(), time.Since(started).Seconds(), 1)
 				}
-				assert.Equal(t, story.closesAt == never, revoked.Load())
+				assert.Equal(t, test.closesAt == never, revoked.Load())
 			})
 		})
 	}

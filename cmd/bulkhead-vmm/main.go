@@ -1,4 +1,4 @@
-// Command bulkhead-vmm starts and boots Firecracker for the resident shim.
+// Command bulkhead-vmm starts Firecracker in its jail, and boots or snapshots the VM, for the resident shim.
 package main
 
 import (

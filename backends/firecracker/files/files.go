@@ -1,5 +1,6 @@
-// Package files is the program that serves one container's files to its microVM.
-// It gives up all of the node but those files before it reads a byte from the guest.
+// Package files is bulkhead-files, the helper that serves one container's files to its microVM.
+//
+// Before it reads a byte from the guest, it gives up its access to everything on the host except those files.
 package files
 
 import (
@@ -14,112 +15,129 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/fileserver"
-	"github.com/bulkhead-runtime/bulkhead/internal/privilege"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
 )
 
-// Main serves until a stream ends, and returns the exit status. It must be
-// started in mount, PID and network namespaces of its own. The streams are the
-// descriptors from 3 on, and the shares follow them. The first share is the image.
-// With -control, the shim's control socket comes last.
+// Main serves until the guest closes a stream or the shim closes the control socket, and returns the exit status. The
+// process must have its own mount, PID and network namespaces.
 func Main() int {
-	var c config
-	flag.IntVar(&c.streams, "streams", 0, "number of streams to the guest")
-	flag.IntVar(&c.shares, "shares", 0, "number of trees to serve")
-	flag.IntVar(&c.snapshot, "snapshot", -1, "index of the share that the writable layer is written back to")
-	flag.Int64Var(&c.quota, "quota", 0, "bytes that the guest may add to that share")
-	flag.BoolVar(&c.control, "control", false, "serve a control socket")
-	flag.Parse()
-	if err := serve(c); err != nil && !errors.Is(err, io.EOF) {
-		fmt.Fprintln(os.Stderr, "bulkhead-files:", err)
+	conn := protocol.FileServer.Connect()
+	if err := run(conn); err != nil {
+		conn.Fail(err)
 		return 1
 	}
 	return 0
 }
 
-// config holds the flags. A shim of the first release passes only streams and shares.
-type config struct {
-	streams, shares int
-	snapshot        int
-	quota           int64
-	control         bool
-}
-
-func serve(c config) error {
-	const firstFD = 3
-	streams, shares := c.streams, c.shares
-	if os.Getpid() != 1 || streams == 0 {
-		return errors.New("the shim runs this program")
+func run(conn *ipc.Conn[protocol.FileServerConfig, protocol.Empty]) error {
+	config := configFromFlags(os.Args[1:])
+	if !jail.InOwnNamespaces() {
+		return ipc.ErrNoConfig
 	}
-	maxOpen, err := raiseOpenLimit()
+	if config.Streams == 0 {
+		var err error
+		config, err = conn.ReadConfig()
+		if err != nil {
+			return err
+		}
+	}
+
+	openLimit, err := raiseOpenLimit()
 	if err != nil {
 		return err
 	}
-	if err := jail(); err != nil {
+	if err := enterJail(); err != nil {
 		return fmt.Errorf("enter the jail: %w", err)
 	}
-	unix.Umask(0) // the guest has applied its own
+	// The guest's kernel has already applied the workload's umask to each mode.
+	unix.Umask(0)
 	debug.SetGCPercent(25)
-	var trees []fileserver.Share
+
+	return serve(config, openLimit)
+}
+
+// configFromFlags returns the config that a shim of an earlier release passes as flags. Such a shim sends nothing on
+// stdin, and the first release passes only -streams and -shares. Without flags, the result has no streams.
+func configFromFlags(args []string) *protocol.FileServerConfig {
+	config := &protocol.FileServerConfig{}
+	flags := flag.NewFlagSet(protocol.FileServer.Program, flag.ExitOnError)
+	flags.IntVar(&config.Streams, "streams", 0, "number of streams to the guest")
+	flags.IntVar(&config.Shares, "shares", 0, "number of trees to serve")
+	flags.IntVar(&config.WriteBackShare, "snapshot", 0, "index of the share that the writable layer is written back to")
+	flags.Int64Var(&config.WriteBackQuota, "quota", 0, "bytes that the guest may add to that share")
+	flags.BoolVar(&config.Control, "control", false, "serve a control socket")
+	_ = flags.Parse(args) // It exits on an error.
+	return config
+}
+
+func serve(config *protocol.FileServerConfig, openLimit int) error {
+	const firstStreamFD = 3
+	firstShareFD := firstStreamFD + config.Streams
+	controlFD := firstShareFD + config.Shares
+
+	shares := make([]fileserver.Share, config.Shares)
 	for i := range shares {
-		share := fileserver.Share{Root: firstFD + streams + i, Static: i == 0}
-		if i == c.snapshot {
-			share.Quota = c.quota
+		shares[i] = fileserver.Share{Root: firstShareFD + i, Static: i == 0}
+		if i == config.WriteBackShare {
+			shares[i].Quota = config.WriteBackQuota
 		}
-		trees = append(trees, share)
 	}
-	const spare = 64
-	server, err := fileserver.New(trees, "/", maxOpen-streams-shares-spare)
+	// These are for stdio, Go's runtime, and files that are open only during one request.
+	const reservedFDs = 64
+	// The root is /proc/self/fd by now.
+	server, err := fileserver.New(shares, "/", openLimit-config.Streams-config.Shares-reservedFDs)
 	if err != nil {
 		return err
 	}
-	ended := make(chan error, streams+1)
-	if c.control {
+
+	ended := make(chan error, config.Streams+1)
+	if config.Control {
 		go func() {
-			// However the socket ends, the shim has finished with the container.
-			_ = server.ServeControl(os.NewFile(uintptr(firstFD+streams+shares), "control"))
+			// However the socket ends, the shim has finished with the container, so it is not a failure.
+			_ = server.ServeControl(os.NewFile(uintptr(controlFD), "control"))
 			ended <- nil
 		}()
 	}
-	for i := range streams {
-		go func() { ended <- server.Serve(os.NewFile(uintptr(firstFD+i), "stream")) }()
+	for i := range config.Streams {
+		go func() { ended <- server.Serve(os.NewFile(uintptr(firstStreamFD+i), "stream")) }()
 	}
-	return <-ended
+	if err := <-ended; !errors.Is(err, io.EOF) {
+		return err
+	}
+	return nil
 }
 
-// raiseOpenLimit returns how many descriptors the process may have. Each costs
-// the node a few hundred bytes, and there is one for every file that the guest remembers.
+// raiseOpenLimit raises RLIMIT_NOFILE if it can, and returns how many descriptors the process may have. The server holds
+// one for each inode in the guest's cache, and each costs the host a few hundred bytes.
 func raiseOpenLimit() (int, error) {
 	const wanted = 1 << 17
 	limit := syscall.Rlimit{Cur: wanted, Max: wanted}
-	if syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit) != nil {
-		if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
-			return 0, err
-		}
+	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit); err == nil {
+		return wanted, nil
+	}
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
+		return 0, err
 	}
 	return int(min(limit.Cur, wanted)), nil
 }
 
-// jail makes the process's own /proc/self/fd its root, so that the only paths
-// left are its descriptors, and keeps only the capabilities to act on files.
-func jail() error {
-	for _, step := range []func() error{
-		func() error { return unix.Mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC, "") },
-		func() error {
-			return unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
-		},
-		func() error { return unix.Mount("/proc/self/fd", "/proc", "", unix.MS_BIND, "") },
-		func() error { return unix.Chdir("/proc") },
-		func() error { return unix.PivotRoot(".", ".") },
-		func() error { return unix.Unmount(".", unix.MNT_DETACH) },
-		func() error { return unix.Chdir("/") },
-		func() error { return privilege.SetFlag(unix.PR_SET_NO_NEW_PRIVS) },
-		func() error {
-			return privilege.KeepOnly(1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID | 1<<unix.CAP_SETFCAP)
-		},
-	} {
-		if err := step(); err != nil {
-			return err
-		}
+// enterJail makes the process's own /proc/self/fd its root, so that the only paths left lead to its descriptors. It keeps
+// only the capabilities that act on files.
+func enterJail() error {
+	if err := jail.MakeMountsPrivate(); err != nil {
+		return err
 	}
-	return nil
+	if err := unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
+	}
+	if err := unix.Mount("/proc/self/fd", "/proc", "", unix.MS_BIND, ""); err != nil {
+		return err
+	}
+	confined := jail.Jail{
+		Root:         "/proc",
+		Capabilities: []int{unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_SETFCAP},
+	}
+	return confined.Enter()
 }

@@ -9,16 +9,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// reaper collects every exit, as PID 1 must.
+// reaper waits for every child, including the orphans that PID 1 inherits.
 type reaper struct {
-	// mu is held while libcontainer starts a process. It waits for children of
-	// its own then, and the new process must be listed before it can be reaped.
-	mu      sync.Mutex
-	waiting map[int]func(status int)
+	// mu is held while libcontainer starts a process, which keeps reap from running. libcontainer waits for children of
+	// its own during that time, and the new process must be in onExit before it is reaped.
+	mu sync.Mutex
+	// onExit holds the function to call when a process exits, by PID.
+	onExit map[int]func(status int)
 }
 
 func (r *reaper) start() {
-	r.waiting = map[int]func(int){}
+	r.onExit = map[int]func(int){}
 	exits := make(chan os.Signal, 1)
 	signal.Notify(exits, unix.SIGCHLD)
 	go func() {
@@ -37,25 +38,32 @@ func (r *reaper) reap() {
 		if pid <= 0 {
 			return
 		}
-		ended := r.waiting[pid]
-		delete(r.waiting, pid)
-		if ended != nil && status.Signaled() {
-			ended(128 + int(status.Signal()))
-		} else if ended != nil {
-			ended(status.ExitStatus())
+		if notify := r.onExit[pid]; notify != nil {
+			delete(r.onExit, pid)
+			notify(exitStatus(status))
 		}
 	}
 }
 
-// launch starts p in c, and has ended called with its exit status.
-func (r *reaper) launch(c *libcontainer.Container, p *libcontainer.Process, ended func(status int)) (pid int, err error) {
+// exitStatus returns the exit code, or 128 plus the number of the signal that killed the process.
+func exitStatus(status unix.WaitStatus) int {
+	if status.Signaled() {
+		return 128 + int(status.Signal())
+	}
+	return status.ExitStatus()
+}
+
+// startProcess starts p in c, and returns its PID. onExit is called with its exit status.
+func (r *reaper) startProcess(c *libcontainer.Container, p *libcontainer.Process, onExit func(status int)) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err := c.Start(p); err != nil {
 		return 0, err
 	}
-	if pid, err = p.Pid(); err == nil {
-		r.waiting[pid] = ended
+	pid, err := p.Pid()
+	if err != nil {
+		return 0, err
 	}
-	return pid, err
+	r.onExit[pid] = onExit
+	return pid, nil
 }

@@ -3,101 +3,130 @@ package agent
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"os"
-	"time"
 
 	"github.com/opencontainers/runc/libcontainer"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/drain"
+	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
 )
 
-// stdio joins a process's pipes or terminal to the host's streams.
+// stdio connects a process's pipes or terminal to the host's streams.
 type stdio struct {
-	// Each has stdin, stdout and stderr, and nil where the process has none.
-	streams      [3]net.Conn
-	ours, theirs [3]*os.File
-	// socket gets the terminal from libcontainer.
-	socket, console *os.File
+	// These are indexed by descriptor number. An element is nil where the process has no such stream or pipe.
+	streams                [3]net.Conn
+	agentEnds, processEnds [3]*os.File
+
+	// libcontainer sends the pty master, which becomes console, from consoleSender to consoleReceiver.
+	consoleSender, consoleReceiver *os.File
+	console                        *os.File
 }
 
-func openStdio(ctx context.Context, from *streams, keys wire.Stdio) (s *stdio, err error) {
-	s = &stdio{}
-	for i, key := range []wire.Key{keys.In, keys.Out, keys.Err} {
-		if s.streams[i], err = from.take(ctx, key); err != nil {
+func openStdio(ctx context.Context, from *streams, keys protocol.Stdio) (*stdio, error) {
+	s := &stdio{}
+	for i, key := range []protocol.Key{keys.In, keys.Out, keys.Err} {
+		stream, err := from.take(ctx, key)
+		if err != nil {
 			return nil, err
 		}
+		s.streams[i] = stream
 	}
 	return s, nil
 }
 
-// give makes the process's ends.
-func (s *stdio) give(p *libcontainer.Process, terminal bool) error {
-	if terminal {
+// attach gives a process that is about to start its pipes, or its console socket.
+func (s *stdio) attach(p *libcontainer.Process, wantsTerminal bool) error {
+	if wantsTerminal {
 		fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
 			return err
 		}
-		s.socket, s.theirs[0] = os.NewFile(uintptr(fds[0]), "console socket"), os.NewFile(uintptr(fds[1]), "console socket")
-		p.ConsoleSocket = s.theirs[0]
+		s.consoleReceiver = os.NewFile(uintptr(fds[0]), "console socket")
+		s.consoleSender = os.NewFile(uintptr(fds[1]), "console socket")
+		p.ConsoleSocket = s.consoleSender
 		return nil
 	}
+
 	for i, stream := range s.streams {
 		var err error
 		switch {
 		case stream == nil:
-			s.theirs[i], err = os.OpenFile(os.DevNull, os.O_RDWR, 0)
-		case i == 0:
-			s.theirs[i], s.ours[i], err = os.Pipe()
+			s.processEnds[i], err = os.OpenFile(os.DevNull, os.O_RDWR, 0)
+		case i == unix.Stdin:
+			s.processEnds[i], s.agentEnds[i], err = os.Pipe()
 		default:
-			s.ours[i], s.theirs[i], err = os.Pipe()
+			s.agentEnds[i], s.processEnds[i], err = os.Pipe()
 		}
 		if err != nil {
 			return err
 		}
 	}
-	p.Stdin, p.Stdout, p.Stderr = s.theirs[0], s.theirs[1], s.theirs[2]
+	p.Stdin = s.processEnds[unix.Stdin]
+	p.Stdout = s.processEnds[unix.Stdout]
+	p.Stderr = s.processEnds[unix.Stderr]
 	return nil
 }
 
-// connect starts copying if the process has started, and otherwise closes everything.
-func (s *stdio) connect(started bool, ended <-chan struct{}) (err error) {
-	for _, f := range s.theirs {
+func (s *stdio) closeProcessEnds() {
+	for _, f := range s.processEnds {
 		_ = f.Close()
 	}
-	if started && s.socket != nil {
-		s.console, err = receiveConsole(s.socket)
-		s.ours[0], s.ours[1] = s.console, s.console
-	}
-	_ = s.socket.Close()
-	for i, stream := range s.streams {
-		switch f := s.ours[i]; {
-		case stream == nil:
-		case !started || f == nil:
-			_, _ = stream.Close(), f.Close()
-		case i == 0:
-			go func() {
-				wire.Receive(f, stream, func() {})
-				if _ = stream.Close(); f != s.console {
-					_ = f.Close()
-				}
-			}()
-		default:
-			go sendOutput(stream, f, ended)
-		}
-	}
-	return err
+	_ = s.consoleSender.Close()
 }
 
+// close closes everything. It is for a process that failed to start.
+func (s *stdio) close() {
+	s.closeProcessEnds()
+	_ = s.consoleReceiver.Close()
+	for i, stream := range s.streams {
+		if stream != nil {
+			_ = stream.Close()
+		}
+		_ = s.agentEnds[i].Close()
+	}
+}
+
+// startCopying starts to relay the stdio of a process that has started. exited is closed when the process exits.
+func (s *stdio) startCopying(exited <-chan struct{}) error {
+	s.closeProcessEnds()
+	if s.consoleReceiver != nil {
+		console, err := receiveConsole(s.consoleReceiver)
+		_ = s.consoleReceiver.Close()
+		if err != nil {
+			return err
+		}
+		s.console = console
+		s.agentEnds[unix.Stdin] = console
+		s.agentEnds[unix.Stdout] = console
+	}
+
+	for i, stream := range s.streams {
+		file := s.agentEnds[i]
+		switch {
+		case stream == nil:
+		case file == nil:
+			_ = stream.Close()
+		case i == unix.Stdin:
+			go s.receiveInput(file, stream)
+		default:
+			go sendOutput(stream, file, exited)
+		}
+	}
+	return nil
+}
+
+// receiveConsole receives the pty master that libcontainer sends with SCM_RIGHTS.
 func receiveConsole(socket *os.File) (*os.File, error) {
-	name, control := make([]byte, unix.PathMax), make([]byte, unix.CmsgSpace(4))
-	_, size, _, _, err := unix.Recvmsg(int(socket.Fd()), name, control, unix.MSG_CMSG_CLOEXEC)
+	name := make([]byte, unix.PathMax)
+	oob := make([]byte, unix.CmsgSpace(4))
+	_, oobSize, _, _, err := unix.Recvmsg(int(socket.Fd()), name, oob, unix.MSG_CMSG_CLOEXEC)
 	if err != nil {
 		return nil, err
 	}
-	messages, err := unix.ParseSocketControlMessage(control[:size])
+	messages, err := unix.ParseSocketControlMessage(oob[:oobSize])
 	if err != nil || len(messages) != 1 {
 		return nil, errors.Join(errors.New("libcontainer sent no terminal"), err)
 	}
@@ -105,42 +134,33 @@ func receiveConsole(socket *os.File) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = unix.SetNonblock(fds[0], true)
-	return os.NewFile(uintptr(fds[0]), "console"), err
+	return terminal.FromFD(fds[0])
 }
 
-// sendOutput marks the point at which the process's own output ends. Its
-// children may keep the pipe open, and the host must not wait for them.
-func sendOutput(stream net.Conn, from *os.File, ended <-chan struct{}) {
+func (s *stdio) receiveInput(stdin *os.File, stream net.Conn) {
+	protocol.Receive(stdin, stream, func() {})
+	_ = stream.Close()
+	// A terminal stays open, because it also carries the output.
+	if stdin != s.console {
+		_ = stdin.Close()
+	}
+}
+
+// sendOutput copies a process's output to the host, and sends TagFlushed after all that the process wrote before it
+// exited. Its children may keep the pipe open for longer, and the host must not wait for them.
+func sendOutput(stream net.Conn, output *os.File, exited <-chan struct{}) {
 	defer stream.Close()
-	defer from.Close()
+	defer output.Close()
+
+	untilExit := drain.NewReader(output)
 	go func() {
-		<-ended
-		_ = from.SetReadDeadline(time.Now())
+		<-exited
+		untilExit.Stop()
 	}()
-	if err := wire.Send(stream, from); errors.Is(err, os.ErrDeadlineExceeded) {
-		const maxPending = 1 << 20 // the most that a pipe holds
-		_ = from.SetReadDeadline(time.Time{})
-		_ = wire.Send(stream, io.LimitReader(pending{from}, maxPending))
-		_ = wire.Mark(stream, wire.Flushed)
-		_ = wire.Send(stream, from)
+	_ = protocol.Send(stream, untilExit)
+	if untilExit.Stopped() {
+		_ = protocol.WriteTag(stream, protocol.TagFlushed)
+		_ = protocol.Send(stream, output)
 	}
-	// The host closes first, since a close from here could overtake the data.
-	if wire.Mark(stream, wire.End) == nil {
-		_, _ = stream.Read(make([]byte, 1))
-	}
-}
-
-// pending reads what a file has now, and never waits.
-type pending struct{ *os.File }
-
-func (p pending) Read(buf []byte) (n int, err error) {
-	conn, err := p.SyscallConn()
-	if err == nil {
-		err = conn.Control(func(fd uintptr) { n, _ = unix.Read(int(fd), buf) })
-	}
-	if err != nil || n <= 0 {
-		return 0, io.EOF
-	}
-	return n, nil
+	protocol.SendEnd(stream)
 }

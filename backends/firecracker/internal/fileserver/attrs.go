@@ -8,33 +8,70 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
 
-func (t *tree) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	return t.describe(t.node(in.NodeId), out)
-}
-
-func (t *tree) describe(n *node, out *fuse.AttrOut) fuse.Status {
-	st, err := stat(n.fd)
-	if err == nil {
-		out.Attr = t.attr(&st)
-		out.SetTimeout(t.timeout())
+// attr converts a file's attributes to FUSE's form.
+//
+//nolint:gosec // FUSE's fields are narrower or unsigned, and carry the same bits.
+func (t *tree) attr(st *unix.Statx_t) fuse.Attr {
+	inode := st.Ino
+	if device := unix.Mkdev(st.Dev_major, st.Dev_minor); device != t.device {
+		// The guest sees a share and its submounts as one filesystem, in which inode numbers must be unique.
+		inode ^= device << 40
 	}
-	return fuse.ToStatus(err)
+	return fuse.Attr{
+		Ino:       inode,
+		Size:      st.Size,
+		Blocks:    st.Blocks,
+		Blksize:   st.Blksize,
+		Mode:      uint32(st.Mode),
+		Nlink:     st.Nlink,
+		Owner:     fuse.Owner{Uid: st.Uid, Gid: st.Gid},
+		Rdev:      uint32(unix.Mkdev(st.Rdev_major, st.Rdev_minor)),
+		Atime:     uint64(st.Atime.Sec),
+		Atimensec: st.Atime.Nsec,
+		Mtime:     uint64(st.Mtime.Sec),
+		Mtimensec: st.Mtime.Nsec,
+		Ctime:     uint64(st.Ctime.Sec),
+		Ctimensec: st.Ctime.Nsec,
+	}
 }
 
-//nolint:gosec // FUSE's fields are unsigned, and carry the same bits.
+func (t *tree) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	return t.getAttr(t.node(in.NodeId), out)
+}
+
+func (t *tree) getAttr(n *node, out *fuse.AttrOut) fuse.Status {
+	st, err := stat(n.fd)
+	if err != nil {
+		return fuse.ToStatus(err)
+	}
+	out.Attr = t.attr(&st)
+	out.SetTimeout(t.cacheTimeout())
+	return fuse.OK
+}
+
 func (t *tree) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
 	n := t.node(in.NodeId)
+	if err := t.setAttr(n, in); err != nil {
+		return fuse.ToStatus(err)
+	}
+	return t.getAttr(n, out)
+}
+
+// setAttr changes the attributes whose bits are set in in.Valid.
+//
+//nolint:gosec // FUSE's fields are unsigned, and carry the same bits.
+func (t *tree) setAttr(n *node, in *fuse.SetAttrIn) error {
 	has := func(bits uint32) bool { return in.Valid&bits != 0 }
-	owner := func(bit, id uint32) int {
+	idOrUnchanged := func(bit, id uint32) int {
 		if has(bit) {
 			return int(id)
 		}
 		return -1
 	}
-	moment := func(bit, nowBit uint32, seconds uint64, nanos uint32) unix.Timespec {
+	timespec := func(bit, nowBit uint32, seconds uint64, nanos uint32) unix.Timespec {
 		switch {
 		case has(nowBit):
 			return unix.Timespec{Nsec: unix.UTIME_NOW}
@@ -43,26 +80,30 @@ func (t *tree) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut)
 		}
 		return unix.Timespec{Nsec: unix.UTIME_OMIT}
 	}
-	var err error
+
 	if has(fuse.FATTR_UID | fuse.FATTR_GID) {
-		err = unix.Fchownat(n.fd, "", owner(fuse.FATTR_UID, in.Uid), owner(fuse.FATTR_GID, in.Gid), unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
+		uid := idOrUnchanged(fuse.FATTR_UID, in.Uid)
+		gid := idOrUnchanged(fuse.FATTR_GID, in.Gid)
+		if err := unix.Fchownat(n.fd, "", uid, gid, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW); err != nil {
+			return err
+		}
 	}
-	if err == nil && has(fuse.FATTR_MODE) && n.kind != unix.S_IFLNK {
-		err = unix.Chmod(t.path(n), in.Mode&permissionBits)
+	if has(fuse.FATTR_MODE) && n.fileType != unix.S_IFLNK {
+		if err := unix.Chmod(t.procPath(n), in.Mode&permissionBits); err != nil {
+			return err
+		}
 	}
-	if err == nil && has(fuse.FATTR_SIZE) {
-		err = unix.Truncate(t.path(n), int64(in.Size))
+	if has(fuse.FATTR_SIZE) {
+		if err := unix.Truncate(t.procPath(n), int64(in.Size)); err != nil {
+			return err
+		}
 	}
-	if err == nil && has(fuse.FATTR_ATIME|fuse.FATTR_MTIME|fuse.FATTR_ATIME_NOW|fuse.FATTR_MTIME_NOW) {
-		err = unix.UtimesNanoAt(unix.AT_FDCWD, t.path(n), []unix.Timespec{
-			moment(fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec),
-			moment(fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec),
-		}, 0)
+	if has(fuse.FATTR_ATIME | fuse.FATTR_MTIME | fuse.FATTR_ATIME_NOW | fuse.FATTR_MTIME_NOW) {
+		atime := timespec(fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec)
+		mtime := timespec(fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec)
+		return unix.UtimesNanoAt(unix.AT_FDCWD, t.procPath(n), []unix.Timespec{atime, mtime}, 0)
 	}
-	if err != nil {
-		return fuse.ToStatus(err)
-	}
-	return t.describe(n, out)
+	return nil
 }
 
 func (t *tree) StatFs(_ <-chan struct{}, in *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
@@ -72,47 +113,51 @@ func (t *tree) StatFs(_ <-chan struct{}, in *fuse.InHeader, out *fuse.StatfsOut)
 	return fuse.ToStatus(err)
 }
 
-//nolint:gosec // An attribute has at most 64 KiB.
+//nolint:gosec // The kernel limits an attribute to 64 KiB.
 func (t *tree) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, value []byte) (uint32, fuse.Status) {
-	if !wire.Crosses(name) {
+	if !protocol.XattrAllowed(name) {
 		return 0, fuse.ENODATA
 	}
-	size, err := unix.Getxattr(t.path(t.node(in.NodeId)), name, value)
+	size, err := unix.Getxattr(t.procPath(t.node(in.NodeId)), name, value)
 	if errors.Is(err, unix.ENOTSUP) {
-		err = unix.ENODATA // the guest asks every file for its ACL
+		// The guest's kernel reads the POSIX ACL of every file, also where the host's filesystem has no attributes.
+		err = unix.ENODATA
 	}
 	return uint32(max(size, 0)), fuse.ToStatus(err)
 }
 
-//nolint:gosec // A list has at most 64 KiB.
+//nolint:gosec // The kernel limits a list to 64 KiB.
 func (t *tree) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, list []byte) (uint32, fuse.Status) {
 	all := make([]byte, 64<<10)
-	size, err := unix.Listxattr(t.path(t.node(in.NodeId)), all)
+	size, err := unix.Listxattr(t.procPath(t.node(in.NodeId)), all)
 	if err != nil {
 		return 0, fuse.ToStatus(err)
 	}
-	var shown []byte
+
+	var allowed []byte
 	for name := range strings.SplitSeq(string(all[:size]), "\x00") {
-		if wire.Crosses(name) {
-			shown = append(append(shown, name...), 0)
+		if protocol.XattrAllowed(name) {
+			allowed = append(allowed, name...)
+			allowed = append(allowed, 0)
 		}
 	}
-	if copy(list, shown) < len(shown) {
-		return uint32(len(shown)), fuse.ERANGE
+	copied := copy(list, allowed)
+	if copied < len(allowed) {
+		return uint32(len(allowed)), fuse.ERANGE
 	}
-	return uint32(len(shown)), fuse.OK
+	return uint32(len(allowed)), fuse.OK
 }
 
 func (t *tree) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
-	if !wire.Crosses(name) {
+	if !protocol.XattrAllowed(name) {
 		return fuse.ENOTSUP
 	}
-	return fuse.ToStatus(unix.Setxattr(t.path(t.node(in.NodeId)), name, value, int(in.Flags)))
+	return fuse.ToStatus(unix.Setxattr(t.procPath(t.node(in.NodeId)), name, value, int(in.Flags)))
 }
 
 func (t *tree) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	if !wire.Crosses(name) {
+	if !protocol.XattrAllowed(name) {
 		return fuse.ENOTSUP
 	}
-	return fuse.ToStatus(unix.Removexattr(t.path(t.node(in.NodeId)), name))
+	return fuse.ToStatus(unix.Removexattr(t.procPath(t.node(in.NodeId)), name))
 }

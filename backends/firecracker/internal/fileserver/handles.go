@@ -7,16 +7,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// handle is a regular file or a folder that the guest has open.
+// handle is a regular file or a directory that the guest has open.
 type handle struct {
 	fd int
-	// listing is held across a seek and the read after it.
-	listing sync.Mutex
+	// dirLock makes the lseek(2) and the getdents(2) of one READDIR atomic.
+	dirLock sync.Mutex
 }
 
-// passedFlags are the flags of an open that reach the node. Appending is asked for with each write.
-const passedFlags = unix.O_ACCMODE | unix.O_TRUNC | unix.O_SYNC | unix.O_DSYNC
+// allowedOpenFlags are the guest's open(2) flags that reach the host. O_APPEND is applied to each write instead.
+const allowedOpenFlags = unix.O_ACCMODE | unix.O_TRUNC | unix.O_SYNC | unix.O_DSYNC
 
+// handle returns the handle with the given ID. For an unknown ID, it returns a handle with an invalid descriptor.
 func (t *tree) handle(id uint64) *handle {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -26,21 +27,22 @@ func (t *tree) handle(id uint64) *handle {
 	return &handle{fd: -1}
 }
 
-// reopen opens a node, if it is of the given kind. A FIFO or a device is the guest's own affair.
-func (t *tree) reopen(n *node, kind uint32, flags int) (int, error) {
-	if n.kind != kind {
+// reopen opens a node for I/O, provided that it has the given file type. The guest's kernel implements FIFOs and devices
+// itself, so the server never opens one.
+func (t *tree) reopen(n *node, fileType uint32, flags int) (int, error) {
+	if n.fileType != fileType {
 		return -1, unix.EPERM
 	}
-	// O_NONBLOCK keeps another process's lease from holding the stream up.
-	return unix.Open(t.path(n), flags|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	// Without O_NONBLOCK, another process's lease on the file (F_SETLEASE) would block the stream.
+	return unix.Open(t.procPath(n), flags|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 }
 
-// use calls do with the guest's handle. A static tree gives out none, and opens the node for the one call.
-func (t *tree) use(node, handleID uint64, kind uint32, do func(*handle) error) fuse.Status {
+// withHandle calls do with the guest's handle. A static tree gives out no handles, and opens the node for this one call.
+func (t *tree) withHandle(nodeID, handleID uint64, fileType uint32, do func(*handle) error) fuse.Status {
 	if !t.static {
 		return fuse.ToStatus(do(t.handle(handleID)))
 	}
-	fd, err := t.reopen(t.node(node), kind, unix.O_RDONLY)
+	fd, err := t.reopen(t.node(nodeID), fileType, unix.O_RDONLY)
 	if err != nil {
 		return fuse.ToStatus(err)
 	}
@@ -48,68 +50,74 @@ func (t *tree) use(node, handleID uint64, kind uint32, do func(*handle) error) f
 	return fuse.ToStatus(do(&handle{fd: fd}))
 }
 
-func (t *tree) open(n *node, kind uint32, flags int, out *fuse.OpenOut) fuse.Status {
+func (t *tree) open(n *node, fileType uint32, flags int, out *fuse.OpenOut) fuse.Status {
 	if t.static {
-		return fuse.ENOSYS // the guest then opens files without asking, and keeps what it has read of them
+		// After ENOSYS, the guest's kernel opens files without a request, and keeps their page cache between opens.
+		return fuse.ENOSYS
 	}
-	if status := t.budget.take(); !status.Ok() {
+	if status := t.budget.reserve(); !status.Ok() {
 		return status
 	}
-	fd, err := t.reopen(n, kind, flags)
+	fd, err := t.reopen(n, fileType, flags)
 	if err != nil {
-		t.budget.close(-1)
+		t.budget.release()
 		return fuse.ToStatus(err)
 	}
+
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.lastID++
-	t.handles[t.lastID], out.Fh = &handle{fd: fd}, t.lastID
+	t.handles[t.lastID] = &handle{fd: fd}
+	out.Fh = t.lastID
 	return fuse.OK
 }
 
 func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	return t.open(t.node(in.NodeId), unix.S_IFREG, int(in.Flags&passedFlags), out)
+	return t.open(t.node(in.NodeId), unix.S_IFREG, int(in.Flags&allowedOpenFlags), out)
 }
 
 func (t *tree) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	return t.open(t.node(in.NodeId), unix.S_IFDIR, unix.O_RDONLY, out)
 }
 
-// Create makes the file and then opens it, so that a symlink or a FIFO that has taken the name is never opened.
+// Create makes the file with mknod(2) and then opens it, so it never opens a symlink or a FIFO that has the same name.
 func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
-	// The handle's descriptor is set aside first, so that running out leaves no file behind.
-	if status := t.budget.take(); !status.Ok() {
+	// The handle's descriptor is reserved while the file is created, so that running out leaves no file behind.
+	if status := t.budget.reserve(); !status.Ok() {
 		return status
 	}
-	status := t.own(&in.InHeader, in.Mode, &out.EntryOut, t.add(in.NodeId, name, &out.EntryOut, func(dir int) error {
-		return unix.Mknodat(dir, name, unix.S_IFREG|in.Mode&permissionBits, 0)
-	}))
-	t.budget.close(-1)
+	status := t.createOwned(&in.InHeader, name, in.Mode, &out.EntryOut, func(dirFD int) error {
+		return unix.Mknodat(dirFD, name, unix.S_IFREG|in.Mode&permissionBits, 0)
+	})
+	t.budget.release()
+
 	if status == fuse.Status(unix.EEXIST) && in.Flags&unix.O_EXCL == 0 {
-		// The node made it since the guest looked. On ESTALE the guest looks
-		// again, and checks the permissions of the file that is there.
+		// The host has created the file since the guest's lookup. On ESTALE, the guest's kernel repeats the lookup, and
+		// checks the permissions of the file that exists.
 		return fuse.Status(unix.ESTALE)
 	}
 	if !status.Ok() {
 		return status
 	}
-	return t.open(t.node(out.NodeId), unix.S_IFREG, int(in.Flags&passedFlags&^unix.O_TRUNC), &out.OpenOut)
+	return t.open(t.node(out.NodeId), unix.S_IFREG, int(in.Flags&allowedOpenFlags&^unix.O_TRUNC), &out.OpenOut)
 }
 
 func (t *tree) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
-	fd, err := unix.Openat(t.node(in.NodeId).fd, ".", unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC|int(in.Flags&unix.O_EXCL), in.Mode&permissionBits)
+	flags := unix.O_TMPFILE | unix.O_RDWR | unix.O_CLOEXEC | int(in.Flags&unix.O_EXCL)
+	fd, err := unix.Openat(t.node(in.NodeId).fd, ".", flags, in.Mode&permissionBits)
 	if err != nil {
 		return fuse.ToStatus(err)
 	}
 	defer unix.Close(fd)
-	status := t.budget.take()
-	if status.Ok() {
-		status = t.own(&in.InHeader, in.Mode, &out.EntryOut, t.enter(unix.AT_FDCWD, t.path(&node{fd: fd}), 0, &out.EntryOut))
-	}
-	if !status.Ok() {
+
+	if status := t.budget.reserve(); !status.Ok() {
 		return status
 	}
-	return t.open(t.node(out.NodeId), unix.S_IFREG, int(in.Flags&passedFlags), &out.OpenOut)
+	if status := t.lookupAt(unix.AT_FDCWD, t.procPath(&node{fd: fd}), 0, &out.EntryOut); !status.Ok() {
+		return status
+	}
+	t.chownToCaller(&in.InHeader, in.Mode, &out.EntryOut)
+	return t.open(t.node(out.NodeId), unix.S_IFREG, int(in.Flags&allowedOpenFlags), &out.OpenOut)
 }
 
 func (t *tree) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { t.ReleaseDir(in) }
@@ -123,12 +131,14 @@ func (t *tree) ReleaseDir(in *fuse.ReleaseIn) {
 	}
 }
 
-// offset returns a position in a file. One that is too large turns negative, which the kernel refuses.
-func offset(position uint64) int64 { return int64(position) } //nolint:gosec // As said.
+// offset converts a FUSE file offset or length to the signed type of the system calls.
+func offset(position uint64) int64 {
+	return int64(position) //nolint:gosec // A value that overflows becomes negative, which the kernel refuses.
+}
 
 func (t *tree) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
 	var size int
-	status := t.use(in.NodeId, in.Fh, unix.S_IFREG, func(h *handle) (err error) {
+	status := t.withHandle(in.NodeId, in.Fh, unix.S_IFREG, func(h *handle) (err error) {
 		size, err = unix.Pread(h.fd, buf, offset(in.Offset))
 		return err
 	})
@@ -141,16 +151,17 @@ func (t *tree) Write(cancel <-chan struct{}, in *fuse.WriteIn, data []byte) (uin
 
 func (t *tree) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint32, fuse.Status) {
 	flags := 0
-	// The guest's idea of the end may be stale. A mapped page is written where it belongs.
+	// The guest's cached file size may be stale, so the host's kernel finds the end of the file. Write-back of a
+	// mapped page (WRITE_CACHE) must go to its own offset, even in a file that was opened with O_APPEND.
 	if in.Flags&unix.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 {
 		flags = unix.RWF_APPEND
 	}
 	size, err := unix.Pwritev2(t.handle(in.Fh).fd, data, offset(in.Offset), flags)
-	return uint32(max(size, 0)), fuse.ToStatus(err) //nolint:gosec // It is at most a frame.
+	return uint32(max(size, 0)), fuse.ToStatus(err) //nolint:gosec // The data fitted in one frame.
 }
 
 func (t *tree) Lseek(_ <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
-	return t.use(in.NodeId, in.Fh, unix.S_IFREG, func(h *handle) error {
+	return t.withHandle(in.NodeId, in.Fh, unix.S_IFREG, func(h *handle) error {
 		position, err := unix.Seek(h.fd, offset(in.Offset), int(in.Whence))
 		out.Offset = uint64(max(position, 0))
 		return err
@@ -173,24 +184,32 @@ func (t *tree) FsyncDir(cancel <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 }
 
 func (t *tree) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	return t.use(in.NodeId, in.Fh, unix.S_IFDIR, func(h *handle) error { return h.list(offset(in.Offset), out) })
+	return t.withHandle(in.NodeId, in.Fh, unix.S_IFDIR, func(h *handle) error {
+		return h.readDir(offset(in.Offset), out)
+	})
 }
 
-func (h *handle) list(from int64, out *fuse.DirEntryList) error {
-	h.listing.Lock()
-	defer h.listing.Unlock()
+func (h *handle) readDir(from int64, out *fuse.DirEntryList) error {
+	h.dirLock.Lock()
+	defer h.dirLock.Unlock()
 	if _, err := unix.Seek(h.fd, from, unix.SEEK_SET); err != nil {
 		return err
 	}
-	// Parse looks at a whole struct dirent, which a short last entry does not fill.
-	const room, slack = 8192, 512
-	buf := make([]byte, room+slack)
-	size, err := unix.Getdents(h.fd, buf[:room])
-	for at := 0; at < size; {
+
+	// DirEntry.Parse casts its input to a whole struct dirent, which a short last entry does not fill.
+	const readSize, padding = 8192, 512
+	buf := make([]byte, readSize+padding)
+	size, err := unix.Getdents(h.fd, buf[:readSize])
+	if err != nil {
+		return err
+	}
+	for parsed := 0; parsed < size; {
 		var entry fuse.DirEntry
-		if at += entry.Parse(buf[at:]); !out.AddDirEntry(entry) {
+		parsed += entry.Parse(buf[parsed:])
+		fitted := out.AddDirEntry(entry)
+		if !fitted {
 			break
 		}
 	}
-	return err
+	return nil
 }

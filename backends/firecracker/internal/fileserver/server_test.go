@@ -6,11 +6,9 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
-	"slices"
 	"syscall"
 	"testing"
 
@@ -19,51 +17,52 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
 
 const (
-	opLookup, opSetAttr, opSymlink, opMknod, opMkdir, opUnlink, opRename, opLink = 1, 4, 6, 8, 9, 10, 12, 13
-	opOpen, opRead, opWrite, opSetXAttr, opOpenDir, opReadDir, opCreate          = 14, 15, 16, 21, 27, 28, 35
-
 	root    = fuse.FUSE_ROOT_ID
 	secret  = "the canary's secret"
 	maxOpen = 40
 
+	// These are the indexes of the two shares.
 	live, static = 0, 1
 )
 
-// guest is a hostile client of a share that has ways out lying about in it.
+// guest is a FUSE client of a share that contains a FIFO, and symlinks that point outside it. When its test ends, it
+// checks that nothing outside the share has changed.
 type guest struct {
 	testing.TB
 	server *Server
-	// tree is the share that requests go to. Both are of one folder.
-	tree           uint32
-	share, outside string
-	before         map[string]string
+	// share is the index of the share that requests go to. Both shares export shareDir.
+	share uint32
+	// outsideDir is the parent of shareDir.
+	shareDir, outsideDir string
 }
 
 func newGuest(t testing.TB) *guest {
 	top := t.TempDir()
-	g := &guest{TB: t, share: filepath.Join(top, "share"), outside: top}
-	require.NoError(t, os.Mkdir(g.share, 0o755))
+	g := &guest{TB: t, shareDir: filepath.Join(top, "share"), outsideDir: top}
+	require.NoError(t, os.Mkdir(g.shareDir, 0o755))
 	require.NoError(t, os.WriteFile(top+"/canary", []byte(secret), 0o644))
-	require.NoError(t, os.WriteFile(g.share+"/file", []byte("contents"), 0o644))
-	require.NoError(t, os.Symlink(top, g.share+"/out"))
-	require.NoError(t, os.Symlink("../canary", g.share+"/link"))
-	require.NoError(t, os.Symlink("../planted", g.share+"/dangling"))
-	require.NoError(t, unix.Mkfifo(g.share+"/fifo", 0o644))
+	require.NoError(t, os.WriteFile(g.shareDir+"/file", []byte("contents"), 0o644))
+	require.NoError(t, os.Symlink(top, g.shareDir+"/out"))
+	require.NoError(t, os.Symlink("../canary", g.shareDir+"/link"))
+	require.NoError(t, os.Symlink("../planted", g.shareDir+"/dangling"))
+	require.NoError(t, unix.Mkfifo(g.shareDir+"/fifo", 0o644))
+
 	shares := []Share{live: {}, static: {Static: true}}
 	var err error
 	for i := range shares {
-		shares[i].Root, err = unix.Open(g.share, unix.O_PATH|unix.O_CLOEXEC, 0)
+		shares[i].Root, err = unix.Open(g.shareDir, unix.O_PATH|unix.O_CLOEXEC, 0)
 		require.NoError(t, err)
 	}
 	g.server, err = New(shares, "/proc/self/fd/", maxOpen)
 	require.NoError(t, err)
-	g.before = g.surroundings()
+
+	before := g.outsideState()
 	t.Cleanup(func() {
-		assert.Equal(t, g.before, g.surroundings(), "the guest changed something outside its share")
+		assert.Equal(t, before, g.outsideState(), "the guest changed something outside its share")
 		for _, tree := range g.server.trees {
 			for _, n := range tree.nodes {
 				_ = unix.Close(n.fd)
@@ -72,9 +71,9 @@ func newGuest(t testing.TB) *guest {
 		for _, h := range g.server.trees[live].handles {
 			_ = unix.Close(h.fd)
 		}
-		_ = filepath.WalkDir(g.share, func(path string, entry fs.DirEntry, _ error) error {
+		_ = filepath.WalkDir(g.shareDir, func(path string, entry fs.DirEntry, _ error) error {
 			if entry.IsDir() {
-				_ = os.Chmod(path, 0o700) // so that it can be removed
+				_ = os.Chmod(path, 0o700) // TempDir must be able to remove it.
 			}
 			return nil
 		})
@@ -82,38 +81,39 @@ func newGuest(t testing.TB) *guest {
 	return g
 }
 
-// surroundings describes all that lies beside the share.
-func (g *guest) surroundings() map[string]string {
+// outsideState returns the attributes of outsideDir, and of everything in it except the share.
+func (g *guest) outsideState() map[string]string {
 	state := map[string]string{}
-	paths, _ := filepath.Glob(g.outside + "/*")
-	for _, path := range append(paths, g.outside) {
+	paths, _ := filepath.Glob(g.outsideDir + "/*")
+	for _, path := range append(paths, g.outsideDir) {
 		var st unix.Stat_t
-		if path != g.share && unix.Lstat(path, &st) == nil {
+		if path != g.shareDir && unix.Lstat(path, &st) == nil {
 			state[path] = fmt.Sprint(st.Mode, st.Uid, st.Size, st.Nlink, st.Mtim, st.Ctim)
 		}
 	}
 	return state
 }
 
-// message builds a request. The fixed part is given as 32-bit words, and names follow it.
+// message builds a FUSE request. words is the opcode's fixed-size argument, and the names follow it.
 func message(opcode uint32, node uint64, words []uint32, names ...string) []byte {
 	m := binary.NativeEndian.AppendUint32(make([]byte, 4), opcode)
-	m = binary.NativeEndian.AppendUint64(binary.NativeEndian.AppendUint64(m, 7), node)
+	m = binary.NativeEndian.AppendUint64(m, 7) // This is the request's unique ID.
+	m = binary.NativeEndian.AppendUint64(m, node)
 	for _, word := range append([]uint32{uint32(os.Getuid()), uint32(os.Getgid()), 1, 0}, words...) {
 		m = binary.NativeEndian.AppendUint32(m, word)
 	}
 	for _, name := range names {
-		m = append(append(m, name...), 0)
+		m = append(m, name+"\x00"...)
 	}
 	binary.NativeEndian.PutUint32(m, uint32(len(m)))
 	return m
 }
 
-var replyBuffer = make([]byte, wire.MaxFileMessage)
+var replyBuffer = make([]byte, protocol.MaxFileMessage)
 
 // send returns the reply's error and body.
 func (g *guest) send(request []byte) (syscall.Errno, []byte) {
-	size, err := g.server.handle(g.tree, request, replyBuffer)
+	size, err := g.server.handle(g.share, request, replyBuffer)
 	if err != nil || size == 0 {
 		return 0, nil
 	}
@@ -123,93 +123,106 @@ func (g *guest) send(request []byte) (syscall.Errno, []byte) {
 	return syscall.Errno(-binary.NativeEndian.Uint32(reply[4:])), reply[outHeaderSize:]
 }
 
-// number sends a request whose reply starts with a node or a handle.
-func (g *guest) number(request []byte) uint64 {
+// requestID sends a request, and returns the node ID or handle ID with which its reply starts.
+func (g *guest) requestID(request []byte) uint64 {
 	errno, body := g.send(request)
 	require.Zero(g, errno)
 	return binary.NativeEndian.Uint64(body)
 }
 
-func (g *guest) lookup(name string) uint64 { return g.number(message(opLookup, root, nil, name)) }
+func (g *guest) lookup(name string) uint64 {
+	return g.requestID(message(opLookup, root, nil, name))
+}
 
-func readOf(handle uint64, size uint32) []uint32 {
+// readIn returns a struct fuse_read_in, which has the same layout as struct fuse_write_in.
+func readIn(handle uint64, size uint32) []uint32 {
 	return []uint32{uint32(handle), 0, 0, 0, size, 0, 0, 0, 0, 0}
 }
 
-func setAttr(valid, mode uint32) []uint32 {
+// setAttrIn returns a struct fuse_setattr_in.
+func setAttrIn(valid, mode uint32) []uint32 {
 	words := make([]uint32, 22)
-	words[0], words[17] = valid, mode
+	words[0] = valid
+	words[17] = mode
 	return words
 }
 
-func TestAnHonestGuestReadsAndWrites(t *testing.T) {
+func TestAGuestReadsAndWrites(t *testing.T) {
 	g := newGuest(t)
 	file := g.lookup("file")
-	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
-	errno, _ := g.send(message(opWrite, file, readOf(handle, 3), "ne"))
+	handle := g.requestID(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	errno, _ := g.send(message(opWrite, file, readIn(handle, 3), "ne"))
 	require.Zero(t, errno)
-	_, body := g.send(message(opRead, file, readOf(handle, 100)))
+	_, body := g.send(message(opRead, file, readIn(handle, 100)))
 	assert.Equal(t, "ne\x00tents", string(body))
-	_, body = g.send(message(opReadDir, root, readOf(g.number(message(opOpenDir, root, []uint32{0, 0})), 4096)))
+
+	dir := g.requestID(message(opOpenDir, root, []uint32{0, 0}))
+	_, body = g.send(message(opReadDir, root, readIn(dir, 4096)))
 	assert.Contains(t, string(body), "dangling")
 	assert.Equal(t, file, g.lookup("file"))
 }
 
 func TestAStaticShareIsReadWithoutOpening(t *testing.T) {
 	g := newGuest(t)
-	g.tree = static
+	g.share = static
 	file := g.lookup("file")
 	errno, _ := g.send(message(opOpen, file, []uint32{0, 0}))
 	require.Equal(t, unix.ENOSYS, errno)
-	_, body := g.send(message(opRead, file, readOf(0, 100)))
+	_, body := g.send(message(opRead, file, readIn(0, 100)))
 	assert.Equal(t, "contents", string(body))
-	_, body = g.send(message(opReadDir, root, readOf(0, 4096)))
+	_, body = g.send(message(opReadDir, root, readIn(0, 4096)))
 	assert.Contains(t, string(body), "dangling")
 	for name, opcode := range map[string]uint32{"link": opRead, "fifo": opRead, "out": opReadDir} {
-		errno, _ = g.send(message(opcode, g.lookup(name), readOf(0, 4096)))
+		errno, _ = g.send(message(opcode, g.lookup(name), readIn(0, 4096)))
 		assert.Equal(t, unix.EPERM, errno, name)
 	}
 }
 
-func TestAHostileGuestReachesNothingElse(t *testing.T) {
+func TestAHostileGuestCannotEscapeItsShare(t *testing.T) {
 	g := newGuest(t)
-	out, link, fifo, file := g.lookup("out"), g.lookup("link"), g.lookup("fifo"), g.lookup("file")
-	handle := g.number(message(opOpen, file, []uint32{0, 0}))
+	out := g.lookup("out")
+	link := g.lookup("link")
+	fifo := g.lookup("fifo")
+	file := g.lookup("file")
+	handle := g.requestID(message(opOpen, file, []uint32{0, 0}))
 	create := []uint32{unix.O_RDWR | unix.O_TRUNC, 0o644, 0, 0}
+	setFlags := []uint32{uint32(handle), 0, 0, unix.FS_IOC_SETFLAGS, 0, 0, 0, 0}
+	const opaque = "trusted.overlay.opaque"
+
 	for name, c := range map[string]struct {
 		request []byte
 		want    syscall.Errno
 	}{
-		"dot-dot":                   {message(opLookup, root, nil, ".."), unix.EINVAL},
-		"a path":                    {message(opLookup, root, nil, "out/canary"), unix.EINVAL},
-		"an absolute path":          {message(opUnlink, root, nil, g.outside+"/canary"), unix.EINVAL},
-		"a rename outwards":         {message(opRename, root, []uint32{root, 0}, "file", "../planted"), unix.EINVAL},
-		"a lookup in a symlink":     {message(opLookup, out, nil, "canary"), unix.ENOTDIR},
-		"a mkdir in a symlink":      {message(opMkdir, out, []uint32{0o755, 0}, "planted"), unix.ENOTDIR},
-		"opening a symlink":         {message(opOpen, link, []uint32{unix.O_RDWR, 0}), unix.EPERM},
-		"listing a symlink":         {message(opOpenDir, out, []uint32{0, 0}), unix.EPERM},
-		"creating over a symlink":   {message(opCreate, root, create, "link"), unix.ESTALE},
-		"creating through one":      {message(opCreate, root, create, "dangling"), unix.ESTALE},
-		"truncating a symlink":      {message(opSetAttr, link, setAttr(fuse.FATTR_SIZE, 0)), unix.EINVAL},
-		"chmod and touch on one":    {message(opSetAttr, link, setAttr(fuse.FATTR_MODE|fuse.FATTR_MTIME, 0o777)), 0},
-		"a hard link to one":        {message(opLink, root, []uint32{uint32(link), 0}, "hard"), 0},
-		"an attribute on one":       {message(opSetXAttr, link, []uint32{2, 0}, "user.a", "b"), unix.EPERM},
-		"a trusted attribute":       {message(opSetXAttr, file, []uint32{2, 0}, "trusted.overlay.opaque", "y"), unix.ENOTSUP},
-		"opening a FIFO":            {message(opOpen, fifo, []uint32{0, 0}), unix.EPERM},
-		"a device node":             {message(opMknod, root, []uint32{unix.S_IFBLK | 0o666, 0x800, 0, 0}, "disk"), unix.EPERM},
-		"an ioctl":                  {message(opIoctl, file, []uint32{uint32(handle), 0, 0, unix.FS_IOC_SETFLAGS, 0, 0, 0, 0}), unix.ENOTTY},
-		"a node it never got":       {message(opLookup, 999, nil, "canary"), unix.EBADF},
-		"a handle it never got":     {message(opRead, file, readOf(999, 100)), unix.EBADF},
-		"a read of 4 GiB":           {message(opRead, file, readOf(handle, 1<<32-1)), unix.EIO},
-		"a request that is cut off": {message(opRead, file, nil), unix.EIO},
-		"an unknown request":        {message(4096, root, nil), unix.ENOSYS},
+		"dot-dot":                 {message(opLookup, root, nil, ".."), unix.EINVAL},
+		"a path":                  {message(opLookup, root, nil, "out/canary"), unix.EINVAL},
+		"an absolute path":        {message(opUnlink, root, nil, g.outsideDir+"/canary"), unix.EINVAL},
+		"a rename outwards":       {message(opRename, root, []uint32{root, 0}, "file", "../planted"), unix.EINVAL},
+		"a lookup in a symlink":   {message(opLookup, out, nil, "canary"), unix.ENOTDIR},
+		"a mkdir in a symlink":    {message(opMkdir, out, []uint32{0o755, 0}, "planted"), unix.ENOTDIR},
+		"opening a symlink":       {message(opOpen, link, []uint32{unix.O_RDWR, 0}), unix.EPERM},
+		"listing a symlink":       {message(opOpenDir, out, []uint32{0, 0}), unix.EPERM},
+		"creating over a symlink": {message(opCreate, root, create, "link"), unix.ESTALE},
+		"creating through one":    {message(opCreate, root, create, "dangling"), unix.ESTALE},
+		"truncating a symlink":    {message(opSetAttr, link, setAttrIn(fuse.FATTR_SIZE, 0)), unix.EINVAL},
+		"chmod and touch on one":  {message(opSetAttr, link, setAttrIn(fuse.FATTR_MODE|fuse.FATTR_MTIME, 0o777)), 0},
+		"a hard link to one":      {message(opLink, root, []uint32{uint32(link), 0}, "hard"), 0},
+		"an attribute on one":     {message(opSetXAttr, link, []uint32{2, 0}, "user.a", "b"), unix.EPERM},
+		"a trusted attribute":     {message(opSetXAttr, file, []uint32{2, 0}, opaque, "y"), unix.ENOTSUP},
+		"opening a FIFO":          {message(opOpen, fifo, []uint32{0, 0}), unix.EPERM},
+		"a device node":           {message(opMknod, root, []uint32{unix.S_IFBLK | 0o666, 0x800, 0, 0}, "disk"), unix.EPERM},
+		"an ioctl":                {message(opIoctl, file, setFlags), unix.ENOTTY},
+		"an unknown node":         {message(opLookup, 999, nil, "canary"), unix.EBADF},
+		"an unknown handle":       {message(opRead, file, readIn(999, 100)), unix.EBADF},
+		"a read of 4 GiB":         {message(opRead, file, readIn(handle, 1<<32-1)), unix.EIO},
+		"a truncated request":     {message(opRead, file, nil), unix.EIO},
+		"an unknown request":      {message(4096, root, nil), unix.ENOSYS},
 	} {
 		errno, _ := g.send(c.request)
 		assert.Equal(t, c.want, errno, name)
 	}
 }
 
-func TestAFloodOfNamesAndHandlesHitsABoundAndRecovers(t *testing.T) {
+func TestTheDescriptorBudgetRunsOutAndRecovers(t *testing.T) {
 	g := newGuest(t)
 	var nodes []uint64
 	for i := range 1000 {
@@ -219,7 +232,7 @@ func TestAFloodOfNamesAndHandlesHitsABoundAndRecovers(t *testing.T) {
 			continue
 		}
 		require.Equal(t, unix.ENFILE, errno)
-		require.NoDirExists(t, fmt.Sprint(g.share, "/d", i), "a request that is to be sent again must have done nothing")
+		require.NoDirExists(t, fmt.Sprint(g.shareDir, "/d", i), "a request that will be retried must change nothing")
 	}
 	require.Len(t, nodes, maxOpen)
 	errno, _ := g.send(message(opOpenDir, root, []uint32{0, 0}))
@@ -237,7 +250,9 @@ type stream struct {
 func TestABadFrameEndsTheStream(t *testing.T) {
 	g := newGuest(t)
 	frame := func(share, size uint32, payload []byte) io.ReadWriter {
-		return stream{bytes.NewReader(append(binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(nil, share), size), payload...)), io.Discard}
+		header := binary.LittleEndian.AppendUint32(nil, share)
+		header = binary.LittleEndian.AppendUint32(header, size)
+		return stream{bytes.NewReader(append(header, payload...)), io.Discard}
 	}
 	good := message(opLookup, root, nil, "file")
 	assert.ErrorIs(t, g.server.Serve(frame(0, uint32(len(good)), good)), io.EOF)
@@ -247,42 +262,54 @@ func TestABadFrameEndsTheStream(t *testing.T) {
 	assert.ErrorIs(t, g.server.Serve(frame(0, 3, good)), errMalformed)
 }
 
-func TestRandomRequestsReachNothingElse(t *testing.T) {
-	g, dice := newGuest(t), rand.New(rand.NewPCG(5, 6))
-	opcodes := slices.Sorted(maps.Keys(served))
-	names := []string{"file", "out", "link", "dangling", "fifo", "canary", "..", "../canary", "a", "b", "user.a", g.outside}
+func TestRandomRequestsCannotEscapeTheShare(t *testing.T) {
+	g := newGuest(t)
+	random := rand.New(rand.NewPCG(5, 6))
+	var opcodes []uint32
+	for opcode := range uint32(256) {
+		// FALLOCATE could fill the disk.
+		if isSupported(opcode) && opcode != opFallocate {
+			opcodes = append(opcodes, opcode)
+		}
+	}
+	names := []string{"file", "out", "link", "dangling", "fifo", "canary", "..", "../canary", "a", "b", "user.a", g.outsideDir}
+
 	for range 30_000 {
-		words := make([]uint32, []int{0, 2, 4, 6, 10, 22}[dice.IntN(6)])
+		words := make([]uint32, []int{0, 2, 4, 6, 10, 22}[random.IntN(6)])
 		for i := range words {
-			words[i] = []uint32{0, 0, 0, 1, 2, 8, 32, dice.Uint32N(30), unix.S_IFREG | 0o644, unix.O_TRUNC | unix.O_RDWR}[dice.IntN(10)]
+			values := []uint32{0, 0, 0, 1, 2, 8, 32, random.Uint32N(30), unix.S_IFREG | 0o644, unix.O_TRUNC | unix.O_RDWR}
+			words[i] = values[random.IntN(len(values))]
 		}
-		g.tree = dice.Uint32N(2)
-		// That one could fill the disk.
-		if opcode := opcodes[dice.IntN(len(opcodes))]; served[opcode] != "FALLOCATE" {
-			_, _ = g.send(message(opcode, 1+dice.Uint64N(20), words, names[dice.IntN(len(names))], names[dice.IntN(len(names))]))
-		}
+		g.share = random.Uint32N(2)
+		opcode := opcodes[random.IntN(len(opcodes))]
+		node := 1 + random.Uint64N(20)
+		_, _ = g.send(message(opcode, node, words, names[random.IntN(len(names))], names[random.IntN(len(names))]))
 	}
 }
 
 // FuzzRequests sends two requests from a guest that already holds symlinks and open files.
 func FuzzRequests(f *testing.F) {
 	const link, file, handle = 3, 4, 5
-	f.Add(message(opSymlink, root, nil, "s", "../canary"), message(opCreate, root, []uint32{unix.O_RDWR, 0o644, 0, 0}, "s"))
-	f.Add(message(opSetAttr, link, setAttr(fuse.FATTR_MODE, 0)), message(opRead, file, readOf(handle, 10)))
-	f.Add(message(opInit, 0, []uint32{7, 38, 0, 1<<32 - 1, 1<<32 - 1}), message(opSetXAttr, file, []uint32{2, 0}, "user.a", "b"))
+	f.Add(message(opSymlink, root, nil, "s", "../canary"),
+		message(opCreate, root, []uint32{unix.O_RDWR, 0o644, 0, 0}, "s"))
+	f.Add(message(opSetAttr, link, setAttrIn(fuse.FATTR_MODE, 0)), message(opRead, file, readIn(handle, 10)))
+	f.Add(message(opInit, 0, []uint32{7, 38, 0, 1<<32 - 1, 1<<32 - 1}),
+		message(opSetXAttr, file, []uint32{2, 0}, "user.a", "b"))
 	f.Add(message(opBatchForget, 0, []uint32{9, 0, file, 0, 1, 0}), message(opRename, root, []uint32{2, 0}, "file", "b"))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		g := newGuest(t)
-		for _, g.tree = range []uint32{static, live} {
+		for _, share := range []uint32{static, live} {
+			g.share = share
 			g.lookup("out")
 			g.lookup("link")
 		}
-		g.number(message(opOpen, g.lookup("file"), []uint32{unix.O_RDWR, 0}))
+		g.requestID(message(opOpen, g.lookup("file"), []uint32{unix.O_RDWR, 0}))
 		for _, request := range [][]byte{first, second} {
-			if len(request) >= 8 && served[binary.NativeEndian.Uint32(request[4:])] != "FALLOCATE" {
+			if len(request) >= 8 && opcodeOf(request) != opFallocate {
 				request = bytes.Clone(request)
 				binary.NativeEndian.PutUint32(request, uint32(len(request)))
-				for _, g.tree = range []uint32{static, live} {
+				for _, share := range []uint32{static, live} {
+					g.share = share
 					_, _ = g.send(bytes.Clone(request))
 				}
 			}

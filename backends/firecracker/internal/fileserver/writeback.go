@@ -6,17 +6,17 @@ import (
 	"math"
 	"sync/atomic"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
 
-// What a request is charged against a share's quota. It follows what the same file takes on the guest's ext4 disk, so
-// a layer that fitted there fits in a quota of that disk's size.
+// These are the units in which requests are charged to a share's quota. They are those of the guest's ext4 disk, so a
+// layer that fitted on that disk fits in a quota of the disk's size.
 const (
 	blockSize = 4096
 	inodeSize = 256
 )
 
-// quota is how many more bytes the guest may add to a share. Removing a file gives none back.
+// quota is how many more bytes the guest may add to a share. Removing a file refunds nothing.
 type quota struct{ left atomic.Int64 }
 
 // newQuota returns nil for a size of zero.
@@ -29,7 +29,7 @@ func newQuota(size int64) *quota {
 	return q
 }
 
-// take charges for a request, and reports whether that was within the quota.
+// take deducts cost from the quota and returns true, or returns false if too little is left.
 func (q *quota) take(cost int64) bool {
 	for {
 		left := q.left.Load()
@@ -44,33 +44,33 @@ func (q *quota) take(cost int64) bool {
 
 // diskCost returns the space that a request can take on the host.
 func diskCost(request []byte) int64 {
-	const writeInSize = 40 // struct fuse_write_in, which precedes the data
+	const writeInSize = 40 // This is the size of struct fuse_write_in, which precedes the data.
 	body := request[inHeaderSize:]
-	switch served[binary.NativeEndian.Uint32(request[4:])] {
-	case "WRITE":
+	switch opcodeOf(request) {
+	case opWrite:
 		data := int64(max(len(body)-writeInSize, 1))
 		return (data + blockSize - 1) / blockSize * blockSize
-	case "MKDIR":
+	case opMkdir:
 		return blockSize
-	case "CREATE", "MKNOD", "SYMLINK", "LINK", "TMPFILE", "SETXATTR", "RENAME", "RENAME2":
+	case opCreate, opMknod, opSymlink, opLink, opTmpfile, opSetXAttr, opRename, opRename2:
 		return int64(max(len(body), inodeSize))
-	case "FALLOCATE":
+	case opFallocate:
 		return math.MaxInt64 // A write-back never preallocates.
 	}
 	return 0
 }
 
-// isProgress reports whether a request that succeeded has brought a write-back closer to its end. Those that a guest
-// could repeat for ever without using up its quota, such as reads and changes of mode, have not.
+// isProgress reports whether a request that succeeded has brought a write-back closer to its end. Reads, changes of
+// mode and other requests that a guest could repeat forever without using up its quota do not count.
 func isProgress(request []byte) bool {
-	name := served[binary.NativeEndian.Uint32(request[4:])]
-	return name == "UNLINK" || name == "RMDIR" || diskCost(request) > 0
+	opcode := opcodeOf(request)
+	return opcode == opUnlink || opcode == opRmdir || diskCost(request) > 0
 }
 
 // allowedAfterRevoke reports whether the guest's kernel may need a request in order to unmount a share.
 func allowedAfterRevoke(opcode uint32) bool {
-	switch served[opcode] {
-	case "FORGET", "BATCH_FORGET", "RELEASE", "RELEASEDIR", "GETATTR", "STATFS":
+	switch opcode {
+	case opForget, opBatchForget, opRelease, opReleaseDir, opGetAttr, opStatFs:
 		return true
 	}
 	return false
@@ -84,7 +84,7 @@ func (s *Server) ServeControl(socket io.ReadWriter) error {
 		if _, err := io.ReadFull(socket, request); err != nil {
 			return err
 		}
-		if request[0] == wire.ControlRevokeBinds {
+		if request[0] == protocol.ControlRevokeBinds {
 			s.bindsRevoked.Store(true)
 		}
 		if err := binary.Write(socket, binary.LittleEndian, s.progress.Load()); err != nil {

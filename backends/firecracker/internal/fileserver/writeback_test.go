@@ -12,10 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/wire"
+	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 )
-
-const opGetAttr, opFallocate = 3, 43
 
 // control sends one of the shim's requests, and returns the server's progress.
 func (g *guest) control(request byte) (progress uint64) {
@@ -37,8 +35,8 @@ func TestAWriteBackCannotExceedItsQuota(t *testing.T) {
 	g := newGuest(t)
 	g.server.quotas[live] = newQuota(3 * blockSize)
 	file := g.lookup("file")
-	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
-	write := message(opWrite, file, readOf(handle, blockSize), strings.Repeat("x", blockSize-1))
+	handle := g.requestID(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	write := message(opWrite, file, readIn(handle, blockSize), strings.Repeat("x", blockSize-1))
 	for range 3 {
 		require.Zero(t, g.errno(write))
 	}
@@ -51,38 +49,38 @@ func TestAWriteBackCannotExceedItsQuota(t *testing.T) {
 	} {
 		assert.Equal(t, syscall.ENOSPC, g.errno(request))
 	}
-	assert.NoFileExists(t, g.share+"/new")
+	assert.NoFileExists(t, g.shareDir+"/new")
 	assert.Zero(t, g.errno(message(opUnlink, root, nil, "fifo")), "removing needs no quota")
 }
 
-func TestOnlyChangesToTheSnapshotAreProgress(t *testing.T) {
+func TestOnlyChangesToTheWriteBackShareAreProgress(t *testing.T) {
 	g := newGuest(t)
 	require.Zero(t, g.errno(message(opMkdir, root, []uint32{0o755, 0}, "in a bind")))
 
 	g.server.quotas[live] = newQuota(1 << 20)
 	file := g.lookup("file")
-	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
-	require.Zero(t, g.errno(message(opRead, file, readOf(handle, 3))))
-	require.Zero(t, g.errno(message(opSetAttr, file, setAttr(fuse.FATTR_MODE, 0o600))))
+	handle := g.requestID(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	require.Zero(t, g.errno(message(opRead, file, readIn(handle, 3))))
+	require.Zero(t, g.errno(message(opSetAttr, file, setAttrIn(fuse.FATTR_MODE, 0o600))))
 	require.Equal(t, syscall.ENOENT, g.errno(message(opUnlink, root, nil, "absent")))
-	assert.Zero(t, g.control(wire.ControlProgress))
+	assert.Zero(t, g.control(protocol.ControlProgress))
 
-	require.Zero(t, g.errno(message(opWrite, file, readOf(handle, 3), "ne")))
+	require.Zero(t, g.errno(message(opWrite, file, readIn(handle, 3), "ne")))
 	require.Zero(t, g.errno(message(opUnlink, root, nil, "fifo")))
-	assert.EqualValues(t, 2, g.control(wire.ControlProgress))
+	assert.EqualValues(t, 2, g.control(protocol.ControlProgress))
 }
 
 func TestARevokedBindCanOnlyBeUnmounted(t *testing.T) {
 	g := newGuest(t)
 	file := g.lookup("file")
-	handle := g.number(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
-	write := message(opWrite, file, readOf(handle, 3), "ne")
-	g.control(wire.ControlRevokeBinds)
+	handle := g.requestID(message(opOpen, file, []uint32{unix.O_RDWR, 0}))
+	write := message(opWrite, file, readIn(handle, 3), "ne")
+	g.control(protocol.ControlRevokeBinds)
 	assert.Equal(t, syscall.EIO, g.errno(write))
-	assert.Equal(t, syscall.EIO, g.errno(message(opRead, file, readOf(handle, 3))))
+	assert.Equal(t, syscall.EIO, g.errno(message(opRead, file, readIn(handle, 3))))
 	assert.Equal(t, syscall.EIO, g.errno(message(opUnlink, root, nil, "file")))
 	assert.Zero(t, g.errno(message(opGetAttr, root, make([]uint32, 4))))
 
 	g.server.quotas[live] = newQuota(1 << 20)
-	assert.Zero(t, g.errno(write), "the snapshot is not a bind")
+	assert.Zero(t, g.errno(write), "the write-back share is not a bind mount")
 }

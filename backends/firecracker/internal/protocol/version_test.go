@@ -1,4 +1,4 @@
-package wire
+package protocol
 
 import (
 	"encoding/json"
@@ -8,20 +8,21 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A pod that outlives an upgrade keeps its agent, and a node may keep a guest of its own making.
-func TestVersion1OpensWhole(t *testing.T) {
+// A pod that outlives an upgrade keeps its agent, and a host may keep a guest image that its operator built.
+func TestVersion1MessagesRoundTrip(t *testing.T) {
 	require.Equal(t, "bulkhead.agent.v1", Service)
 	stored, err := os.ReadFile("testdata/v1.json")
 	require.NoError(t, err)
+
 	var messages struct {
-		SetUp  Machine
-		Run    Container
-		Exec   Process
-		Signal Signalling
-		Resize Size
-		Freeze Freezing
-		Update Resources
-		Dial   Connection
+		SetUp  SetUpRequest
+		Run    RunRequest
+		Exec   ExecRequest
+		Signal SignalRequest
+		Resize ResizeRequest
+		Freeze FreezeRequest
+		Update UpdateRequest
+		Dial   DialRequest
 		Stats  Usage
 		Wait   Exit
 	}

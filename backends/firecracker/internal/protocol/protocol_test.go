@@ -1,8 +1,9 @@
-package wire
+package protocol
 
 import (
 	"bytes"
 	"context"
+	"io"
 	"net"
 	"path/filepath"
 	"strings"
@@ -16,16 +17,18 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-func TestAHostileAgentsRepliesAreOnlyErrors(t *testing.T) {
+func TestMalformedRepliesBecomeSanitizedErrors(t *testing.T) {
 	reply := func(body string, err error) ttrpc.Method {
 		return func(context.Context, func(any) error) (any, error) { return wrapperspb.Bytes([]byte(body)), err }
 	}
+	forged := errdefs.ErrNotImplemented.WithMessage(strings.Repeat("line\n\x1b[2J", 1<<16))
 	replies := map[string]ttrpc.Method{
 		"out of range": reply(`{"Status":-1}`, nil),
 		"not JSON":     reply("\x00", nil),
 		"deep":         reply(strings.Repeat("[", 1<<20), nil),
-		"a forgery":    reply("", errgrpc.ToGRPC(errdefs.ErrNotImplemented.WithMessage(strings.Repeat("line\n\x1b[2J", 1<<16)))),
+		"forged code":  reply("", errgrpc.ToGRPC(forged)),
 	}
+
 	server, err := ttrpc.NewServer()
 	require.NoError(t, err)
 	defer server.Close()
@@ -34,6 +37,7 @@ func TestAHostileAgentsRepliesAreOnlyErrors(t *testing.T) {
 	listener, err := net.Listen("unix", socket)
 	require.NoError(t, err)
 	go func() { _ = server.Serve(t.Context(), listener) }()
+
 	conn, err := net.Dial("unix", socket)
 	require.NoError(t, err)
 	client := ttrpc.NewClient(conn)
@@ -49,13 +53,17 @@ func TestAHostileAgentsRepliesAreOnlyErrors(t *testing.T) {
 
 func FuzzReceive(f *testing.F) {
 	var stream bytes.Buffer
-	_, _, _ = Send(&stream, strings.NewReader("text")), Mark(&stream, Flushed), Mark(&stream, End)
+	require.ErrorIs(f, Send(&stream, strings.NewReader("text")), io.EOF)
+	require.NoError(f, WriteTag(&stream, TagFlushed))
+	require.NoError(f, WriteTag(&stream, TagEnd))
 	f.Add(stream.Bytes())
 	f.Add([]byte{0, 0, 0, 0, 255, 255, 255, 255})
+
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var received, resent, again bytes.Buffer
 		Receive(&received, bytes.NewReader(data), func() {})
 		require.LessOrEqual(t, received.Len(), len(data))
+
 		_ = Send(&resent, bytes.NewReader(received.Bytes()))
 		Receive(&again, &resent, func() {})
 		require.Equal(t, received.String(), again.String())

@@ -1,0 +1,27 @@
+package protocol
+
+import (
+	"encoding/binary"
+	"strings"
+	"syscall"
+)
+
+// XattrAllowed reports whether the guest may read and set an extended attribute on the host's files. The other
+// attributes control the host's overlayfs and its Linux security modules.
+func XattrAllowed(name string) bool {
+	switch name {
+	case "security.capability", "system.posix_acl_access", "system.posix_acl_default":
+		return true
+	}
+	return strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "user.overlay.")
+}
+
+// ErrorReply appends to buf the struct fuse_out_header that fails a FUSE request with errno.
+func ErrorReply(buf, request []byte, errno syscall.Errno) []byte {
+	const outHeaderSize = 16
+	unique := request[8:16] // This field of struct fuse_in_header identifies the request.
+
+	buf = binary.NativeEndian.AppendUint32(buf, outHeaderSize)
+	buf = binary.NativeEndian.AppendUint32(buf, -uint32(errno)) //nolint:gosec // FUSE sends the negated errno.
+	return append(buf, unique...)
+}
