@@ -26,8 +26,9 @@ func (t *Table[S]) Put(key string, sandbox *S) {
 // Delete removes the sandbox under key, if there is one.
 func (t *Table[S]) Delete(key string) { t.Put(key, nil) }
 
-// Update calls update with the sandbox under key, or nil, and stores the sandbox that it returns. Nil removes the entry.
-// The result is stored even if update also returns an error, so that clean-up can find a sandbox that is half set up.
+// Update calls update with the sandbox under key, or nil, and stores the sandbox that it returns. Nil removes the
+// entry. The result is stored even if update also returns an error, so that clean-up can find a sandbox that is half
+// set up.
 //
 // The table stays locked during the call, so update must not use it.
 func (t *Table[S]) Update(key string, update func(current *S) (*S, error)) error {
