@@ -48,11 +48,6 @@ func (p *Process) Resize(_ context.Context, width, height uint16) error {
 	return terminal.Resize(p.console, width, height)
 }
 
-// Resize forwards to [terminal.Resize].
-func Resize(console *os.File, width, height uint16) error {
-	return terminal.Resize(console, width, height)
-}
-
 // Signal sends a signal through a pidfd, so it cannot reach another process that has reused the PID.
 // It returns [os.ErrProcessDone] if the process has been reaped.
 func (p *Process) Signal(_ context.Context, sig syscall.Signal) error {
