@@ -1,4 +1,4 @@
-// Command bulkhead checks specs and policies, and shows what runs on this node.
+// Command bulkhead checks specs and policies, and shows what runs on this host.
 package main
 
 import (

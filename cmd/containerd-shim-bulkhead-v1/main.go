@@ -1,4 +1,5 @@
-// Command containerd-shim-bulkhead-v1 is the runtime io.containerd.bulkhead.v1.
+// Command containerd-shim-bulkhead-v1 is the shim binary that containerd runs for the runtime
+// io.containerd.bulkhead.v1. See package front.
 package main
 
 import (

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -21,9 +22,202 @@ import (
 )
 
 type checkOptions struct {
-	policy, namespace, id, runtime string
-	offline, json                  bool
-	signals                        signalHandling
+	policy    string
+	namespace string
+	id        string
+	runtime   string
+	offline   bool
+	json      bool
+}
+
+func checkCommand(deps dependencies) *cobra.Command {
+	var o checkOptions
+	cmd := &cobra.Command{
+		Use:   "check [flags] BUNDLE|CONFIG_JSON",
+		Short: "Show whether a spec would be admitted, on which backend, and why",
+		Long: `Show whether an OCI spec would be admitted, on which backend, and why. This runs
+the shim's own admission code, but does not start the container.
+
+Exit status: 0 admitted, 1 refused, 2 wrong arguments or unreadable input.`,
+		Example: `  bulkhead check config.json
+  bulkhead check --offline --policy new.toml --namespace k8s.io pod.json
+  ctr container info --spec web | bulkhead check --json /dev/stdin`,
+		Args: withUsage(cobra.ExactArgs(1)),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return o.run(cmd, deps, args[0])
+		},
+	}
+
+	addPolicyFlag(cmd, &o.policy)
+	flags := cmd.Flags()
+	flags.StringVarP(&o.namespace, "namespace", "n", "",
+		"containerd namespace `NAME`: k8s.io for Kubernetes, moby for Docker (default: the bundle's, or default)")
+	flags.StringVar(&o.id, "id", "", "the container's `ID` (default: the end of its cgroup path)")
+	flags.StringVar(&o.runtime, "runtime", invocation.RuntimeName, "runtime `NAME` that the client asks for")
+	flags.BoolVar(&o.offline, "offline", false,
+		"do not inspect this host, and assume that it supports every backend and floor")
+	flags.BoolVar(&o.json, "json", false, "print JSON")
+	completeFlag(cmd, "namespace", "default", "k8s.io", "moby")
+	return cmd
+}
+
+// run checks the spec at target, which is a bundle or a config.json.
+func (o *checkOptions) run(cmd *cobra.Command, deps dependencies, target string) error {
+	loaded, err := o.loadPolicy(deps.backends)
+	if err != nil {
+		return err
+	}
+	decision, err := o.decide(cmd, deps, loaded, target)
+	if err != nil {
+		return err
+	}
+
+	report := newCheckReport(loaded.Name(), decision)
+	if o.json {
+		if err := printJSON(cmd.OutOrStdout(), report); err != nil {
+			return err
+		}
+	} else {
+		report.print(cmd.OutOrStdout())
+	}
+	if !report.Admitted {
+		return exitStatus(statusRejected)
+	}
+	return nil
+}
+
+func (o *checkOptions) loadPolicy(all []backends.Backend) (admission.Policy, error) {
+	if o.policy == "" && !o.offline {
+		return admission.LoadPolicy("", all)
+	}
+
+	path := cmp.Or(o.policy, os.Getenv(admission.PolicyEnv))
+	if path == "" {
+		return admission.BuiltinPolicy(all), nil
+	}
+	// This may be a draft that an ordinary user owns, so the shim's check of the owner and mode does not apply.
+	loaded, _, err := admission.ReadPolicy(path, all)
+	return loaded, err
+}
+
+func (o *checkOptions) decide(
+	cmd *cobra.Command, deps dependencies, loaded admission.Policy, target string,
+) (*policy.Decision, error) {
+	request, err := o.readRequest(target)
+	if errors.Is(err, admission.ErrSpecTooLarge) {
+		// The shim refuses such a spec, so this is a decision and not an unreadable input.
+		violation := policy.Violationf("spec.limit", "%s", err.Error())
+		return &policy.Decision{Verdict: policy.Verdict{Violations: []policy.Violation{violation}}}, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	var decision *policy.Decision
+	if o.offline {
+		decision = loaded.Admit(&request)
+	} else {
+		decision, err = admitOnHost(cmd.Context(), deps, loaded, request)
+		if err != nil {
+			return nil, err
+		}
+	}
+
+	if !decision.Admitted() && o.namespace == "" {
+		suggestNamespace(cmd, request)
+	}
+	return decision, nil
+}
+
+// admitOnHost runs admission as the shim does, with this host's mounts and backends.
+func admitOnHost(
+	ctx context.Context, deps dependencies, loaded admission.Policy, request policy.Request,
+) (*policy.Decision, error) {
+	if err := reap.Start(); err != nil {
+		return nil, err
+	}
+	// Probing a backend can boot a VM, which must be removed even after a signal.
+	deps.signals.waitForCommand(cleanupTimeout)
+
+	admitter := &admission.Admitter{Policy: loaded, Backends: deps.backends, Store: state.NewStore(deps.dirs)}
+	result := admitter.Admit(ctx, request, nil)
+	defer result.Close()
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	return result.Decision, nil
+}
+
+// readRequest builds the request that containerd would make for the spec at target.
+func (o *checkOptions) readRequest(target string) (policy.Request, error) {
+	file := target
+	if info, err := os.Stat(target); err == nil && info.IsDir() {
+		file = filepath.Join(target, "config.json")
+	}
+	spec, err := admission.ReadSpec(file)
+	if err != nil {
+		return policy.Request{}, err
+	}
+	if spec.Version == "" && spec.Process == nil {
+		return policy.Request{}, fmt.Errorf("%s is not an OCI spec; give a bundle's config.json", file)
+	}
+
+	bundle, err := filepath.Abs(filepath.Dir(file))
+	if err != nil {
+		return policy.Request{}, err
+	}
+	if resolved, err := filepath.EvalSymlinks(bundle); err == nil && !o.offline {
+		bundle = resolved
+	}
+
+	namespace, id := inferContainer(bundle, spec)
+	request := policy.Request{
+		Namespace: cmp.Or(o.namespace, namespace),
+		ID:        cmp.Or(o.id, id),
+		Runtime:   o.runtime,
+		Bundle:    bundle,
+		Spec:      spec,
+	}
+	// The log URI is part of the create request and not of the spec, but nerdctl also stores it in an annotation.
+	if uri := spec.Annotations["nerdctl/log-uri"]; strings.Contains(uri, "://") {
+		request.Logs = []string{uri}
+	}
+	return request, nil
+}
+
+// inferContainer returns the defaults for --namespace and --id.
+func inferContainer(bundle string, spec *specs.Spec) (namespace, id string) {
+	// containerd keeps a bundle in STATE/io.containerd.runtime.v2.task/NAMESPACE/ID.
+	if _, rest, ok := strings.Cut(bundle, "/io.containerd.runtime.v2.task/"); ok {
+		namespace, id, _ = strings.Cut(rest, "/")
+		return namespace, id
+	}
+
+	// A cgroup path is /PARENT/ID, or SLICE:PREFIX:ID with the systemd driver.
+	if spec.Linux != nil {
+		cgroup := spec.Linux.CgroupsPath
+		id = cgroup[strings.LastIndexAny(cgroup, "/:")+1:]
+	}
+	return "default", id
+}
+
+// suggestNamespace prints a hint if the spec seems to come from a client that uses another containerd namespace.
+func suggestNamespace(cmd *cobra.Command, request policy.Request) {
+	guess := likelyNamespace(request.Spec)
+	if guess != "" && guess != request.Namespace {
+		const hint = "bulkhead: this looks like a spec from the namespace %s; if so, pass --namespace %[1]s\n"
+		cmd.PrintErrf(hint, printable(guess))
+	}
+}
+
+func likelyNamespace(spec *specs.Spec) string {
+	switch {
+	case spec.Annotations["io.kubernetes.cri.container-type"] != "":
+		return "k8s.io"
+	case spec.Linux != nil && strings.Contains(spec.Linux.CgroupsPath, "docker"):
+		return "moby"
+	}
+	return spec.Annotations["nerdctl/namespace"]
 }
 
 // checkReport is the output of check --json.
@@ -41,144 +235,27 @@ type checkReport struct {
 	Changes    []string            `json:"changes"`
 }
 
-func checkCommand(all []backends.Backend, signals signalHandling) *cobra.Command {
-	o := checkOptions{signals: signals}
-	cmd := &cobra.Command{
-		Use:   "check [flags] BUNDLE|CONFIG_JSON",
-		Short: "Say whether a spec would be admitted, on which backend, and why",
-		Long: `Say whether a spec would be admitted, on which backend, and why. It runs the
-shim's own admission code, and starts nothing.
-
-Exit status: 0 admitted, 1 refused, 2 bad call or unreadable input.`,
-		Example: `  bulkhead check config.json
-  bulkhead check --offline --policy new.toml --namespace k8s.io pod.json
-  ctr container info --spec web | bulkhead check --json /dev/stdin`,
-		Args: withUsage(cobra.ExactArgs(1)),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			report, err := o.check(cmd, args[0], all)
-			if err != nil {
-				return err
-			}
-			if o.json {
-				err = printJSON(cmd.OutOrStdout(), report)
-			} else {
-				report.print(cmd.OutOrStdout())
-			}
-			if err == nil && !report.Admitted {
-				return exitStatus(statusNo)
-			}
-			return err
-		},
-	}
-	policyFlag(cmd, &o.policy)
-	cmd.Flags().StringVarP(&o.namespace, "namespace", "n", "", "containerd namespace `NAME`: k8s.io for Kubernetes, moby for Docker (default: the bundle's, or default)")
-	cmd.Flags().StringVar(&o.id, "id", "", "the container's `ID` (default: the end of its cgroup path)")
-	cmd.Flags().StringVar(&o.runtime, "runtime", invocation.RuntimeName, "runtime `NAME` that the client asks for")
-	cmd.Flags().BoolVar(&o.offline, "offline", false, "look at nothing on this host, and assume that every backend and floor works")
-	cmd.Flags().BoolVar(&o.json, "json", false, "print JSON")
-	_ = cmd.RegisterFlagCompletionFunc("namespace", cobra.FixedCompletions([]string{"default", "k8s.io", "moby"}, cobra.ShellCompDirectiveNoFileComp))
-	return cmd
-}
-
-func (o *checkOptions) check(cmd *cobra.Command, target string, all []backends.Backend) (*checkReport, error) {
-	loaded, err := o.loadPolicy()
-	if err != nil {
-		return nil, err
-	}
-	request, err := o.request(target)
-	var d *policy.Decision
-	switch {
-	case errors.Is(err, admission.ErrSpecTooLarge):
-		d = &policy.Decision{Verdict: policy.Verdict{Violations: []policy.Violation{policy.Violationf("spec.limit", "%s", err.Error())}}}
-	case err != nil:
-		return nil, err
-	case o.offline:
-		d = loaded.Admit(&request)
-	default:
-		if err := reap.Start(); err != nil {
-			return nil, err
-		}
-		// Admission can boot a trial VM, which must be removed.
-		o.signals.waitForCommand(cleanupTimeout)
-		ticket := (&admission.Admitter{Policy: loaded, Backends: all, Store: state.NewStore(backends.DefaultDirs())}).Admit(cmd.Context(), request, nil)
-		defer ticket.Close()
-		if err := cmd.Context().Err(); err != nil {
-			return nil, err
-		}
-		d = ticket.Decision
-	}
-	if !d.Admitted() && o.namespace == "" && request.Spec != nil {
-		if guess := likelyNamespace(request.Spec); guess != "" && guess != request.Namespace {
-			cmd.PrintErrf("bulkhead: this looks like a spec from the namespace %s; if so, pass --namespace %[1]s\n", printable(guess))
-		}
-	}
+func newCheckReport(policyName string, d *policy.Decision) *checkReport {
 	return &checkReport{
-		Admitted: d.Admitted(), Profile: d.Profile, Backend: d.Backend.Name, Violations: orEmpty(d.Violations),
-		Policy: loaded.Name(), Rule: d.Rule, Floors: orEmpty(d.Floors), Egress: d.Egress.String(),
-		PassedOver: orEmpty(d.PassedOver), Waived: orEmpty(d.Waived), Changes: orEmpty(d.Changes),
-	}, nil
-}
-
-func (o *checkOptions) loadPolicy() (admission.Policy, error) {
-	// A draft belongs to whoever writes it, so a file that is named is not held to the shim's rule on owners.
-	if path := cmp.Or(o.policy, os.Getenv(admission.PolicyEnv)); o.policy != "" || o.offline && path != "" {
-		loaded, _, err := admission.ReadPolicy(path, nil)
-		return loaded, err
+		Admitted:   d.Admitted(),
+		Profile:    d.Profile,
+		Backend:    d.Backend.Name,
+		Violations: orEmpty(d.Violations),
+		Policy:     policyName,
+		Rule:       d.Rule,
+		Floors:     orEmpty(d.Floors),
+		Egress:     d.Egress.String(),
+		PassedOver: orEmpty(d.PassedOver),
+		Waived:     orEmpty(d.Waived),
+		Changes:    orEmpty(d.Changes),
 	}
-	if o.offline {
-		return admission.BuiltinPolicy(nil), nil
-	}
-	return admission.LoadPolicy("", nil)
-}
-
-func (o *checkOptions) request(target string) (policy.Request, error) {
-	request := policy.Request{Namespace: cmp.Or(o.namespace, "default"), Runtime: o.runtime}
-	file := target
-	if info, err := os.Stat(target); err == nil && info.IsDir() {
-		file = filepath.Join(target, "config.json")
-	}
-	var err error
-	if request.Spec, err = admission.ReadSpec(file); err != nil {
-		return request, err
-	}
-	if request.Spec.Version == "" && request.Spec.Process == nil {
-		return request, fmt.Errorf("%s is not an OCI spec; give a bundle's config.json", file)
-	}
-	if request.Bundle, err = filepath.Abs(filepath.Dir(file)); err != nil {
-		return request, err
-	}
-	if resolved, err := filepath.EvalSymlinks(request.Bundle); err == nil && !o.offline {
-		request.Bundle = resolved
-	}
-	// containerd names a bundle for its namespace and its container.
-	if _, names, ok := strings.Cut(request.Bundle, "/io.containerd.runtime.v2.task/"); ok {
-		namespace, id, _ := strings.Cut(names, "/")
-		request.Namespace, request.ID = cmp.Or(o.namespace, namespace), id
-	} else if linux := request.Spec.Linux; linux != nil {
-		request.ID = linux.CgroupsPath[strings.LastIndexAny(linux.CgroupsPath, "/:")+1:]
-	}
-	request.ID = cmp.Or(o.id, request.ID)
-	// nerdctl notes in the spec which logger it will ask for.
-	if uri := request.Spec.Annotations["nerdctl/log-uri"]; strings.Contains(uri, "://") {
-		request.Logs = []string{uri}
-	}
-	return request, nil
-}
-
-func likelyNamespace(spec *specs.Spec) string {
-	switch {
-	case spec.Annotations["io.kubernetes.cri.container-type"] != "":
-		return "k8s.io"
-	case spec.Linux != nil && strings.Contains(spec.Linux.CgroupsPath, "docker"):
-		return "moby"
-	}
-	return spec.Annotations["nerdctl/namespace"]
 }
 
 func (r *checkReport) print(w io.Writer) {
 	line := func(label, format string, args ...any) {
 		fmt.Fprintf(w, "  %-12s %s\n", label, printable(fmt.Sprintf(format, args...)))
 	}
+
 	if r.Admitted {
 		fmt.Fprintln(w, "admitted on", printable(r.Backend))
 	} else {
@@ -187,12 +264,14 @@ func (r *checkReport) print(w io.Writer) {
 	for _, v := range r.Violations {
 		line("violation", "[%s]: %s", v.Check, v.Message)
 	}
+
 	line("policy", "%s", r.Policy)
 	if r.Rule != "" {
 		line("profile", "%s, by the rule '%s'", r.Profile, r.Rule)
 	} else if r.Profile != "" {
 		line("profile", "%s, the default: no rule matched", r.Profile)
 	}
+
 	for _, f := range r.Floors {
 		line("floor", "%s needs %s", f.Trait, f.Requires)
 	}
@@ -202,6 +281,7 @@ func (r *checkReport) print(w io.Writer) {
 	if r.Backend != "" {
 		line("backend", "%s, with egress %s", r.Backend, r.Egress)
 	}
+
 	for _, v := range r.Waived {
 		line("waived", "[%s]: %s", v.Check, v.Message)
 	}

@@ -1,49 +1,74 @@
-// Package cli is the bulkhead command.
+// Package cli implements the bulkhead command: it parses the flags of each subcommand, calls the package that does
+// the work, and formats the result.
 package cli
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
-// The exit statuses, besides 0.
+// The exit statuses other than 0.
 const (
-	// statusNo is a refusal, or a problem that doctor found.
-	statusNo = 1
-	// statusBadCall is a bad call, or input that cannot be read.
-	statusBadCall = 2
+	// statusRejected means that check refused the spec, or that doctor found a problem.
+	statusRejected = 1
+	// statusError means that the arguments are wrong, or that an input is unreadable or invalid.
+	statusError = 2
 )
 
-// exitStatus ends a command that has already said why.
+// exitStatus is the error of a command that has already printed why it failed.
 type exitStatus int
 
 func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
 
+// dependencies is what Main passes to the subcommands.
+type dependencies struct {
+	backends []backends.Backend
+	dirs     backends.Dirs
+	signals  signalHandler
+}
+
 // Main runs the bulkhead command with the given backends, and returns its exit status.
-// SIGINT, SIGTERM and SIGHUP end the process.
+// SIGINT, SIGTERM and SIGHUP terminate the process.
 func Main(all ...backends.Backend) int {
-	return untilSignal(func(ctx context.Context, signals signalHandling) int {
-		return run(ctx, os.Args[1:], os.Stdout, os.Stderr, all, signals)
+	return runUntilSignal(func(ctx context.Context, signals signalHandler) int {
+		deps := dependencies{backends: all, dirs: backends.DefaultDirs(), signals: signals}
+		return run(ctx, os.Args[1:], os.Stdout, os.Stderr, deps)
 	})
 }
 
-func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []backends.Backend, signals signalHandling) int {
+func run(ctx context.Context, args []string, stdout, stderr io.Writer, deps dependencies) int {
+	root := rootCommand(deps)
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+
+	err := root.ExecuteContext(ctx)
+	if err == nil {
+		return 0
+	}
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
+	// Only a signal cancels the context, and it is about to terminate the process, so it needs no message.
+	if !errors.Is(err, context.Canceled) {
+		fmt.Fprintln(stderr, "bulkhead:", printableLines(strings.TrimSpace(err.Error())))
+	}
+	return statusError
+}
+
+func rootCommand(deps dependencies) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "bulkhead",
-		Short: "Install the bulkhead runtime, check specs and policies, and see what it did on this node",
+		Short: "Install the bulkhead runtime, check specs and policies, and see what it did on this host",
 		Example: `  bulkhead doctor
   bulkhead check --offline config.json
   bulkhead audit --event refuse`,
@@ -51,88 +76,40 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer, all []bac
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(checkCommand(all, signals), doctorCommand(all, signals), policyCommand(), psCommand(),
-		auditCommand(signals), installCommand(signals))
-	root.SetArgs(args)
-	root.SetOut(stdout)
-	root.SetErr(stderr)
+	root.AddCommand(
+		auditCommand(deps),
+		checkCommand(deps),
+		doctorCommand(deps),
+		installCommand(deps),
+		policyCommand(deps),
+		psCommand(deps),
+	)
 	root.SetFlagErrorFunc(usageError)
-	err := root.ExecuteContext(ctx)
-	if status, ok := errors.AsType[exitStatus](err); ok {
-		return int(status)
-	}
-	if errors.Is(err, context.Canceled) {
-		return statusBadCall // a signal is about to end the process
-	}
-	if err != nil {
-		fmt.Fprintln(stderr, "bulkhead:", printableLines(strings.TrimSpace(err.Error())))
-		return statusBadCall
-	}
-	return 0
+	return root
 }
 
 func usageError(cmd *cobra.Command, err error) error {
 	return fmt.Errorf("%w\nUsage: %s\nSee %s --help", err, cmd.UseLine(), cmd.CommandPath())
 }
 
-// withUsage shows how to call a command when its arguments are wrong.
-func withUsage(check cobra.PositionalArgs) cobra.PositionalArgs {
+// withUsage adds the command's usage line to the errors of an argument validator.
+func withUsage(validate cobra.PositionalArgs) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
-		if err := check(cmd, args); err != nil {
+		if err := validate(cmd, args); err != nil {
 			return usageError(cmd, err)
 		}
 		return nil
 	}
 }
 
-func policyFlag(cmd *cobra.Command, path *string) {
-	cmd.Flags().StringVar(path, "policy", "", "policy `FILE` (default: $BULKHEAD_POLICY, /etc/bulkhead/policy.toml or the built-in policy)")
-	_ = cmd.MarkFlagFilename("policy", "toml")
+func addPolicyFlag(cmd *cobra.Command, path *string) {
+	cmd.Flags().StringVar(path, "policy", "",
+		"policy `FILE` (default: $BULKHEAD_POLICY, /etc/bulkhead/policy.toml or the built-in policy)")
+	_ = cmd.MarkFlagFilename("policy", "toml") // It fails only for an unknown flag.
 }
 
-func printJSON[T any](w io.Writer, v T) error {
-	var text bytes.Buffer
-	encoder := json.NewEncoder(&text)
-	encoder.SetIndent("", "  ")
-	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(v); err != nil {
-		return err
-	}
-	_, err := w.Write(audit.EscapeJSON(text.Bytes()))
-	return err
-}
-
-// orEmpty makes a list print as [] and not null.
-func orEmpty[T any](list []T) []T {
-	if list == nil {
-		return []T{}
-	}
-	return list
-}
-
-// printable keeps a workload's text from moving the cursor or starting a line.
-func printable(s string) string {
-	for i := range len(s) {
-		if s[i] < ' ' || s[i] > '~' {
-			return strings.Map(printableRune, s)
-		}
-	}
-	return s
-}
-
-// printableLines is printable for text that has lines and indents of its own.
-func printableLines(s string) string {
-	return strings.Map(func(r rune) rune {
-		if r == '\n' || r == '\t' {
-			return r
-		}
-		return printableRune(r)
-	}, s)
-}
-
-func printableRune(r rune) rune {
-	if !unicode.IsPrint(r) {
-		return '?'
-	}
-	return r
+// completeFlag makes shell completion offer a fixed list of values for a flag.
+func completeFlag(cmd *cobra.Command, flag string, values ...string) {
+	complete := cobra.FixedCompletions(values, cobra.ShellCompDirectiveNoFileComp)
+	_ = cmd.RegisterFlagCompletionFunc(flag, complete) // It fails only for an unknown or repeated flag.
 }

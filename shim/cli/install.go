@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -16,97 +17,155 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
+const (
+	defaultPrefix = "/usr/local"
+	// packagePrefix is where a package manager installs bulkhead. The binaries there are the package manager's.
+	packagePrefix = "/usr"
+)
+
 type installOptions struct {
 	install.Options
-	dryRun, uninstall, restart, json bool
+	dryRun    bool
+	uninstall bool
+	restart   bool
+	json      bool
 }
 
-func installCommand(signals signalHandling) *cobra.Command {
+func installCommand(deps dependencies) *cobra.Command {
 	o := installOptions{Options: install.Options{Policy: admission.DefaultPolicyPath}}
 	cmd := &cobra.Command{
 		Use:   "install [flags]",
-		Short: "Put bulkhead on this node, and register it with containerd",
-		Long: `Copy bulkhead's programs from beside this one, write a starting policy unless
-there is one, and register the runtime in containerd's configuration. Your own
-lines there stay as they are. Run it again to upgrade.`,
+		Short: "Install bulkhead on this host, and register it with containerd",
+		Long: `Copy bulkhead's binaries from the directory that this one is in, write the default
+policy if there is none, and register the runtime in containerd's configuration.
+Your own lines in that configuration are not changed. Run it again to upgrade.`,
 		Example: `  bulkhead install --dry-run
   bulkhead install --class agent --restart
   bulkhead install --uninstall`,
 		Args: withUsage(cobra.NoArgs),
-		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd, signals) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return o.run(cmd, deps)
+		},
 	}
+
 	flags := cmd.Flags()
-	flags.StringVar(&o.Prefix, "prefix", "", "install under `FOLDER`, whose bin is on containerd's PATH (default: /usr/local, or /usr for a package)")
+	flags.StringVar(&o.Prefix, "prefix", "",
+		"install under `DIR`, whose bin must be on containerd's PATH (default: /usr/local, or /usr for a package)")
 	flags.StringVar(&o.ContainerdConfig, "containerd-config", ctdconfig.DefaultPath, "containerd's configuration `FILE`")
-	flags.StringSliceVar(&o.Classes, "class", nil, "also register bulkhead-`NAME`, for a RuntimeClass that a rule matches by runtime")
+	flags.StringSliceVar(&o.Classes, "class", nil,
+		"also register the runtime bulkhead-`NAME`, for a RuntimeClass that a policy rule can match")
 	flags.BoolVar(&o.dryRun, "dry-run", false, "show what would change")
-	flags.BoolVar(&o.uninstall, "uninstall", false, "undo it all, but keep the policy and the audit log")
+	flags.BoolVar(&o.uninstall, "uninstall", false, "undo the installation, but keep the policy and the audit log")
 	flags.BoolVar(&o.restart, "restart", false, "restart containerd through systemd, if its configuration changed")
 	flags.BoolVar(&o.json, "json", false, "print the changes as JSON")
 	return cmd
 }
 
-func (o *installOptions) plan() (*install.Plan, error) {
+func (o *installOptions) run(cmd *cobra.Command, deps dependencies) error {
+	if err := o.resolvePaths(); err != nil {
+		return err
+	}
+	plan, err := o.plan(deps.dirs)
+	if err != nil {
+		return err
+	}
+
+	// A signal must not leave the installation half done.
+	deps.signals.waitForCommand(installTimeout)
+	// An error starts with the steps that were done, since it is all that gets printed.
+	done, err := o.apply(plan)
+	if err != nil {
+		return fmt.Errorf("%s%w; run it as root", done, err)
+	}
+	if err := o.restartOrAdvise(cmd.Context(), plan); err != nil {
+		return fmt.Errorf("%s%w", done, err)
+	}
+
+	if o.json {
+		plan.Steps = orEmpty(plan.Steps)
+		plan.Notes = orEmpty(plan.Notes)
+		return printJSON(cmd.OutOrStdout(), plan)
+	}
+	report := done
+	for _, note := range plan.Notes {
+		report += note + "\n"
+	}
+	_, err = fmt.Fprint(cmd.OutOrStdout(), printableLines(report))
+	return err
+}
+
+// resolvePaths fills in the options that depend on where this binary is, or on the working directory.
+func (o *installOptions) resolvePaths() error {
 	self, err := os.Executable()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	o.Source = filepath.Dir(self)
-	// What is in /usr/bin is a package manager's.
-	const packaged = "/usr"
-	if o.Prefix == "" && o.Source == packaged+"/bin" {
-		o.Prefix, o.KeepPrograms = packaged, true
-	} else if o.Prefix == "" {
-		o.Prefix = "/usr/local"
+
+	if o.Prefix == "" {
+		o.Prefix = defaultPrefix
+		if o.Source == filepath.Join(packagePrefix, "bin") {
+			o.Prefix = packagePrefix
+			o.KeepBinaries = true
+		}
 	}
-	if o.ContainerdConfig, err = filepath.Abs(o.ContainerdConfig); err != nil {
-		return nil, err
-	}
+
+	o.ContainerdConfig, err = filepath.Abs(o.ContainerdConfig)
+	return err
+}
+
+func (o *installOptions) plan(dirs backends.Dirs) (*install.Plan, error) {
 	if !o.uninstall {
 		return install.Install(o.Options)
 	}
-	if running, _ := state.NewStore(backends.DefaultDirs()).List(); len(running) > 0 && !o.dryRun {
-		return nil, fmt.Errorf("%d containers still need bulkhead to clean up after them; see bulkhead ps, and remove them first", len(running))
+
+	containers, _ := state.NewStore(dirs).List() // The error only names records that are unreadable.
+	if len(containers) > 0 && !o.dryRun {
+		return nil, fmt.Errorf(
+			"%d containers still need bulkhead to clean up after them; see bulkhead ps, and remove them first",
+			len(containers))
 	}
 	return install.Uninstall(o.Options)
 }
 
-func (o *installOptions) run(cmd *cobra.Command, signals signalHandling) error {
-	plan, err := o.plan()
-	if err != nil {
-		return err
-	}
-	// Once it has begun, the plan is carried out whole.
-	signals.waitForCommand(installTimeout)
-	var report strings.Builder
+// apply runs the plan's steps, unless this is a dry run. It returns a description of the steps before any error.
+func (o *installOptions) apply(plan *install.Plan) (string, error) {
+	var done strings.Builder
 	for _, step := range plan.Steps {
 		if o.dryRun {
-			report.WriteString("would ")
-		} else if err := step.Do(); err != nil {
-			return fmt.Errorf("%s%s %s: %w; run it as root", report.String(), step.Action, step.Path, err)
+			done.WriteString("would ")
+		} else if err := step.Apply(); err != nil {
+			return done.String(), fmt.Errorf("%s %s: %w", step.Action, step.Path, err)
 		}
-		fmt.Fprintln(&report, step.Action, step.Path)
+
+		fmt.Fprintln(&done, step.Action, step.Path)
 		for line := range strings.Lines(step.Adds) {
-			report.WriteString("    " + line)
+			done.WriteString("    " + line)
 		}
 	}
-	switch {
-	case len(plan.Steps) == 0:
+	return done.String(), nil
+}
+
+// restartOrAdvise restarts containerd if that is needed and was asked for, and adds the closing note to the plan.
+func (o *installOptions) restartOrAdvise(ctx context.Context, plan *install.Plan) error {
+	if len(plan.Steps) == 0 {
 		plan.Notes = append(plan.Notes, "There is nothing to change.")
-	case plan.Restart && o.restart && !o.dryRun && cmd.Context().Err() == nil:
-		if output, err := exec.CommandContext(cmd.Context(), "systemctl", "restart", "containerd").CombinedOutput(); err != nil {
-			return fmt.Errorf("%ssystemctl restart containerd: %w: %s", report.String(), err, output)
-		}
-		plan.Restart, plan.Notes = false, append(plan.Notes, "containerd has been restarted.")
-	case plan.Restart && !o.dryRun:
-		plan.Notes = append(plan.Notes, "Kubernetes sees the change once containerd is restarted: systemctl restart containerd. Other clients need no restart.")
+		return nil
 	}
-	if plan.Steps, plan.Notes = orEmpty(plan.Steps), orEmpty(plan.Notes); o.json {
-		return printJSON(cmd.OutOrStdout(), plan)
+	if !plan.Restart || o.dryRun {
+		return nil
 	}
-	for _, note := range plan.Notes {
-		fmt.Fprintln(&report, note)
+	if !o.restart || ctx.Err() != nil {
+		plan.Notes = append(plan.Notes, "Kubernetes sees the change once containerd is restarted: "+
+			"systemctl restart containerd. Other clients need no restart.")
+		return nil
 	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), printableLines(report.String()))
-	return err
+
+	output, err := exec.CommandContext(ctx, "systemctl", "restart", "containerd").CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("systemctl restart containerd: %w: %s", err, output)
+	}
+	plan.Restart = false
+	plan.Notes = append(plan.Notes, "containerd has been restarted.")
+	return nil
 }

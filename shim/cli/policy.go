@@ -7,11 +7,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 )
 
-func policyCommand() *cobra.Command {
+func policyCommand(deps dependencies) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "policy COMMAND",
 		Short: "Validate a policy, or print the built-in one",
@@ -20,7 +21,12 @@ func policyCommand() *cobra.Command {
 			return usageError(cmd, errors.New("name a command: validate or default"))
 		},
 	}
-	cmd.AddCommand(validateCommand(), &cobra.Command{
+	cmd.AddCommand(policyValidateCommand(deps), policyDefaultCommand())
+	return cmd
+}
+
+func policyDefaultCommand() *cobra.Command {
+	return &cobra.Command{
 		Use:               "default",
 		Short:             "Print the built-in policy, with comments",
 		Example:           "  bulkhead policy default > /etc/bulkhead/policy.toml",
@@ -30,7 +36,41 @@ func policyCommand() *cobra.Command {
 			_, err := io.WriteString(cmd.OutOrStdout(), policy.DefaultText)
 			return err
 		},
-	})
+	}
+}
+
+func policyValidateCommand(deps dependencies) *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "validate [flags] FILE",
+		Short: "Report a policy's errors, and warn of likely mistakes",
+		Long: `Report a policy's errors, and warn of likely mistakes: rules that can never
+match, and rules that let a workload's author choose a less strict profile.
+
+Exit status: 0 valid (warnings are allowed), 2 invalid or unreadable.`,
+		Example: "  bulkhead policy validate /etc/bulkhead/policy.toml",
+		Args:    withUsage(cobra.ExactArgs(1)),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			path := args[0]
+			report, err := validatePolicy(path, deps.backends)
+			if err != nil {
+				return err
+			}
+
+			if asJSON {
+				if err := printJSON(cmd.OutOrStdout(), report); err != nil {
+					return err
+				}
+			} else {
+				report.print(cmd, printable(path))
+			}
+			if !report.Valid {
+				return exitStatus(statusError)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
 
@@ -41,46 +81,26 @@ type validateReport struct {
 	Warnings []policy.Problem `json:"warnings"`
 }
 
-func validateCommand() *cobra.Command {
-	var asJSON bool
-	cmd := &cobra.Command{
-		Use:   "validate [flags] FILE",
-		Short: "Report a policy's errors, and what in it is probably not meant",
-		Long: `Report a policy's errors, and what in it is probably not meant: rules that can
-never match, and rules that let a workload's author choose a looser profile.
-
-Exit status: 0 valid, with or without warnings; 2 invalid or unreadable.`,
-		Example: "  bulkhead policy validate /etc/bulkhead/policy.toml",
-		Args:    withUsage(cobra.ExactArgs(1)),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			path := args[0]
-			loaded, info, err := admission.ReadPolicy(path, nil)
-			report := validateReport{Valid: err == nil, Errors: []policy.Problem{}, Warnings: []policy.Problem{}}
-			if invalid, ok := errors.AsType[*policy.ParseError](err); ok {
-				report.Errors = invalid.Problems
-			} else if err != nil {
-				return err
-			} else {
-				if err := admission.CheckOwner(path, info); err != nil && info.Mode().IsRegular() {
-					report.Warnings = append(report.Warnings, policy.Problem{Line: 1, Message: "the shim would not use this file: " + err.Error()})
-				}
-				report.Warnings = append(report.Warnings, loaded.Warnings()...)
-			}
-			if asJSON {
-				if err := printJSON(cmd.OutOrStdout(), report); err != nil {
-					return err
-				}
-			} else {
-				report.print(cmd, printable(path))
-			}
-			if !report.Valid {
-				return exitStatus(statusBadCall)
-			}
-			return nil
-		},
+// validatePolicy returns an error only if the file cannot be read. Errors in its contents are in the report.
+func validatePolicy(path string, all []backends.Backend) (validateReport, error) {
+	report := validateReport{Errors: []policy.Problem{}, Warnings: []policy.Problem{}}
+	loaded, info, err := admission.ReadPolicy(path, all)
+	if invalid, ok := errors.AsType[*policy.ParseError](err); ok {
+		report.Errors = invalid.Problems
+		return report, nil
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	return cmd
+	if err != nil {
+		return report, err
+	}
+	report.Valid = true
+
+	// The owner and mode of a pipe, such as /dev/stdin, say nothing about the file that will be installed.
+	if err := admission.CheckOwner(path, info); err != nil && info.Mode().IsRegular() {
+		warning := policy.Problem{Line: 1, Message: "the shim would not use this file: " + err.Error()}
+		report.Warnings = append(report.Warnings, warning)
+	}
+	report.Warnings = append(report.Warnings, loaded.Warnings()...)
+	return report, nil
 }
 
 func (r validateReport) print(cmd *cobra.Command, path string) {

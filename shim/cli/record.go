@@ -2,17 +2,19 @@ package cli
 
 import (
 	"fmt"
+	"net/netip"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/docker/go-units"
 
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 )
 
-// appendRecord adds the lines that show one record.
+// appendRecord formats an audit record as a headline, followed by an indented line for each detail.
 func appendRecord(text []byte, r *audit.Record) []byte {
 	name := r.Namespace + "/" + shortID(r.ID)
 	if r.ExecID != "" {
@@ -21,7 +23,7 @@ func appendRecord(text []byte, r *audit.Record) []byte {
 	const eventColumn = "         "
 	padding := eventColumn[min(len(r.Event), len(eventColumn)):]
 	text = r.Time.Local().AppendFormat(text, time.DateTime)
-	text = appendLine(text, "  ", r.Event, padding, "  ", name, "  ", summarize(r))
+	text = appendLine(text, "  ", r.Event, padding, "  ", name, "  ", describeRecord(r))
 
 	const indent = "    "
 	for _, v := range r.Violations {
@@ -41,6 +43,7 @@ func appendRecord(text []byte, r *audit.Record) []byte {
 	for _, change := range r.Changes {
 		text = appendLine(text, indent, change)
 	}
+
 	if r.Omitted > 0 {
 		text = appendLine(text, indent, "and ", strconv.Itoa(r.Omitted), " more, which did not fit")
 	} else if r.Truncated {
@@ -52,7 +55,7 @@ func appendRecord(text []byte, r *audit.Record) []byte {
 	return text
 }
 
-// appendLine adds a line, of printable characters alone.
+// appendLine appends the parts and a newline, with any non-printable characters replaced.
 func appendLine(text []byte, parts ...string) []byte {
 	for _, part := range parts {
 		text = append(text, printable(part)...)
@@ -60,59 +63,64 @@ func appendLine(text []byte, parts ...string) []byte {
 	return append(text, '\n')
 }
 
-func summarize(r *audit.Record) (summary string) {
+// describeRecord returns the last column of a record's headline.
+func describeRecord(r *audit.Record) string {
+	var text string
 	switch {
 	case r.ExitCode != nil:
-		summary = "code " + strconv.Itoa(*r.ExitCode)
-		if r.Reason != "" {
-			summary += ", " + r.Reason
-		}
-	case r.Request == "":
-		summary = describeEvent(r)
+		text = describeExit(r)
+	case r.Request != "":
+		text = describeDecision(r)
 	default:
-		summary = strings.TrimSpace(r.Request + " " + r.Program)
-		if r.Request == "create" && r.Profile != "" {
-			summary += ": profile " + r.Profile
-			if r.Rule != "" {
-				summary += " by the rule '" + r.Rule + "'"
-			}
-			if r.Event == audit.Admit {
-				summary += ", on " + r.Backend + " with egress " + r.Egress
-			}
-		}
+		text = describeEvent(r)
 	}
+
 	if r.PeakMemory > 0 {
-		summary += fmt.Sprintf("; it used at most %s of memory, and %.2f s of CPU", units.BytesSize(float64(r.PeakMemory)), r.CPUSeconds)
+		memory := units.BytesSize(float64(r.PeakMemory))
+		text += fmt.Sprintf("; it used at most %s of memory, and %.2f s of CPU", memory, r.CPUSeconds)
 	}
-	return summary
+	return text
 }
 
-// commandLine quotes each word that could be taken for several.
-func commandLine(r *audit.Record) string {
-	words := append([]string{r.Program}, r.Args[min(1, len(r.Args)):]...)
-	for i, word := range words {
-		if word == "" || strings.ContainsAny(word, " '\"") || printable(word) != word {
-			words[i] = strconv.Quote(word)
-		}
+func describeExit(r *audit.Record) string {
+	text := "code " + strconv.Itoa(*r.ExitCode)
+	if r.Reason != "" {
+		text += ", " + r.Reason
 	}
-	if line := []rune(strings.Join(words, " ")); len(line) > 160 {
-		return string(line[:160]) + "..."
-	}
-	return strings.Join(words, " ")
+	return text
 }
 
-// describeEvent is for a record of what the workload did.
+// describeDecision describes a request that was admitted or refused.
+func describeDecision(r *audit.Record) string {
+	text := strings.TrimSpace(r.Request + " " + r.Program)
+	if r.Request != "create" || r.Profile == "" {
+		return text
+	}
+
+	text += ": profile " + r.Profile
+	if r.Rule != "" {
+		text += " by the rule '" + r.Rule + "'"
+	}
+	if r.Event == audit.Admit {
+		text += ", on " + r.Backend + " with egress " + r.Egress
+	}
+	return text
+}
+
+// describeEvent describes something that the workload did.
 func describeEvent(r *audit.Record) string {
+	var text string
 	switch r.Event {
 	case audit.Egress:
 		return describeAttempt(r.Attempt)
 	case audit.Dropped:
 		return describeDropped(r.Dropped)
-	}
-	text := r.Subject()
-	if r.Event == policy.EventExec {
+	case policy.EventExec:
 		text = commandLine(r)
+	default:
+		text = r.Subject()
 	}
+
 	if r.Detail != "" {
 		text = strings.TrimPrefix(text+": "+r.Detail, ": ")
 	}
@@ -122,8 +130,58 @@ func describeEvent(r *audit.Record) string {
 	return text
 }
 
-func describeDropped(events int) string { return fmt.Sprintf("%d events could not be logged", events) }
+// commandLine returns the program and arguments of an exec event. It quotes each word that would be ambiguous.
+func commandLine(r *audit.Record) string {
+	// The program's path takes the place of argv[0].
+	words := append([]string{r.Program}, r.Args[min(1, len(r.Args)):]...)
+	for i, word := range words {
+		if word == "" || strings.ContainsAny(word, " '\"") || printable(word) != word {
+			words[i] = strconv.Quote(word)
+		}
+	}
+
+	const maxCharacters = 160
+	line := strings.Join(words, " ")
+	if characters := []rune(line); len(characters) > maxCharacters {
+		return string(characters[:maxCharacters]) + "..."
+	}
+	return line
+}
+
+// describeAttempt describes a connection or a DNS query that the egress gateway saw.
+func describeAttempt(a network.Attempt) string {
+	words := []string{a.Action, a.Protocol, a.Name}
+	if a.Address.IsValid() {
+		words = append(words, strings.TrimSuffix(netip.AddrPortFrom(a.Address, a.Port).String(), ":0"))
+	}
+	// Splitting the line again removes the double spaces around empty fields.
+	words = strings.Fields(strings.Join(words, " "))
+	text := strings.Join(words, " ")
+
+	if a.Detail != "" {
+		text += ": " + a.Detail
+	}
+	if len(a.Allow) > 0 && a.Action != network.Allowed {
+		text += "; it needs network.allow = [" + strings.Join(quoteAll(a.Allow), ", ") + "]"
+	}
+	if a.Dropped > 0 {
+		text += fmt.Sprintf(" (%d earlier attempts were not recorded)", a.Dropped)
+	}
+	return text
+}
+
+func describeDropped(events int) string {
+	return fmt.Sprintf("%d events could not be logged", events)
+}
 
 func describeMissed(records int) string {
 	return fmt.Sprintf("%d earlier records could not be written; look for them in containerd's log", records)
+}
+
+func quoteAll(texts []string) []string {
+	quoted := make([]string, len(texts))
+	for i, text := range texts {
+		quoted[i] = strconv.QuoteToASCII(text)
+	}
+	return quoted
 }

@@ -1,4 +1,4 @@
-// Package ctdconfig reads the part of containerd's configuration that concerns runtimes.
+// Package ctdconfig reads the runtime handlers from containerd's configuration, following its imports.
 package ctdconfig
 
 import (
@@ -16,16 +16,16 @@ import (
 // DefaultPath is where containerd looks for its configuration.
 const DefaultPath = "/etc/containerd/config.toml"
 
-// AnnotationsLine has containerd pass a pod's annotations for bulkhead on to it.
+// AnnotationsLine is the handler setting that makes CRI pass a pod's io.bulkhead.* annotations to the shim.
 const AnnotationsLine = `pod_annotations = ["io.bulkhead.*"]`
 
-// The plugin that has the runtimes in configuration version 2, and from version 3 on.
+// These plugins hold the runtime handlers in version 2 of the configuration, and in version 3 and later.
 const (
 	criPluginV2 = "io.containerd.grpc.v1.cri"
 	criPluginV3 = "io.containerd.cri.v1.runtime"
 )
 
-// Plugin returns the one that has the runtimes in a version of the configuration.
+// Plugin returns the name of the plugin that holds the runtime handlers in a version of the configuration.
 func Plugin(version int) string {
 	if version >= 3 {
 		return criPluginV3
@@ -33,9 +33,36 @@ func Plugin(version int) string {
 	return criPluginV2
 }
 
-// RuntimeTable returns the header of a runtime's table.
+// RuntimeTable returns the header of a runtime handler's TOML table.
 func RuntimeTable(plugin, name string) string {
 	return fmt.Sprintf("[plugins.%q.containerd.runtimes.%s]", plugin, name)
+}
+
+// Runtime is one of CRI's runtime handlers.
+type Runtime struct {
+	Type           string   `toml:"runtime_type"`
+	PodAnnotations []string `toml:"pod_annotations"`
+	Options        *struct{ ConfigPath string }
+	// Table is the header of the handler's TOML table.
+	Table string `toml:"-"`
+}
+
+// ConfigPath returns the policy file that the handler's options name, if any.
+func (r Runtime) ConfigPath() string {
+	if r.Options == nil {
+		return ""
+	}
+	return r.Options.ConfigPath
+}
+
+// withDefaults fills the settings that r lacks from an earlier definition of the same handler.
+func (r Runtime) withDefaults(earlier Runtime) Runtime {
+	r.Type = cmp.Or(r.Type, earlier.Type)
+	r.Options = cmp.Or(r.Options, earlier.Options)
+	if r.PodAnnotations == nil {
+		r.PodAnnotations = earlier.PodAnnotations
+	}
+	return r
 }
 
 // File is one file of the configuration.
@@ -48,37 +75,23 @@ type File struct {
 	}
 }
 
-// Runtime is one of CRI's runtime handlers.
-type Runtime struct {
-	Type           string   `toml:"runtime_type"`
-	PodAnnotations []string `toml:"pod_annotations"`
-	Options        *struct{ ConfigPath string }
-	// Table is the header of its table.
-	Table string `toml:"-"`
-}
-
-// ConfigPath returns the policy that the runtime's options name, if any.
-func (r Runtime) ConfigPath() string {
-	if r.Options == nil {
-		return ""
-	}
-	return r.Options.ConfigPath
-}
-
-// Parse reads the text of the file at path.
-func Parse(path string, text []byte) (file File, err error) {
-	if err = toml.Unmarshal(text, &file); err == nil {
-		return file, nil
-	}
-	if placed, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := placed.Position()
+// Parse parses the text of one file. path is used only in errors.
+func Parse(path string, text []byte) (File, error) {
+	var file File
+	err := toml.Unmarshal(text, &file)
+	if decodeErr, ok := errors.AsType[*toml.DecodeError](err); ok {
+		line, _ := decodeErr.Position()
 		return file, fmt.Errorf("%s, line %d: %w", path, line, err)
 	}
-	return file, fmt.Errorf("%s: %w", path, err)
+	if err != nil {
+		return file, fmt.Errorf("%s: %w", path, err)
+	}
+	return file, nil
 }
 
-// Patterns returns the imports of the file at path, as absolute globs.
-func (f File) Patterns(path string) (patterns []string) {
+// ImportPatterns returns the file's imports as globs. A relative import is resolved against the file's own path.
+func (f File) ImportPatterns(path string) []string {
+	var patterns []string
 	for _, pattern := range f.Imports {
 		if !filepath.IsAbs(pattern) {
 			pattern = filepath.Join(filepath.Dir(path), pattern)
@@ -88,59 +101,75 @@ func (f File) Patterns(path string) (patterns []string) {
 	return patterns
 }
 
-// Config is a configuration with its imports.
+// Config is a main configuration file merged with the files that it imports.
 type Config struct {
-	Version  int
+	Version int
+	// CRIOff is whether any file lists CRI in disabled_plugins.
 	CRIOff   bool
 	Runtimes map[string]Runtime
-	// Files are those that were read, in order. LastCRI is the last that has CRI's version 2 table.
-	Files   []string
+	// Files lists the files that were read, in order.
+	Files []string
+	// LastCRI is the last of Files that has a table for the version 2 CRI plugin.
 	LastCRI string
 }
 
-// Load reads a configuration. A missing one is empty.
-func Load(path string) (*Config, error) { return LoadWith(path, os.ReadFile) }
-
-// LoadWith reads a configuration through read.
-func LoadWith(path string, read func(string) ([]byte, error)) (*Config, error) {
-	c := &Config{Runtimes: map[string]Runtime{}}
-	return c, c.load(path, read)
+// Load reads the configuration whose main file is at path. A missing file counts as empty.
+func Load(path string) (*Config, error) {
+	return LoadWith(path, os.ReadFile)
 }
 
-func (c *Config) load(path string, read func(string) ([]byte, error)) error {
-	text, err := read(path)
-	if slices.Contains(c.Files, path) || errors.Is(err, fs.ErrNotExist) {
+// LoadWith is like Load, but reads each file with readFile.
+func LoadWith(path string, readFile func(string) ([]byte, error)) (*Config, error) {
+	c := &Config{Runtimes: map[string]Runtime{}}
+	err := c.load(path, readFile)
+	return c, err
+}
+
+func (c *Config) load(path string, readFile func(string) ([]byte, error)) error {
+	// Imports can overlap or form a cycle.
+	if slices.Contains(c.Files, path) {
 		return nil
-	} else if err != nil {
+	}
+	text, err := readFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
 		return err
 	}
 	c.Files = append(c.Files, path)
+
 	file, err := Parse(path, text)
 	if err != nil {
 		return err
 	}
-	c.Version = cmp.Or(c.Version, file.Version)
-	c.CRIOff = c.CRIOff || slices.Contains(file.DisabledPlugins, "cri") || slices.Contains(file.DisabledPlugins, criPluginV2)
-	if _, has := file.Plugins[criPluginV2]; has {
-		c.LastCRI = path
-	}
-	for _, plugin := range []string{criPluginV2, criPluginV3} {
-		for name, r := range file.Plugins[plugin].Containerd.Runtimes {
-			earlier := c.Runtimes[name]
-			if r.PodAnnotations == nil {
-				r.PodAnnotations = earlier.PodAnnotations
-			}
-			r.Type, r.Options, r.Table = cmp.Or(r.Type, earlier.Type), cmp.Or(r.Options, earlier.Options), RuntimeTable(plugin, name)
-			c.Runtimes[name] = r
-		}
-	}
-	for _, pattern := range file.Patterns(path) {
-		imports, _ := filepath.Glob(pattern)
+	c.merge(path, file)
+
+	for _, pattern := range file.ImportPatterns(path) {
+		imports, _ := filepath.Glob(pattern) // A malformed pattern matches nothing.
 		for _, imported := range imports {
-			if err := c.load(imported, read); err != nil {
+			if err := c.load(imported, readFile); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// merge adds one file's settings. The first version that is set wins, and so does the last value of a handler's setting.
+func (c *Config) merge(path string, file File) {
+	c.Version = cmp.Or(c.Version, file.Version)
+	if slices.Contains(file.DisabledPlugins, "cri") || slices.Contains(file.DisabledPlugins, criPluginV2) {
+		c.CRIOff = true
+	}
+	if _, ok := file.Plugins[criPluginV2]; ok {
+		c.LastCRI = path
+	}
+
+	for _, plugin := range []string{criPluginV2, criPluginV3} {
+		for name, handler := range file.Plugins[plugin].Containerd.Runtimes {
+			handler.Table = RuntimeTable(plugin, name)
+			c.Runtimes[name] = handler.withDefaults(c.Runtimes[name])
+		}
+	}
 }

@@ -1,3 +1,7 @@
+// Package install installs bulkhead on a host and registers it with containerd, and undoes both.
+//
+// Install and Uninstall change nothing themselves. They return a Plan of the files that differ from what is wanted,
+// so a dry run, a first run and a repeated run all share one code path.
 package install
 
 import (
@@ -14,71 +18,98 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
-// programs go in bin. The front is last, so containerd never finds it without the rest.
-var programs = []string{"bulkhead", "bulkhead-files", "bulkhead-gateway", "bulkhead-vmm", "bulkhead-wasm", invocation.ResidentBinary, invocation.FrontBinary}
-
-// Options say where things are.
-type Options struct {
-	// Source has the programs. ../lib/bulkhead from there may have runsc and the guest.
-	Source, Prefix           string
-	Policy, ContainerdConfig string
-	// Classes are further names for the runtime, for a policy to match.
-	Classes []string
-	// KeepPrograms leaves those to a package manager.
-	KeepPrograms bool
+// binaries are installed in PREFIX/bin in this order. The front is last, so containerd never finds it without the rest.
+var binaries = []string{
+	"bulkhead",
+	"bulkhead-files",
+	"bulkhead-gateway",
+	"bulkhead-vmm",
+	"bulkhead-wasm",
+	invocation.ResidentBinary,
+	invocation.FrontBinary,
 }
 
-func (o Options) bin(name string) string { return filepath.Join(o.Prefix, "bin", name) }
-func (o Options) lib() string            { return filepath.Join(o.Prefix, "lib", "bulkhead") }
+// Options says what to install, and where.
+type Options struct {
+	// Source is the directory that holds the binaries. Source/../lib/bulkhead may hold runsc and the VM guest's files.
+	Source string
+	// Prefix is the directory whose bin and lib/bulkhead are written.
+	Prefix string
+	// Policy is where the default policy is written, if no file is there.
+	Policy string
+	// ContainerdConfig is containerd's main configuration file.
+	ContainerdConfig string
+	// Classes are registered as additional runtimes, named bulkhead-CLASS, which a policy's rules can match.
+	Classes []string
+	// KeepBinaries leaves the binaries and lib/bulkhead alone, because a package manager owns them.
+	KeepBinaries bool
+}
 
-func classBinary(class string) string { return "containerd-shim-bulkhead-" + class + "-v1" }
+func (o Options) binPath(name string) string { return filepath.Join(o.Prefix, "bin", name) }
+func (o Options) libDir() string             { return filepath.Join(o.Prefix, "lib", "bulkhead") }
 
-// installedClasses returns those that an earlier run made.
-func (o Options) installedClasses() (classes []string) {
-	links, _ := filepath.Glob(o.bin(classBinary("*")))
+// containerd derives a shim's binary from the runtime's name, so each class needs its own symlink to the front.
+const (
+	classLinkPrefix = "containerd-shim-bulkhead-"
+	classLinkSuffix = "-v1"
+)
+
+func (o Options) classLink(class string) string {
+	return o.binPath(classLinkPrefix + class + classLinkSuffix)
+}
+
+// installedClasses returns the classes whose symlinks an earlier run created.
+func (o Options) installedClasses() []string {
+	var classes []string
+	links, _ := filepath.Glob(o.classLink("*"))
 	for _, link := range links {
 		if target, _ := os.Readlink(link); target == invocation.FrontBinary {
-			classes = append(classes, strings.TrimSuffix(strings.TrimPrefix(filepath.Base(link), "containerd-shim-bulkhead-"), "-v1"))
+			class := strings.TrimPrefix(filepath.Base(link), classLinkPrefix)
+			classes = append(classes, strings.TrimSuffix(class, classLinkSuffix))
 		}
 	}
 	return classes
 }
 
-var className = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,40}[a-z0-9])?$`)
+var validClass = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,40}[a-z0-9])?$`)
 
-// Install plans an installation, or an upgrade.
+// Install plans an installation or an upgrade.
 func Install(o Options) (*Plan, error) {
 	for _, class := range o.Classes {
-		if !className.MatchString(class) {
+		if !validClass.MatchString(class) {
 			return nil, fmt.Errorf("%s cannot name a class; use lower-case letters, digits and dashes", class)
 		}
 	}
+
 	p := &Plan{}
-	if !o.KeepPrograms {
-		if err := p.copyPrograms(o); err != nil {
+	if !o.KeepBinaries {
+		if err := p.copyLibDir(o); err != nil {
+			return nil, err
+		}
+		if err := p.copyBinaries(o); err != nil {
 			return nil, err
 		}
 	}
-	classes := slices.Compact(slices.Sorted(slices.Values(append(o.installedClasses(), o.Classes...))))
+
+	classes := append(o.installedClasses(), o.Classes...)
+	slices.Sort(classes)
+	classes = slices.Compact(classes)
 	for _, class := range classes {
-		p.symlink(o.bin(classBinary(class)), invocation.FrontBinary)
+		p.addSymlink(o.classLink(class), invocation.FrontBinary)
 	}
+
 	if _, err := os.Lstat(o.Policy); errors.Is(err, fs.ErrNotExist) {
-		p.write(o.Policy, []byte(policy.DefaultText), 0o644)
+		p.addWrite(Step{Path: o.Policy, data: []byte(policy.DefaultText), mode: 0o644})
 	}
-	return p, p.register(o.ContainerdConfig, classes)
+	if err := p.register(o.ContainerdConfig, classes); err != nil {
+		return nil, err
+	}
+	return p, nil
 }
 
-func (p *Plan) copyPrograms(o Options) error {
-	copyFile := func(to, from string, mode fs.FileMode) error {
-		data, err := os.ReadFile(from)
-		if err == nil {
-			p.write(to, data, mode)
-		}
-		return err
-	}
-	lib := filepath.Join(o.Source, "..", "lib", "bulkhead")
-	err := filepath.Walk(lib, func(path string, info fs.FileInfo, err error) error {
+func (p *Plan) copyLibDir(o Options) error {
+	source := filepath.Join(o.Source, "..", "lib", "bulkhead")
+	err := filepath.Walk(source, func(path string, info fs.FileInfo, err error) error {
 		if err != nil || info.IsDir() {
 			return err
 		}
@@ -86,46 +117,56 @@ func (p *Plan) copyPrograms(o Options) error {
 		if info.Mode()&0o100 != 0 {
 			mode = 0o755
 		}
-		return copyFile(o.lib()+strings.TrimPrefix(path, lib), path, mode)
+		return p.addCopy(o.libDir()+strings.TrimPrefix(path, source), path, mode)
 	})
 	if errors.Is(err, fs.ErrNotExist) {
-		p.Notes = append(p.Notes, "No runsc or guest kernel comes with these programs. make install, or a package, brings them.")
-	} else if err != nil {
-		return err
+		p.addNote("No runsc or guest kernel comes with these programs. make install, or a package, brings them.")
+		return nil
 	}
-	for _, name := range programs {
-		if err := copyFile(o.bin(name), filepath.Join(o.Source, name), 0o755); err != nil {
-			return fmt.Errorf("%w; bulkhead's programs must all be in one folder", err)
+	return err
+}
+
+func (p *Plan) copyBinaries(o Options) error {
+	for _, name := range binaries {
+		if err := p.addCopy(o.binPath(name), filepath.Join(o.Source, name), 0o755); err != nil {
+			return fmt.Errorf("%w; bulkhead's programs must all be in one directory", err)
 		}
 	}
 	return nil
 }
 
-// Uninstall plans to undo Install. The policy and the audit log stay.
+// Uninstall plans to undo Install. It keeps the policy and the audit log.
 func Uninstall(o Options) (*Plan, error) {
 	p := &Plan{}
 	if err := p.unregister(o.ContainerdConfig); err != nil {
 		return nil, err
 	}
 	for _, class := range o.installedClasses() {
-		p.remove(o.bin(classBinary(class)))
+		p.addRemove(o.classLink(class))
 	}
-	if _, err := os.Lstat(o.Policy); err == nil {
-		p.Notes = append(p.Notes, "The policy "+o.Policy+" and the audit log are kept.")
+	if exists(o.Policy) {
+		p.addNote("The policy " + o.Policy + " and the audit log are kept.")
 	}
-	if o.KeepPrograms {
+	if o.KeepBinaries {
 		return p, nil
 	}
-	for _, name := range slices.Backward(programs) {
-		p.remove(o.bin(name))
+
+	for _, name := range slices.Backward(binaries) {
+		p.addRemove(o.binPath(name))
 	}
+	p.removeTree(o.libDir())
+	return p, nil
+}
+
+// removeTree plans to remove a directory, if it exists, after everything in it.
+func (p *Plan) removeTree(dir string) {
 	var paths []string
-	_ = filepath.WalkDir(o.lib(), func(path string, _ fs.DirEntry, err error) error {
+	// If the walk stops early, removing the directory that is not empty reports the problem.
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
 		paths = append(paths, path)
 		return err
 	})
 	for _, path := range slices.Backward(paths) {
-		p.remove(path)
+		p.addRemove(path)
 	}
-	return p, nil
 }

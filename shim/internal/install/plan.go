@@ -1,31 +1,35 @@
-// Package install puts bulkhead on a node, and takes it off again. It first makes
-// a plan of the files that differ, so a dry run and a second run are the same work.
 package install
 
 import (
 	"bytes"
-	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"syscall"
 )
 
-// Step is one change of one file.
+// The values of Step.Action.
+const (
+	actionCreate = "create"
+	actionUpdate = "update"
+	actionRemove = "remove"
+)
+
+// Step is a change to one file.
 type Step struct {
 	// Action is create, update or remove.
 	Action string `json:"action"`
 	Path   string `json:"path"`
-	// Adds is the text that goes into containerd's configuration.
+	// Adds is the text that the step adds, if the file is part of containerd's configuration.
 	Adds string `json:"adds,omitempty"`
 
 	data []byte
 	mode fs.FileMode
-	// link is a symlink's target.
-	link string
+	// linkTarget is set if the step creates a symlink.
+	linkTarget string
 }
 
-// Plan is what is to be done, in order.
+// Plan lists the changes to make, in order.
 type Plan struct {
 	Steps []Step   `json:"steps"`
 	Notes []string `json:"notes"`
@@ -33,64 +37,107 @@ type Plan struct {
 	Restart bool `json:"restart"`
 }
 
-// write plans a file, and reports whether that is a change.
-func (p *Plan) write(path string, data []byte, mode fs.FileMode) bool {
-	step := Step{Action: "create", Path: path, data: data, mode: mode}
-	if old, err := os.ReadFile(path); err == nil {
-		if info, err := os.Stat(path); err == nil && info.Mode() == mode && bytes.Equal(old, data) {
-			return false
+func (p *Plan) addNote(note string) {
+	p.Notes = append(p.Notes, note)
+}
+
+// addWrite plans to write the file that step describes, unless it already has that content and mode.
+func (p *Plan) addWrite(step Step) {
+	step.Action = actionCreate
+	if old, err := os.ReadFile(step.Path); err == nil {
+		info, err := os.Stat(step.Path)
+		if err == nil && info.Mode() == step.mode && bytes.Equal(old, step.data) {
+			return
 		}
-		step.Action = "update"
+		step.Action = actionUpdate
 	}
 	p.Steps = append(p.Steps, step)
-	return true
 }
 
-func (p *Plan) symlink(path, target string) {
+// addCopy plans to copy a file, unless the destination is up to date.
+func (p *Plan) addCopy(destination, source string, mode fs.FileMode) error {
+	data, err := os.ReadFile(source)
+	if err != nil {
+		return err
+	}
+	p.addWrite(Step{Path: destination, data: data, mode: mode})
+	return nil
+}
+
+// addSymlink plans to create a symlink, unless it already has that target.
+func (p *Plan) addSymlink(path, target string) {
 	if old, _ := os.Readlink(path); old != target {
-		p.Steps = append(p.Steps, Step{Action: "create", Path: path, link: target})
+		p.Steps = append(p.Steps, Step{Action: actionCreate, Path: path, linkTarget: target})
 	}
 }
 
-func (p *Plan) remove(path string) {
-	if _, err := os.Lstat(path); err == nil {
-		p.Steps = append(p.Steps, Step{Action: "remove", Path: path})
+// addRemove plans to remove a file or an empty directory, if it exists.
+func (p *Plan) addRemove(path string) {
+	if exists(path) {
+		p.Steps = append(p.Steps, Step{Action: actionRemove, Path: path})
 	}
 }
 
-// Do takes the step. A file is replaced in one move, so a running program keeps its old one.
-func (s Step) Do() error {
-	if s.Action == "remove" {
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// Apply makes the change. It replaces a file by rename(2), so a running binary keeps its old inode, and containerd
+// never reads half a configuration.
+//
+// moby's atomicwriter does not fit here: it refuses to replace a symlink, and it cannot set the owner before the rename.
+func (s Step) Apply() error {
+	if s.Action == actionRemove {
 		return os.Remove(s.Path)
 	}
-	// The sandboxes' own users must reach the programs, whatever the caller's umask.
-	defer syscall.Umask(syscall.Umask(0o022))
-	draft := filepath.Join(filepath.Dir(s.Path), ".bulkhead-new")
-	_ = os.Remove(draft)
-	defer os.Remove(draft)
-	err := os.MkdirAll(filepath.Dir(s.Path), 0o755)
-	switch {
-	case err != nil:
-	case s.link != "":
-		err = os.Symlink(s.link, draft)
-	default:
-		err = s.writeDraft(draft)
-	}
-	if err != nil {
+
+	// The unprivileged users that sandboxes run as must be able to reach the binaries, whatever the caller's umask.
+	oldUmask := syscall.Umask(0o022)
+	defer syscall.Umask(oldUmask)
+	dir := filepath.Dir(s.Path)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	return os.Rename(draft, s.Path)
+
+	temp := filepath.Join(dir, ".bulkhead-new")
+	_ = os.Remove(temp) // A run that was killed may have left it.
+	defer os.Remove(temp)
+	if err := s.createAt(temp); err != nil {
+		return err
+	}
+	return os.Rename(temp, s.Path)
 }
 
-func (s Step) writeDraft(draft string) error {
-	f, err := os.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+// createAt creates the step's symlink or file under a temporary name.
+func (s Step) createAt(temp string) error {
+	if s.linkTarget != "" {
+		return os.Symlink(s.linkTarget, temp)
+	}
+
+	f, err := os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	if old, statErr := os.Stat(s.Path); statErr == nil && s.mode&0o111 == 0 {
+	defer f.Close()
+
+	// A configuration file keeps its owner. An executable does not, because root runs it.
+	isExecutable := s.mode&0o111 != 0
+	if old, err := os.Stat(s.Path); err == nil && !isExecutable {
 		owner := old.Sys().(*syscall.Stat_t)
-		err = f.Chown(int(owner.Uid), int(owner.Gid))
+		if err := f.Chown(int(owner.Uid), int(owner.Gid)); err != nil {
+			return err
+		}
 	}
-	_, writeErr := f.Write(s.data)
-	return errors.Join(err, writeErr, f.Chmod(s.mode), f.Sync(), f.Close())
+
+	if _, err := f.Write(s.data); err != nil {
+		return err
+	}
+	if err := f.Chmod(s.mode); err != nil {
+		return err
+	}
+	if err := f.Sync(); err != nil {
+		return err
+	}
+	return f.Close()
 }
