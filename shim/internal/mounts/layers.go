@@ -7,7 +7,6 @@ import (
 	"os"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -16,239 +15,176 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// layerList is what one filesystem is made of.
+// layerList holds the layers of one stacked filesystem: the directories whose files it exposes.
 type layerList struct {
 	layers []policy.Layer
-	err    error
-	// verified is whether VerifyLayers has passed it.
+	// err is set if the filesystem has layers, but they cannot be found.
+	err error
+	// verified is set once VerifyLayers has succeeded.
 	verified bool
 }
 
-var (
-	// opaqueFilesystems are stacked, and do not say on what.
-	opaqueFilesystems = []string{"aufs", "fuse.fuse-overlayfs", "fuse.unionfs", "fuse.unionfs-fuse"}
-	// stackedOnSource show the directory that is their mount's source.
-	stackedOnSource = []string{"ecryptfs", "shiftfs"}
-)
-
-// Layers returns the directories that the filesystem of l is made of, if it is a stacked one.
-func (n *Resolver) Layers(l policy.Location) ([]policy.Layer, error) {
-	if _, known := n.layers[l.Device]; !known {
-		m := n.mountOn(l.Device)
+// Layers returns the layers of the filesystem that l is on, or nil if it is not a stacked filesystem.
+func (r *Resolver) Layers(l policy.Location) ([]policy.Layer, error) {
+	list, cached := r.layers[l.Device]
+	if !cached {
+		m := r.widestMount(l.Device)
 		if m == nil {
 			return nil, nil
 		}
-		names, err := layerNames(m)
-		n.setLayers(l, names, err)
+		paths, err := layerPaths(m)
+		list = layerList{layers: r.resolveLayers(l.Device, paths), err: err}
+		r.cacheLayers(l.Device, list)
 	}
-	list := n.layers[l.Device]
-	return list.layers, errors.Join(list.err, n.charge(0, len(list.layers)))
+
+	limitErr := r.chargeMounts(len(list.layers))
+	return list.layers, errors.Join(list.err, limitErr)
 }
 
-// NameLayers takes the layers of the overlay at l from the options that it was mounted with, if there are
-// any. The mount table can have less: containerd shortens long names, and mounts copies for ID mapping.
-func (n *Resolver) NameLayers(l policy.Location, options []string) {
+// NameLayers sets the layers of the overlay at l from the options that it was mounted with, if there are any. They are
+// more reliable than the mount table, because containerd shortens long lowerdir paths to relative ones, and mounts
+// temporary copies of the layers for ID mapping.
+func (r *Resolver) NameLayers(l policy.Location, options []string) {
 	if len(options) == 0 || l.FSType != "overlay" {
 		return
 	}
-	var names []string
+
+	var paths []string
 	for _, option := range options {
-		names = append(names, overlayLayers(splitEscaped(option, ','))...)
+		paths = append(paths, overlayLayers(splitEscaped(option, ','))...)
+		// A trailing backslash escapes the comma after the option, which joins it to whichever option the kernel gets
+		// next. The resulting layer is unknown, so add a relative path, which resolveLayer rejects.
 		if strings.HasSuffix(option, `\`) {
-			// It runs on into whichever option reaches the kernel next, so it stands for a layer that cannot be opened.
-			names = append(names, "./"+option)
+			paths = append(paths, "./"+option)
 		}
 	}
-	n.setLayers(l, names, nil)
+	r.cacheLayers(l.Device, layerList{layers: r.resolveLayers(l.Device, paths)})
 }
 
-func (n *Resolver) setLayers(l policy.Location, names []string, err error) {
-	list := layerList{err: err}
-	for _, name := range names {
-		layer := n.openLayer(name)
-		// The name may have been a symlink to anywhere, which the filesystem now hides.
-		if layer.Device == l.Device {
-			layer = policy.Layer{Location: policy.Location{Path: name}, Err: errors.New("the filesystem is mounted over that layer")}
+func (r *Resolver) cacheLayers(device string, list layerList) {
+	if r.layers == nil {
+		r.layers = map[string]layerList{}
+	}
+	r.layers[device] = list
+}
+
+// widestMount returns the mount that exposes the most of a filesystem, or nil. device is MAJOR:MINOR.
+func (r *Resolver) widestMount(device string) *mountinfo.Info {
+	var number deviceNumber
+	_, err := fmt.Sscanf(device, "%d:%d", &number.major, &number.minor)
+	if err != nil || r.table == nil {
+		return nil
+	}
+
+	mounts := r.table.byDevice[number]
+	if len(mounts) == 0 {
+		return nil
+	}
+	return slices.MinFunc(mounts, func(a, b *mountinfo.Info) int { return len(a.Root) - len(b.Root) })
+}
+
+// resolveLayers locates the layers of the filesystem on device. A layer that cannot be located has its Err set.
+func (r *Resolver) resolveLayers(device string, paths []string) []policy.Layer {
+	var layers []policy.Layer
+	for _, p := range paths {
+		location, err := r.resolveLayer(device, p)
+		if err != nil {
+			location = policy.Location{Path: p}
 		}
-		list.layers = append(list.layers, layer)
+		layers = append(layers, policy.Layer{Location: location, Err: err})
 	}
-	if n.layers == nil {
-		n.layers = map[string]layerList{}
-	}
-	n.layers[l.Device] = list
+	return layers
 }
 
-// mountOn returns the widest mount of a filesystem.
-func (n *Resolver) mountOn(device string) *mountinfo.Info {
-	var number [2]int
-	if _, err := fmt.Sscanf(device, "%d:%d", &number[0], &number[1]); err != nil || n.table == nil {
-		return nil
+func (r *Resolver) resolveLayer(device, p string) (policy.Location, error) {
+	if !path.IsAbs(p) {
+		return policy.Location{}, errors.New("the name is relative to a directory that the kernel does not record")
 	}
-	all := n.table.byDevice[number]
-	if len(all) == 0 {
-		return nil
-	}
-	return slices.MinFunc(all, func(a, b *mountinfo.Info) int { return len(a.Root) - len(b.Root) })
-}
-
-func (n *Resolver) openLayer(name string) policy.Layer {
-	failed := policy.Layer{Location: policy.Location{Path: name}}
-	if !path.IsAbs(name) {
-		failed.Err = errors.New("the name is relative to a directory that the kernel does not record")
-		return failed
-	}
-	source, err := Open(name, false)
+	source, err := Open(p, false)
 	if err != nil {
-		failed.Err = err
-		return failed
+		return policy.Location{}, err
 	}
 	defer source.Close()
-	described, err := n.Describe(source)
+
+	described, err := r.Describe(source)
 	if err != nil {
-		failed.Err = err
-		return failed
+		return policy.Location{}, err
 	}
-	return policy.Layer{Location: described.Location}
+	// The path may have been a symlink to anywhere when it was mounted, and the mount now hides that symlink.
+	if described.Device == device {
+		return policy.Location{}, errors.New("the filesystem is mounted over that layer")
+	}
+	return described.Location, nil
 }
 
-func layerNames(m *mountinfo.Info) ([]string, error) {
-	switch kind, _, _ := strings.Cut(m.FSType, "."); {
-	case m.FSType == "overlay":
-		options := strings.Split(m.VFSOptions, ",")
-		for i := range options {
-			options[i] = unescapeOctal(options[i])
-		}
-		if names := overlayLayers(options); len(names) > 0 {
-			return names, nil
-		}
-		return nil, errors.New("the mount table names no layer")
-	case slices.Contains(opaqueFilesystems, m.FSType):
-		return nil, errors.New("the mount table does not name its layers")
-	case slices.Contains(stackedOnSource, m.FSType):
-		return []string{m.Source}, nil
-	case (kind == "fuse" || kind == "erofs") && path.IsAbs(m.Source) && !strings.HasPrefix(m.Source, "/dev/"):
-		// bindfs, mergerfs and gocryptfs name their directories there, and EROFS its image.
-		// Other FUSE servers may put anything there, so a name that leads nowhere is no layer.
-		missing := func(name string) bool { return unix.Access(name, unix.F_OK) != nil }
-		return slices.DeleteFunc(strings.Split(m.Source, ":"), missing), nil
-	}
-	return nil, nil
-}
+// maxVerifiedEntries is how many entries of an overlay's root directory VerifyLayers compares with the layers.
+const maxVerifiedEntries = 64
 
-// overlayLayers returns the directories in an overlay's options, by the rules of fs/overlayfs/params.c.
-func overlayLayers(options []string) (names []string) {
-	for _, option := range options {
-		switch key, value, _ := strings.Cut(option, "="); key {
-		case "lowerdir":
-			// Two colons come before a layer that has only data.
-			for _, name := range splitEscaped(value, ':') {
-				if name != "" {
-					names = append(names, unescapeBackslashes(name))
-				}
-			}
-		case "upperdir", "workdir":
-			names = append(names, unescapeBackslashes(value))
-		case "lowerdir+", "datadir+":
-			names = append(names, value)
-		}
-	}
-	return names
-}
-
-// splitEscaped splits at each separator that no backslash escapes, and keeps the backslashes.
-func splitEscaped(text string, separator byte) (parts []string) {
-	start := 0
-	for i := 0; i < len(text); i++ {
-		switch text[i] {
-		case '\\':
-			i++
-		case separator:
-			parts = append(parts, text[start:i])
-			start = i + 1
-		}
-	}
-	return append(parts, text[start:])
-}
-
-func unescapeBackslashes(text string) string {
-	var plain strings.Builder
-	for i := 0; i < len(text); i++ {
-		if text[i] == '\\' {
-			i++
-		}
-		if i < len(text) {
-			plain.WriteByte(text[i])
-		}
-	}
-	return plain.String()
-}
-
-// unescapeOctal undoes the mount table's escapes, such as \040 for a space. The mountinfo package leaves them in options.
-func unescapeOctal(text string) string {
-	var plain strings.Builder
-	for i := 0; i < len(text); i++ {
-		c := text[i]
-		if c == '\\' && i+3 < len(text) {
-			if code, err := strconv.ParseUint(text[i+1:i+4], 8, 8); err == nil {
-				c = byte(code)
-				i += 3
-			}
-		}
-		plain.WriteByte(c)
-	}
-	return plain.String()
-}
-
-// maxVerified is how many names at the top of an overlay VerifyLayers compares.
-const maxVerified = 64
-
-// VerifyLayers fails if the top of an overlay shows a file that is in none of its layers. The kernel
-// records only the names that layers had, and a symlink among them may have been pointed elsewhere since.
-func (n *Resolver) VerifyLayers(l policy.Location) error {
-	m := n.mountOn(l.Device)
-	if m == nil || m.FSType != "overlay" || m.Root != "/" || n.table.mountOf(m.Mountpoint) != m {
-		return nil // its top cannot be seen
-	}
-	list := n.layers[l.Device]
-	if list.verified {
+// VerifyLayers fails if the root directory of the overlay at l has an entry that is in none of its layers. The kernel
+// records only the paths that the layers had at mount time, and a symlink in such a path may have been changed since.
+func (r *Resolver) VerifyLayers(l policy.Location) error {
+	m := r.widestMount(l.Device)
+	if m == nil || m.FSType != "overlay" {
 		return nil
 	}
-	top, err := os.Open(m.Mountpoint)
+	rootIsVisible := m.Root == "/" && r.table.mountOf(m.Mountpoint) == m
+	list := r.layers[l.Device]
+	if !rootIsVisible || list.verified {
+		return nil
+	}
+
+	names, err := firstEntries(m.Mountpoint, maxVerifiedEntries)
 	if err != nil {
 		return err
 	}
-	defer top.Close()
-	names, err := top.Readdirnames(maxVerified)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return err
-	}
-	if err := n.charge(0, len(names)*len(list.layers)); err != nil {
+	if err := r.chargeMounts(len(names) * len(list.layers)); err != nil {
 		return err
 	}
 	for _, name := range names {
-		shown := path.Join(m.Mountpoint, name)
-		if !slices.ContainsFunc(list.layers, func(layer policy.Layer) bool { return couldShow(shown, path.Join(layer.Path, name)) }) {
-			return fmt.Errorf("%s is in none of the directories that its layers' names lead to now", shown)
+		inOverlay := path.Join(m.Mountpoint, name)
+		providesIt := func(layer policy.Layer) bool { return couldBeSameFile(inOverlay, path.Join(layer.Path, name)) }
+		if !slices.ContainsFunc(list.layers, providesIt) {
+			return fmt.Errorf("%s is in none of the directories that its layers' names lead to now", inOverlay)
 		}
 	}
+
 	list.verified = true
-	n.layers[l.Device] = list
+	r.cacheLayers(l.Device, list)
 	return nil
 }
 
-// couldShow reports whether a file of an overlay can be the given file of a layer. An overlay has
-// device and inode numbers of its own, but passes on the time of a file's birth, which nobody can set.
-func couldShow(inOverlay, inLayer string) bool {
+// firstEntries returns the names of up to limit entries of a directory.
+func firstEntries(dir string, limit int) ([]string, error) {
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+
+	names, err := f.Readdirnames(limit)
+	if errors.Is(err, io.EOF) {
+		return nil, nil
+	}
+	return names, err
+}
+
+// couldBeSameFile reports whether a file in an overlay may come from the given file in a layer. It compares their birth
+// times: overlayfs has its own device and inode numbers, but it passes btime through, and no system call can set that.
+func couldBeSameFile(inOverlay, inLayer string) bool {
 	const flags = unix.AT_SYMLINK_NOFOLLOW | unix.AT_NO_AUTOMOUNT
-	var shown, stored unix.Statx_t
-	if err := unix.Statx(unix.AT_FDCWD, inOverlay, flags, unix.STATX_BTIME, &shown); err != nil {
-		return errors.Is(err, unix.ENOENT) // it has been removed meanwhile
+
+	var merged unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, inOverlay, flags, unix.STATX_BTIME, &merged); err != nil {
+		return errors.Is(err, unix.ENOENT) // It was removed after the directory was read.
 	}
-	if shown.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 {
-		return true // a mount covers it
+	// If either path is a mount point, the file under that mount cannot be examined.
+	if merged.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 {
+		return true
 	}
-	if unix.Statx(unix.AT_FDCWD, inLayer, flags, unix.STATX_BTIME, &stored) != nil {
+
+	var underlying unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, inLayer, flags, unix.STATX_BTIME, &underlying); err != nil {
 		return false
 	}
-	return stored.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 || shown.Btime == stored.Btime
+	return underlying.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 || merged.Btime == underlying.Btime
 }

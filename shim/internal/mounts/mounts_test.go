@@ -1,8 +1,10 @@
 package mounts
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -10,24 +12,32 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func TestInterpreterReadsWhatTheKernelWould(t *testing.T) {
+func TestInterpreterParsesAShebangAsTheKernelDoes(t *testing.T) {
 	dir := t.TempDir()
 	source, err := Open(dir, false)
 	require.NoError(t, err)
 	defer source.Close()
+
 	for text, want := range map[string]string{
-		"#!/bin/sh\n": "/bin/sh", "#! \t/proc/self/exe arg\n": "/proc/self/exe", "#!relative": "relative", "#!/a\x00/b": "/a", "\x7fELF": "", "": "",
+		"#!/bin/sh\n":               "/bin/sh",
+		"#! \t/proc/self/exe arg\n": "/proc/self/exe",
+		"#!relative":                "relative",
+		"#!/a\x00/b":                "/a",
+		"\x7fELF":                   "",
+		"":                          "",
 	} {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "file"), []byte(text), 0o600))
 		assert.Equal(t, want, source.Interpreter("/file"), text)
 	}
+
 	require.NoError(t, unix.Mkfifo(filepath.Join(dir, "fifo"), 0o600))
 	assert.Empty(t, source.Interpreter("/fifo"))
 }
 
-func TestLookingInsideASourceNeverLeavesIt(t *testing.T) {
-	outside, dir := t.TempDir(), t.TempDir()
+func TestALookupCannotEscapeFromASource(t *testing.T) {
+	outside := t.TempDir()
 	require.NoError(t, os.WriteFile(filepath.Join(outside, "canary"), []byte("#!canary"), 0o600))
+	dir := t.TempDir()
 	require.NoError(t, os.Symlink(outside, filepath.Join(dir, "link")))
 	source, err := Open(dir, false)
 	require.NoError(t, err)
@@ -36,6 +46,7 @@ func TestLookingInsideASourceNeverLeavesIt(t *testing.T) {
 	entry, err := source.Entry("/link")
 	require.NoError(t, err)
 	assert.Equal(t, outside, entry.Target)
+
 	for _, path := range []string{"/link/canary", "/../" + filepath.Base(outside) + "/canary"} {
 		_, err := source.Entry(path)
 		require.Error(t, err, path)
@@ -43,23 +54,37 @@ func TestLookingInsideASourceNeverLeavesIt(t *testing.T) {
 	}
 }
 
-func TestALogFileIsNotOpenedThroughASymlink(t *testing.T) {
+func TestAppendToFollowsNoSymlink(t *testing.T) {
 	dir, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)
 	outside := t.TempDir()
-	require.NoError(t, os.Symlink(outside, dir+"/folder"))
-	require.NoError(t, os.Symlink(outside+"/file", dir+"/file"))
-	for _, path := range []string{dir + "/folder/log", dir + "/folder/new/log", dir + "/file", "/dev/null"} {
+	require.NoError(t, os.Symlink(outside, dir+"/dir-link"))
+	require.NoError(t, os.Symlink(outside+"/file", dir+"/file-link"))
+
+	for _, path := range []string{dir + "/dir-link/log", dir + "/dir-link/new/log", dir + "/file-link", "/dev/null"} {
 		_, err := AppendTo(path)
 		require.Error(t, err, path)
 	}
-	made, err := os.ReadDir(outside)
+	created, err := os.ReadDir(outside)
 	require.NoError(t, err)
-	assert.Empty(t, made)
+	assert.Empty(t, created)
 
 	f, err := AppendTo(dir + "/new/log")
 	require.NoError(t, err)
 	assert.NoError(t, f.Close())
+}
+
+func TestLocateLimitsItsWork(t *testing.T) {
+	var resolver Resolver
+	deep := t.TempDir() + strings.Repeat("/a", 1900)
+	resolver.Locate(deep)
+	require.NoError(t, resolver.Err())
+
+	for i := range 1000 {
+		resolver.Locate(fmt.Sprint(deep, i))
+	}
+	require.ErrorContains(t, resolver.Err(), "use fewer or shorter paths")
+	assert.Less(t, resolver.pathBytes, maxPathBytes+len(deep)+10)
 }
 
 func TestUnpinDeletesNoFile(t *testing.T) {
@@ -67,7 +92,8 @@ func TestUnpinDeletesNoFile(t *testing.T) {
 		t.Skip("only root may unmount")
 	}
 	dir := t.TempDir()
-	require.NoError(t, Unpin(dir), "with no pins")
+	require.NoError(t, Unpin(dir), "a container with no pins")
+
 	file := filepath.Join(pinDir(dir), "file")
 	require.NoError(t, os.Mkdir(pinDir(dir), 0o700))
 	require.NoError(t, os.WriteFile(file, nil, 0o600))

@@ -8,14 +8,16 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 )
 
-// Pins is a folder of bind mounts that only root can reach. A backend is given
-// these paths in place of the spec's, so it mounts the files that were checked
-// even if their names lead elsewhere by then.
+// Pins is a directory of pins, which only root can reach. A pin is a bind mount of an open Source. The backend is given
+// the pins' paths in place of those in the spec, so it mounts the files that were checked even if the original paths
+// lead elsewhere by then.
 //
-// The folder must not be in a bundle: containerd removes those recursively, and
-// would empty the node's folders through any pin that was left.
+// The directory must not be in a bundle. containerd removes a bundle recursively, and would delete the host's files
+// through any pin that was still mounted.
 type Pins struct {
 	dir   string
 	count int
@@ -23,19 +25,25 @@ type Pins struct {
 
 func pinDir(containerDir string) string { return filepath.Join(containerDir, "pins") }
 
-// NewPins makes the pins' folder in a container's run folder. group may also
-// reach them, if it is not zero: it is that of root in the container's user namespace.
+// rootPin is where the container's root is pinned, if it is pinned at all. It is always the first pin.
+func rootPin(containerDir string) string { return filepath.Join(pinDir(containerDir), "0") }
+
+func networkPin(containerDir string) string { return filepath.Join(containerDir, "netns") }
+
+// NewPins creates the directory for pins in a container's run directory. If group is not zero, that group may traverse
+// it too. It is the host GID that root in the container's user namespace maps to.
 func NewPins(containerDir string, group uint32) (*Pins, error) {
 	dir := pinDir(containerDir)
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return nil, err
 	}
+
 	options := "mode=0700"
 	if group != 0 {
 		options = fmt.Sprintf("mode=0710,gid=%d", group)
 	}
-	// On a tmpfs of their own, all the pins go with one unmount, and no name in
-	// the folder ever has to be removed.
+	// The pins get their own tmpfs, so that one lazy unmount removes them all and clean-up never has to unlink anything
+	// in this directory.
 	if err := unix.Mount("bulkhead", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
 		return nil, fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
 	}
@@ -45,22 +53,23 @@ func NewPins(containerDir string, group uint32) (*Pins, error) {
 	return &Pins{dir: dir}, nil
 }
 
-// Add pins s and returns the path to mount in its place. With shared, mounts
-// that the container makes under it reach the node, as the spec asked.
+// Add pins s, and returns the path to mount in its place. shared is for a mount with shared propagation: the mounts
+// that the container creates below it then propagate to the host.
 func (p *Pins) Add(s *Source, shared bool) (string, error) {
 	pin := filepath.Join(p.dir, strconv.Itoa(p.count))
 	p.count++
-	return pin, s.attach(pin, shared)
+	return pin, s.bindTo(pin, shared)
 }
 
-// AddBoundedFile makes an empty file that can hold at most size bytes, on a tmpfs of its own.
-// The tmpfs lasts as long as a container has the file mounted.
+// AddBoundedFile creates an empty file that cannot grow beyond size bytes, because it is on its own tmpfs of that size.
+// The tmpfs lasts for as long as a container has the file mounted.
 func (p *Pins) AddBoundedFile(name string, size int) (*os.File, error) {
 	dir := filepath.Join(p.dir, name+".d")
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return nil, err
 	}
-	// nr_inodes also bounds the memory that extended attributes can take.
+
+	// On tmpfs, nr_inodes also limits the memory that extended attributes can take.
 	options := fmt.Sprintf("mode=0700,size=%d,nr_inodes=16", size)
 	if err := unix.Mount("bulkhead", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return nil, fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
@@ -68,61 +77,58 @@ func (p *Pins) AddBoundedFile(name string, size int) (*os.File, error) {
 	return os.Create(filepath.Join(dir, name))
 }
 
-func networkPin(containerDir string) string { return filepath.Join(containerDir, "netns") }
-
-// PinNetwork pins a sandbox's network namespace, and returns the path to join in its place. Unlike
-// other pins it stays until Unpin, since a backend may have to clean up in there after its sandbox has ended.
+// PinNetwork pins a sandbox's network namespace, and returns the path to join in its place. Release leaves this pin,
+// and only Unpin removes it, because a backend may have to clean up in the namespace after its sandbox has exited.
 func PinNetwork(containerDir string, ns *Namespace) (string, error) {
 	pin := networkPin(containerDir)
-	return pin, ns.attach(pin, false)
+	return pin, ns.bindTo(pin, false)
 }
 
-// attach binds s on a new file or directory.
-func (s *Source) attach(pin string, shared bool) (err error) {
+// bindTo creates a mount point at target, and bind-mounts the source's descriptor on it.
+func (s *Source) bindTo(target string, shared bool) error {
+	var err error
 	if s.mode.IsDir() {
-		err = unix.Mkdir(pin, 0o700)
+		err = unix.Mkdir(target, 0o700)
 	} else {
-		err = unix.Mknod(pin, unix.S_IFREG|0o600, 0)
+		err = unix.Mknod(target, unix.S_IFREG|0o600, 0)
 	}
 	if err != nil {
-		return fmt.Errorf("make %s: %w", pin, err)
+		return fmt.Errorf("make %s: %w", target, err)
 	}
-	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH)
-	if s.recursive {
-		flags |= unix.AT_RECURSIVE
-	}
-	tree, err := unix.OpenTree(s.fd, "", flags)
+
+	tree, err := opentree.CloneFD(s.fd, s.recursive)
 	if err != nil {
-		return fmt.Errorf("open_tree: %w", err)
+		return err
 	}
-	defer unix.Close(tree)
-	if err := unix.MoveMount(tree, "", unix.AT_FDCWD, pin, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return fmt.Errorf("move_mount: %w", err)
+	defer tree.Close()
+	if err := tree.Attach(target); err != nil {
+		return err
 	}
-	// The copy of a shared mount is its peer. As a slave it still passes the
-	// node's new mounts on to the container, but sends no unmount back.
+
+	// The clone of a shared mount joins its peer group. As a slave, it still passes the host's new mounts on to the
+	// container, but no unmount propagates back to the host.
 	if !shared && s.mode.IsDir() {
-		if err := unix.Mount("", pin, "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
-			return fmt.Errorf("make %s a slave: %w", pin, err)
+		if err := unix.Mount("", target, "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
+			return fmt.Errorf("make %s a slave: %w", target, err)
 		}
 	}
 	return nil
 }
 
-// Release unpins a container that has started. If its root was pinned, an empty
-// folder stays in that place, because runc starts each exec from there.
+// Release removes the Pins of a container that has started. root is the root path that the backend was given. If that
+// is a pin, an empty directory is left in its place, because runc uses it as the working directory to start each exec.
 func Release(containerDir, root string) error {
-	if err := unpinSources(containerDir); err != nil || root != rootPin(containerDir) {
+	if err := removePinDir(containerDir); err != nil {
 		return err
+	}
+	if root != rootPin(containerDir) {
+		return nil
 	}
 	return os.MkdirAll(root, 0o700)
 }
 
-// rootPin is the first, if the root has one.
-func rootPin(containerDir string) string { return filepath.Join(pinDir(containerDir), "0") }
-
-// Unpin removes the pins in a container's run folder, if there are any. It
-// only unmounts and removes their mount points, so it cannot delete a file of the host.
+// Unpin removes any pins in a container's run directory, including that of its network namespace. It only unmounts
+// them and removes their mount points, never recursively, so it cannot delete a host file.
 func Unpin(containerDir string) error {
 	pin := networkPin(containerDir)
 	if err := Detach(pin); err != nil {
@@ -131,16 +137,19 @@ func Unpin(containerDir string) error {
 	if err := unix.Unlink(pin); err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("remove %s: %w", pin, err)
 	}
-	return unpinSources(containerDir)
+	return removePinDir(containerDir)
 }
 
-func unpinSources(containerDir string) error {
+func removePinDir(containerDir string) error {
 	dir := pinDir(containerDir)
-	// Unmounting a peer's submount would unmount the node's own too.
-	switch err := unix.Mount("", dir, "", unix.MS_PRIVATE|unix.MS_REC, ""); {
+
+	// A shared pin is still a peer of the host's mount, so unmounting its submounts would unmount the host's too.
+	err := unix.Mount("", dir, "", unix.MS_PRIVATE|unix.MS_REC, "")
+	switch {
 	case errors.Is(err, unix.ENOENT):
 		return nil
-	case errors.Is(err, unix.EINVAL): // not mounted
+	case errors.Is(err, unix.EINVAL):
+		// The directory is not a mount point.
 	case err != nil:
 		return fmt.Errorf("make %s private: %w", dir, err)
 	default:
@@ -148,14 +157,15 @@ func unpinSources(containerDir string) error {
 			return err
 		}
 	}
-	_ = unix.Rmdir(rootPin(containerDir))
+
+	_ = unix.Rmdir(rootPin(containerDir)) // Release may have left it.
 	if err := unix.Rmdir(dir); err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("remove %s: %w", dir, err)
 	}
 	return nil
 }
 
-// Detach unmounts all that is mounted on dir and below, and never waits for its users.
+// Detach lazily unmounts every mount that is stacked on dir, with its submounts. It succeeds if there is none.
 func Detach(dir string) error {
 	for {
 		err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)

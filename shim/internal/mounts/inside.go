@@ -1,0 +1,113 @@
+package mounts
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+// This file has the methods that inspect the files in a Source. Each takes an absolute path, for which the source is
+// the root directory.
+
+// openInside returns an O_PATH descriptor of a path in the source, and its status. It follows no symlink, so it cannot
+// escape from the source.
+func (s *Source) openInside(path string) (fd int, st unix.Stat_t, err error) {
+	if path == "/" {
+		// The source need not be a directory, in which case openat2 would fail.
+		fd, err = unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
+	} else {
+		fd, err = openat2(s.fd, path, &unix.OpenHow{
+			Flags:   unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC,
+			Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_SYMLINKS,
+		})
+	}
+	if err != nil {
+		return 0, st, err
+	}
+
+	if err := unix.Fstat(fd, &st); err != nil {
+		_ = unix.Close(fd)
+		return 0, st, err
+	}
+	return fd, st, nil
+}
+
+// StatInside returns the status of a path in the source. It follows no symlink.
+func (s *Source) StatInside(path string) (unix.Stat_t, error) {
+	fd, st, err := s.openInside(path)
+	if err != nil {
+		return st, err
+	}
+	return st, unix.Close(fd)
+}
+
+// Entry returns the file type of a path in the source, and the target if it is a symlink.
+func (s *Source) Entry(path string) (policy.Entry, error) {
+	fd, st, err := s.openInside(path)
+	// The runtime has no more privileges than the shim, so it will not find such a file either.
+	componentTooLong := errors.Is(err, unix.ENAMETOOLONG) && len(path) < unix.PathMax
+	if errors.Is(err, unix.EACCES) || componentTooLong {
+		return policy.Entry{}, fs.ErrNotExist
+	}
+	if err != nil {
+		return policy.Entry{}, err
+	}
+	defer unix.Close(fd)
+
+	entry := policy.Entry{Mode: fileType(st.Mode)}
+	if entry.Mode == fs.ModeSymlink {
+		entry.Target, err = readlinkat(fd, "")
+	}
+	return entry, err
+}
+
+// readHeader returns the bytes from which execve(2) detects a file's format, or nil if they cannot be read.
+func (s *Source) readHeader(path string) []byte {
+	pathFD, st, err := s.openInside(path)
+	if err != nil {
+		return nil
+	}
+	defer unix.Close(pathFD)
+	// Opening a device or a FIFO can have side effects.
+	if st.Mode&unix.S_IFMT != unix.S_IFREG {
+		return nil
+	}
+
+	fd, err := unix.Open(procFDPath(pathFD), unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil
+	}
+	defer unix.Close(fd)
+
+	const binprmBufSize = 256 // The kernel's BINPRM_BUF_SIZE.
+	header := make([]byte, binprmBufSize)
+	n, err := unix.Read(fd, header)
+	if err != nil {
+		return nil
+	}
+	return header[:n]
+}
+
+// IsModule reports whether a file in the source is a WebAssembly core module. It is false for a component.
+func (s *Source) IsModule(path string) bool {
+	const magicAndVersion = "\x00asm\x01\x00\x00\x00"
+	return bytes.HasPrefix(s.readHeader(path), []byte(magicAndVersion))
+}
+
+// Interpreter returns the program on the #! line of a script in the source, or "" if the file is not a script.
+func (s *Source) Interpreter(path string) string {
+	line, isScript := bytes.CutPrefix(s.readHeader(path), []byte("#!"))
+	if !isScript {
+		return ""
+	}
+
+	line = bytes.TrimLeft(line, " \t")
+	if end := bytes.IndexAny(line, " \t\n\x00"); end >= 0 {
+		line = line[:end]
+	}
+	return string(line)
+}
