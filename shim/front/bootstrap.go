@@ -6,34 +6,49 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
+// These are field numbers in containerd's BootstrapParams message.
+const (
+	instanceIDField   = 1
+	namespaceField    = 2
+	logLevelField     = 3
+	ttrpcAddressField = 5
+	socketDirField    = 9
+)
+
 // bootstrapParams is the part of containerd's BootstrapParams that the front needs.
 type bootstrapParams struct {
-	ttrpcAddress, socketDir string
-	debug                   bool
+	ttrpcAddress string
+	socketDir    string
+	debug        bool
 }
 
-// parseBootstrap reads what containerd 2.3 and later send to start. Earlier ones
-// send the runtime options or nothing, which cannot name this very container.
+// parseBootstrap decodes the BootstrapParams that containerd 2.3 and later write to the start action's stdin, and
+// reports whether input is such a message. Earlier versions write the runtime options or nothing. Protobuf does not
+// say which message it holds, so the test is that this container's ID and namespace are in the right fields.
 func parseBootstrap(input []byte, flags *invocation.Flags) (params bootstrapParams, ok bool) {
-	const idField, namespaceField, logLevelField, ttrpcAddressField, socketDirField = 1, 2, 3, 5, 9
-	text := map[protowire.Number]string{}
+	stringFields := map[protowire.Number]string{}
 	for len(input) > 0 {
-		number, kind, size := protowire.ConsumeField(input)
+		number, wireType, size := protowire.ConsumeField(input)
 		if size < 0 {
 			return bootstrapParams{}, false
 		}
 		_, _, tagSize := protowire.ConsumeTag(input)
-		if kind == protowire.BytesType {
-			text[number], _ = protowire.ConsumeString(input[tagSize:])
-		} else if kind == protowire.VarintType && number == logLevelField {
-			level, _ := protowire.ConsumeVarint(input[tagSize:])
-			params.debug = int32(level) < 0 //nolint:gosec // An enum is an int32; debug and trace are negative.
-		}
+		value := input[tagSize:size]
 		input = input[size:]
+
+		switch {
+		case wireType == protowire.BytesType:
+			stringFields[number], _ = protowire.ConsumeString(value)
+		case wireType == protowire.VarintType && number == logLevelField:
+			level, _ := protowire.ConsumeVarint(value)
+			params.debug = int32(level) < 0 //nolint:gosec // An enum is an int32. Debug and trace are negative.
+		}
 	}
-	if text[idField] != flags.ID || text[namespaceField] != flags.Namespace {
+
+	if stringFields[instanceIDField] != flags.ID || stringFields[namespaceField] != flags.Namespace {
 		return bootstrapParams{}, false
 	}
-	params.ttrpcAddress, params.socketDir = text[ttrpcAddressField], text[socketDirField]
+	params.ttrpcAddress = stringFields[ttrpcAddressField]
+	params.socketDir = stringFields[socketDirField]
 	return params, true
 }

@@ -1,29 +1,25 @@
-// Package front is the program that containerd runs twice for every container:
-// to start a shim, and to clean up after it. Both runs hold up the container, so
-// it links no protobuf runtime and no network stack, and leaves all real work
-// to the resident shim.
+// Package front implements the shim binary that containerd runs twice for every container: with "start" to get the
+// address of a running shim, and with "delete" to clean up after that shim. The long-lived shim that serves the task
+// API is a separate binary, the resident.
+//
+// containerd waits for both runs, so the front's start-up time is added to every container. It therefore links no
+// protobuf runtime and no network stack, and leaves all other work to the resident.
 package front
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
-	"time"
-
-	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
-// Main runs the front binary and returns its exit status.
+// Main runs the front and returns its exit status.
 func Main() int {
 	flags, err := invocation.Parse(invocation.FrontBinary, os.Args[1:])
 	if err != nil {
-		return 2
+		return 2 // The flag package has printed the error.
 	}
 	if err := run(flags); err != nil {
 		fmt.Fprintln(os.Stderr, "bulkhead:", err)
@@ -36,21 +32,22 @@ func run(flags *invocation.Flags) error {
 	if err := invocation.SealDescriptors(); err != nil {
 		return err
 	}
+
 	switch {
 	case flags.Version:
 		_, err := fmt.Println(invocation.FrontBinary, invocation.Version())
 		return err
 	case flags.Info:
-		return becomeResident()
+		return execResident()
 	case flags.Action == "start" && flags.Namespace != "" && flags.ID != "":
 		return start(flags)
 	case flags.Action == "delete":
 		return cleanUp(flags)
 	}
-	return errors.New("containerd runs this program; try ctr run --runtime " + invocation.RuntimeName + ", or bulkhead --help")
+	return fmt.Errorf("containerd runs this program; try ctr run --runtime %s, or bulkhead --help", invocation.RuntimeName)
 }
 
-// residentPath is beside the front's real file, so that a symlink on PATH is enough.
+// residentPath finds the resident in the directory of the front's real file, so PATH needs only a symlink to the front.
 func residentPath() (string, error) {
 	self, err := os.Executable()
 	if err != nil {
@@ -63,58 +60,11 @@ func residentPath() (string, error) {
 	return resident, nil
 }
 
-func becomeResident() error {
+// execResident replaces this process with the resident, and passes on its arguments.
+func execResident() error {
 	resident, err := residentPath()
 	if err != nil {
 		return err
 	}
 	return syscall.Exec(resident, append([]string{resident}, os.Args[1:]...), os.Environ())
-}
-
-// delegate has a child do the clean-up, since containerd kills this process
-// after 5 s, and a busy node can take longer than that to end a sandbox.
-func delegate() error {
-	resident, err := residentPath()
-	if err != nil {
-		return err
-	}
-	pid, err := syscall.ForkExec(resident, append([]string{resident}, os.Args[1:]...),
-		&syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Setpgid: true}})
-	if err != nil {
-		return err
-	}
-	var status syscall.WaitStatus
-	if _, err := syscall.Wait4(pid, &status, 0, nil); err != nil || status != 0 {
-		return errors.Join(errors.New("the clean-up failed; run bulkhead doctor --fix"), err)
-	}
-	return nil
-}
-
-// cleanUp answers delete. After an orderly end there is nothing left to do.
-func cleanUp(flags *invocation.Flags) error {
-	_, err := os.Lstat(filepath.Join(flags.Bundle, invocation.RecordFile))
-	if !errors.Is(err, fs.ErrNotExist) {
-		return delegate()
-	}
-	invocation.RemoveDeadSocket(flags.Bundle)
-	// A DeleteResponse, with the status that containerd gives a task whose shim is gone.
-	const exitStatusField, exitedAtField, secondsField = 2, 3, 1
-	now := appendVarint(nil, secondsField, uint64(time.Now().Unix())) //nolint:gosec // It is after 1970.
-	response := appendVarint(nil, exitStatusField, 128+uint64(syscall.SIGKILL))
-	_, err = os.Stdout.Write(protowire.AppendBytes(protowire.AppendTag(response, exitedAtField, protowire.BytesType), now))
-	return err
-}
-
-func appendVarint(b []byte, field protowire.Number, v uint64) []byte {
-	return protowire.AppendVarint(protowire.AppendTag(b, field, protowire.VarintType), v)
-}
-
-// runtimeName undoes containerd's way from a runtime name to a program's name.
-func runtimeName(program string) string {
-	name, ok := strings.CutPrefix(filepath.Base(program), "containerd-shim-")
-	dash := strings.LastIndexByte(name, '-')
-	if !ok || dash < 0 {
-		return invocation.RuntimeName
-	}
-	return "io.containerd." + name[:dash] + "." + name[dash+1:]
 }

@@ -1,11 +1,12 @@
-// Package invocation is what the front binary and the resident shim must agree
-// on: their flags, the files in a bundle, and which descriptors pass between them.
-// The front links it, so it imports next to nothing.
+// Package invocation defines what the front and the resident must agree on: their names and flags, the files that they
+// keep in a bundle, the descriptors that pass between them, and the resident's socket.
+//
+// The front links this package and must start quickly, so it imports only the standard library and x/sys.
 package invocation
 
 import (
-	"cmp"
 	"flag"
+	"math"
 	"os"
 	"runtime/debug"
 	"strconv"
@@ -14,48 +15,52 @@ import (
 )
 
 const (
-	// RuntimeName is the name that bulkhead is registered under.
+	// RuntimeName is the name that bulkhead is registered under in containerd.
 	RuntimeName = "io.containerd.bulkhead.v1"
-	// FrontBinary is what containerd runs.
+	// FrontBinary is the short-lived binary that containerd runs.
 	FrontBinary = "containerd-shim-bulkhead-v1"
-	// ResidentBinary is what the front starts.
+	// ResidentBinary is the long-lived shim that the front starts.
 	ResidentBinary = "bulkhead-resident"
 
-	// ListenerFD is the descriptor on which the resident gets its socket.
+	// ListenerFD is the descriptor on which the resident inherits its listening socket.
 	ListenerFD = 3
 
-	// RecordFile is in a bundle for as long as its container needs cleaning up.
+	// RecordFile is the container's state in its bundle. It exists for as long as there is something to clean up.
 	RecordFile = "bulkhead.json"
-	// AddressFile holds the shim's address. containerd 1.x reconnects through it.
+	// AddressFile holds the shim's address in a bundle. containerd 1.x reads it to reconnect after a restart.
 	AddressFile = "address"
 )
 
-// version is set by the linker for a release.
+// version is set by the linker in a release build.
 var version string
 
 // Version returns bulkhead's version.
 func Version() string {
-	if info, ok := debug.ReadBuildInfo(); version == "" && ok && info.Main.Version != "" {
+	if version != "" {
+		return version
+	}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
 		return info.Main.Version
 	}
-	return cmp.Or(version, "(devel)")
+	return "(devel)"
 }
 
-// Flags is a command line of the shim.
+// Flags is a parsed command line of the front or the resident.
 type Flags struct {
 	Namespace, ID, Bundle string
-	// Address is containerd's socket.
+	// Address is the path of containerd's socket.
 	Address string
-	// Socket and Runtime go from the front to the resident: the path that it
-	// serves on, and the runtime name that the front was called by.
-	Socket, Runtime string
+	// Socket is the path of the socket that the resident serves. Only the front passes it.
+	Socket string
+	// Runtime is the runtime name that containerd ran the front for. Only the front passes it.
+	Runtime string
 
 	Debug, Info, Version bool
-	// Action is start or delete from containerd, or serve from the front.
+	// Action is "start" or "delete" when containerd is the caller, and "serve" when the front is.
 	Action string
 }
 
-// Parse reads a command line, without the program's name.
+// Parse parses the arguments of the binary with the given name. args does not include argv[0].
 func Parse(name string, args []string) (*Flags, error) {
 	var f Flags
 	set := flag.NewFlagSet(name, flag.ContinueOnError)
@@ -70,20 +75,24 @@ func Parse(name string, args []string) (*Flags, error) {
 	set.BoolVar(&f.Info, "info", false, "print the runtime's features as a protobuf message")
 	set.BoolVar(&f.Version, "version", false, "print the version")
 	set.BoolVar(&f.Version, "v", false, "print the version")
+
 	err := set.Parse(args)
 	f.Action = set.Arg(0)
 	return &f, err
 }
 
-// SealDescriptors marks every descriptor above stderr close-on-exec. Go does so
-// for those that it opens, but passes on whatever the process inherited.
+// SealDescriptors sets close-on-exec on every descriptor above stderr. Go sets it on the descriptors that it opens, but
+// inherited ones would otherwise leak to child processes, and from there into containers.
 func SealDescriptors() error {
-	if unix.CloseRange(3, ^uint(0)>>32, unix.CLOSE_RANGE_CLOEXEC) == nil {
+	const firstFD = 3
+	if err := unix.CloseRange(firstFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC); err == nil {
 		return nil
 	}
-	open, err := os.ReadDir("/proc/self/fd") // before Linux 5.11
-	for _, entry := range open {
-		if fd, _ := strconv.Atoi(entry.Name()); fd > 2 {
+
+	// CLOSE_RANGE_CLOEXEC needs Linux 5.11.
+	entries, err := os.ReadDir("/proc/self/fd")
+	for _, entry := range entries {
+		if fd, _ := strconv.Atoi(entry.Name()); fd >= firstFD {
 			unix.CloseOnExec(fd)
 		}
 	}

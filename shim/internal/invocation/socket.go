@@ -11,48 +11,61 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Listening reports whether a shim may be serving on the socket at path.
+// defaultRunDir is a copy of backends.DefaultDirs().Run, because that package is too heavy for the front to import.
+const defaultRunDir = "/run/bulkhead"
+
+// TempDir returns the TMPDIR of the resident that serves the given socket. The runtimes' client libraries use it too.
+func TempDir(socket string) string {
+	// Console sockets are created in the directory, and the path of a Unix socket is limited to 108 bytes.
+	const maxNameLength = 24
+	name := filepath.Base(socket)
+	return defaultRunDir + "/.tmp/" + name[:min(len(name), maxNameLength)]
+}
+
+// Listening reports whether a shim may be serving the socket at path. It returns false only if none certainly is.
 func Listening(path string) bool {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return true
 	}
 	defer unix.Close(fd)
+
 	err = unix.Connect(fd, &unix.SockaddrUnix{Name: path})
 	return !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, unix.ENOENT)
 }
 
-// RemoveDeadSocket removes the socket of the shim that was started for the
-// bundle, unless that shim still serves the rest of a pod.
+// RemoveDeadSocket removes the socket of the shim that was started for a bundle, unless that shim still serves other
+// containers of the pod.
 func RemoveDeadSocket(bundle string) {
 	address, err := os.ReadFile(filepath.Join(bundle, AddressFile))
-	path, ok := strings.CutPrefix(string(address), "unix://")
-	if err == nil && ok {
+	if err != nil {
+		return
+	}
+	if path, ok := strings.CutPrefix(string(address), "unix://"); ok {
 		RemoveIfDead(path)
 	}
 }
 
-// TempDir is where the shim with the given socket, and the runtimes' libraries in it, keep temporary files.
-func TempDir(socket string) string {
-	name := filepath.Base(socket)
-	return "/run/bulkhead/.tmp/" + name[:min(len(name), 24)] // a terminal's socket goes in it
-}
-
-// RemoveSocket removes a shim's socket, and its temporary files.
-func RemoveSocket(path string) {
-	if filepath.IsAbs(path) && len(filepath.Base(path)) == 2*sha256.Size {
-		_, _ = os.RemoveAll(TempDir(path)), unix.Unlink(path)
-	}
-}
-
-// RemoveIfDead removes a socket on which nobody listens.
+// RemoveIfDead calls RemoveSocket if no process listens on the socket.
 func RemoveIfDead(path string) {
-	// A killed shim's connections close a moment before its listener does.
-	for range 5 {
+	// The kernel closes a killed shim's connections a moment before its listener, and containerd runs delete as soon
+	// as it sees the former. So a socket that still accepts is tried again.
+	const attempts, interval = 5, 2 * time.Millisecond
+	for range attempts {
 		if !Listening(path) {
 			RemoveSocket(path)
 			return
 		}
-		time.Sleep(2 * time.Millisecond)
+		time.Sleep(interval)
 	}
+}
+
+// RemoveSocket removes a shim's socket and its TempDir, as far as it can. The path may come from a file, so it does
+// nothing unless the name has the length of a hexadecimal SHA-256, as the front's sockets do.
+func RemoveSocket(path string) {
+	if !filepath.IsAbs(path) || len(filepath.Base(path)) != 2*sha256.Size {
+		return
+	}
+	_ = os.RemoveAll(TempDir(path))
+	_ = unix.Unlink(path)
 }
