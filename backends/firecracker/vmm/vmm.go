@@ -15,7 +15,8 @@ import (
 // Main runs the command jail, boot or snapshot, and returns its exit status.
 func Main() int {
 	ctx := context.Background()
-	switch command := os.Args[len(os.Args)-1]; command {
+	command := os.Args[len(os.Args)-1]
+	switch command {
 	case protocol.CommandJail:
 		return run(protocol.VMMJail, execJailer)
 	case protocol.CommandBoot:

@@ -146,7 +146,11 @@ func (m *fuseMount) serve() {
 
 // ensureSpareWorker starts another worker if all of them are busy and there is a stream for one more.
 func (m *fuseMount) ensureSpareWorker(busy int64) {
-	if busy < int64(len(m.relay.streams)) && m.workers.CompareAndSwap(busy, busy+1) {
+	if busy >= int64(len(m.relay.streams)) {
+		return
+	}
+	allBusy := m.workers.CompareAndSwap(busy, busy+1)
+	if allBusy {
 		go m.serve()
 	}
 }

@@ -137,8 +137,11 @@ func (s *Server) handle(share uint32, request, reply []byte) (int, error) {
 // admit charges a request to its share's quota. It returns the error to refuse the request with, or zero.
 func (s *Server) admit(share uint32, request []byte) syscall.Errno {
 	quota := s.quotas[share]
-	if quota != nil && !quota.take(diskCost(request)) {
-		return syscall.ENOSPC
+	if quota != nil {
+		charged := quota.take(diskCost(request))
+		if !charged {
+			return syscall.ENOSPC
+		}
 	}
 
 	opcode := opcodeOf(request)
