@@ -1,5 +1,5 @@
-// Package audit owns the audit log: its records, how many shims append to one
-// file, and how it is read back.
+// Package audit owns the audit log, a file of JSON lines. It defines the records, appends them safely from many shims
+// at once, and reads them back across rotations.
 package audit
 
 import (
@@ -13,20 +13,22 @@ import (
 // Version is the format of the records that this release writes.
 const Version = 1
 
-// The kinds of event.
+// The values of Record.Event.
 const (
 	Admit    = "admit"
 	Refuse   = "refuse"
 	Exit     = "exit"
 	ExecExit = "exec-exit"
 	Egress   = "egress"
-	// These, and the policy's exec, connect and write, come from monitoring.
+
+	// Monitoring logs these two, and also policy.EventExec, policy.EventConnect and policy.EventWrite.
 	Threshold = "threshold"
 	Dropped   = "dropped"
 )
 
-// Record is one line of the log. It never holds the environment.
-// A new field needs a line in decodeField, and a new text or list one in cutTo.
+// Record is one line of the log. It never contains the environment.
+//
+// A new field needs a case in decodeField. A new string or list must also be added to truncatedTo.
 type Record struct {
 	Version   int       `json:"version"`
 	Time      time.Time `json:"time"`
@@ -50,31 +52,31 @@ type Record struct {
 	Waived     []policy.Violation  `json:"waived,omitempty"`
 	Changes    []string            `json:"changes,omitempty"`
 
-	// Attempt is an egress event. Monitoring uses its Action, Address, Port, Detail and Dropped too.
+	// Attempt describes an egress event. Monitoring also uses its Action, Address, Port, Detail and Dropped.
 	network.Attempt
 
 	*Process
 	Args []string `json:"args,omitempty"`
 	Cwd  string   `json:"cwd,omitempty"`
 	Path string   `json:"path,omitempty"`
-	// Resolved is where Program or Path led, if elsewhere.
+	// Resolved is the path that Program or Path resolved to, if that differs.
 	Resolved string `json:"resolved,omitempty"`
 
 	PeakMemory uint64  `json:"peak_memory,omitempty"`
 	CPUSeconds float64 `json:"cpu_seconds,omitempty"`
 
 	ExitCode *int `json:"exit_code,omitempty"`
-	// Reason is set when something other than the workload or its client ended it.
+	// Reason is set when something other than the workload or its client caused the exit.
 	Reason string `json:"reason,omitempty"`
 
-	// Missed counts the earlier records of this sandbox that could not be written, and went to containerd's log.
+	// Missed counts the earlier records of this sandbox that could not be written and went to containerd's log.
 	Missed int `json:"missed,omitempty"`
-	// Truncated is set if texts or lists were cut to fit the record. Omitted counts the list entries that were left out.
+	// Truncated is set if strings or lists were shortened to fit MaxRecord. Omitted counts the dropped list entries.
 	Truncated bool `json:"truncated,omitempty"`
 	Omitted   int  `json:"omitted,omitempty"`
 }
 
-// Process is who did something, as the sandbox numbers them.
+// Process identifies the process that caused a monitored event. The IDs are those seen inside the sandbox.
 type Process struct {
 	Pid    int    `json:"pid"`
 	Parent int    `json:"parent"`

@@ -24,7 +24,9 @@ func idOf(e *Entry) string {
 	return e.ID
 }
 
-func readAll(t *testing.T, path string) (ids []string) {
+// readIDs returns the ID of each line in a log, or "damaged" for a line that is not a record.
+func readIDs(t *testing.T, path string) (ids []string) {
+	t.Helper()
 	require.NoError(t, Query{Path: path, Decompress: gunzip}.Read(t.Context(), func(e *Entry) error {
 		ids = append(ids, idOf(e))
 		return nil
@@ -32,7 +34,7 @@ func readAll(t *testing.T, path string) (ids []string) {
 	return ids
 }
 
-func TestManyWritersAndRotationLoseNothing(t *testing.T) {
+func TestConcurrentAppendsAndRotationLoseNoRecord(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "new", "audit.jsonl")
 	var want []string
 	var writers sync.WaitGroup
@@ -53,75 +55,83 @@ func TestManyWritersAndRotationLoseNothing(t *testing.T) {
 		})
 	}
 	writers.Wait()
-	assert.ElementsMatch(t, want, readAll(t, path))
+
+	assert.ElementsMatch(t, want, readIDs(t, path))
 	files, _ := filepath.Glob(path + "*")
 	for _, file := range files {
 		text, err := os.ReadFile(file)
 		require.NoError(t, err)
-		require.False(t, strings.Contains(string(text), "\n\n"), "a write in progress was taken for a torn one")
+		require.False(t, strings.Contains(string(text), "\n\n"), "a write in progress was mistaken for a torn one")
 	}
 }
 
-func TestATornLineDoesNotSwallowTheNext(t *testing.T) {
+func TestAppendStartsANewLineAfterATornWrite(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "audit.jsonl")
 	require.NoError(t, os.WriteFile(path, []byte(`{"version":1,"eve`), 0o600))
 	require.NoError(t, Append(path, Record{Event: Exit, ID: "next"}))
-	assert.Equal(t, []string{"damaged", "next"}, readAll(t, path))
+	assert.Equal(t, []string{"damaged", "next"}, readIDs(t, path))
 }
 
-func TestAFragmentIsBlankedWithoutHarmToItsNeighbours(t *testing.T) {
+func TestBlankFragmentKeepsAdjacentRecords(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "audit.jsonl")
 	require.NoError(t, Append(path, Record{Event: Exit, ID: "before"}))
-	torn, err := open(path)
+	torn, err := openLog(path)
 	require.NoError(t, err)
 	defer torn.Close()
-	other, err := open(path)
+	other, err := openLog(path)
 	require.NoError(t, err)
 	defer other.Close()
-	// The other shim has looked at the end of the file before the fragment came.
+
+	// The other shim checked the end of the file before the fragment was written, so it adds no newline.
 	fragment := []byte(`{"version":1,"event":"exec","args":["a`)
 	require.NoError(t, writeOnce(torn, fragment))
-	require.NoError(t, writeOnce(other, []byte(lineOf("after"))))
-	assert.Equal(t, []string{"before", "damaged", "after"}, readAll(t, path))
+	require.NoError(t, writeOnce(other, []byte(recordLine("after"))))
+	assert.Equal(t, []string{"before", "damaged", "after"}, readIDs(t, path))
 
-	require.NoError(t, blank(torn, fragment))
-	assert.Equal(t, []string{"before", "after"}, readAll(t, path))
+	require.NoError(t, blankFragment(torn, fragment))
+	assert.Equal(t, []string{"before", "after"}, readIDs(t, path))
 }
 
-func TestWritersThatFillADiskLeaveWholeRecordsAlone(t *testing.T) {
+func TestAppendToAFullDiskLeavesOnlyWholeRecords(t *testing.T) {
 	disk := t.TempDir()
 	if err := unix.Mount("tmpfs", disk, "tmpfs", 0, "size=64k"); err != nil {
-		t.Skipf("cannot mount a small disk: %v", err)
+		t.Skipf("cannot mount a small tmpfs: %v", err)
 	}
 	defer func() { assert.NoError(t, unix.Unmount(disk, unix.MNT_DETACH)) }()
-	path, filler := filepath.Join(disk, "audit.jsonl"), filepath.Join(disk, "filler")
+
+	path := filepath.Join(disk, "audit.jsonl")
+	filler := filepath.Join(disk, "filler")
+	record := Record{Event: Exit, ID: "id", Reason: strings.Repeat("x", 700)}
 	for range 30 {
 		require.NoError(t, os.WriteFile(filler, make([]byte, 8192), 0o600))
 		var writers sync.WaitGroup
 		var written atomic.Int64
 		for range 16 {
 			writers.Go(func() {
-				for Append(path, Record{Event: Exit, ID: "id", Reason: strings.Repeat("x", 700)}) == nil {
+				for Append(path, record) == nil {
 					written.Add(1)
 				}
 			})
 		}
 		writers.Wait()
+
+		// Once there is space again, the next record must not be joined to a fragment.
 		require.NoError(t, os.Remove(filler))
 		require.NoError(t, Append(path, Record{Event: Exit, ID: "id"}))
-		require.Equal(t, slices.Repeat([]string{"id"}, int(written.Load())+1), readAll(t, path))
+		require.Equal(t, slices.Repeat([]string{"id"}, int(written.Load())+1), readIDs(t, path))
 		require.NoError(t, os.Remove(path))
 	}
 }
 
 func TestTheLogIsNotWrittenThroughASymlink(t *testing.T) {
-	path, target := filepath.Join(t.TempDir(), "audit.jsonl"), filepath.Join(t.TempDir(), "target")
+	path := filepath.Join(t.TempDir(), "audit.jsonl")
+	target := filepath.Join(t.TempDir(), "target")
 	require.NoError(t, os.Symlink(target, path))
 	require.Error(t, Append(path, Record{Event: Exit}))
 	assert.NoFileExists(t, target)
 }
 
-func TestFollowGoesOnThroughRotationAndTruncation(t *testing.T) {
+func TestFollowContinuesAfterRenameAndTruncation(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "audit.jsonl")
 	ctx, cancel := context.WithCancel(t.Context())
 	seen, ended := make(chan string), make(chan error)
@@ -131,20 +141,23 @@ func TestFollowGoesOnThroughRotationAndTruncation(t *testing.T) {
 			return nil
 		})
 	}()
-	step := func(id string, before error) {
-		require.NoError(t, before)
+	appendAndAwait := func(id string) {
 		require.NoError(t, Append(path, Record{Event: Admit, ID: id}))
 		require.Equal(t, id, <-seen)
 	}
-	step("created", nil)
-	step("appended", nil)
-	step("after a rename", os.Rename(path, path+".1"))
-	step("cut", os.Truncate(path, 0))
+
+	appendAndAwait("created")
+	appendAndAwait("appended")
+	require.NoError(t, os.Rename(path, path+".1"))
+	appendAndAwait("after a rename")
+	require.NoError(t, os.Truncate(path, 0))
+	appendAndAwait("after a truncation")
+
 	cancel()
 	require.NoError(t, <-ended)
 }
 
-func TestVersion1Opens(t *testing.T) {
+func TestVersion1RecordsRoundTrip(t *testing.T) {
 	var records []Record
 	require.NoError(t, Read(t.Context(), "testdata/v1.jsonl", false, func(e Entry) error {
 		again, err := json.Marshal(e.Record)

@@ -11,31 +11,37 @@ import (
 )
 
 const (
+	// maxDepth bounds the nesting of the values that are skipped, and with it the recursion.
 	maxDepth = 32
-	// maxEntries bounds the memory that the lists of one line take.
+	// maxEntries bounds the total length of one line's lists, and with it their memory.
 	maxEntries = 150_000
 )
 
-// decoder reads one line as a Record. encoding/json takes several times as long, which is most of the time that a
-// large log takes to read. FuzzDecode holds the two to the same results.
+// decoder parses one line into a Record. It exists for speed: encoding/json takes several times as long, and decoding
+// dominates the time to read a large log. FuzzDecode checks that the two give the same results.
 //
-// After a failure the record has the fields and list entries that came before it.
+// After a failure, the record keeps the fields and list entries that were decoded before it.
 type decoder struct {
 	line []byte
-	// text is a copy of line, of which the record's strings are parts.
-	text           string
-	at             int
+	// text is a copy of line. The record's strings are substrings of it, which saves an allocation for each.
+	text string
+	// pos is the index of the next byte to read.
+	pos int
+	// depth and entries count against maxDepth and maxEntries.
 	depth, entries int
 	failed         bool
-	// These are kept from line to line. secondText is the latest time as far as its fraction, and second its value.
-	last       container
+
+	// The remaining fields are caches that persist from line to line.
+
+	lastContainer containerFields
+	// secondText is the text of the last timestamp up to its decimal point, and second is the value of that text.
 	secondText string
 	second     time.Time
 }
 
-// container has the fields that are the same in all of a container's records, and half of a typical one.
-type container struct {
-	// text is how they were written, from the namespace's value on.
+// containerFields are the same in all of a container's records, and make up half of a typical record.
+type containerFields struct {
+	// text is their encoding, starting at the namespace's value.
 	text                            string
 	namespace, id, profile, backend string
 }
@@ -47,21 +53,25 @@ var (
 
 func (d *decoder) decode(line []byte, r *Record) error {
 	d.line, d.text = line, string(line)
-	d.at, d.depth, d.entries, d.failed = 0, 0, 0, false
-	more := d.open('{', '}')
-	if more && d.takeText(`"version":1,"time":"`) { // as a shim writes it
-		d.at--
-		r.Version, r.Time = 1, d.time()
-		more = d.next('}')
+	d.pos, d.depth, d.entries, d.failed = 0, 0, 0, false
+
+	more := d.firstMember('{', '}')
+	// Fast path: a shim starts every record with these bytes.
+	if more && d.acceptText(`"version":1,"time":"`) {
+		d.pos-- // readTime expects the opening quote.
+		r.Version, r.Time = 1, d.readTime()
+		more = d.nextMember('}')
 	}
-	for ; more; more = d.next('}') {
-		d.decodeField(d.key(), r)
+	for ; more; more = d.nextMember('}') {
+		key := d.readKey()
+		d.decodeField(key, r)
 	}
-	d.peek()
+	d.peek() // Skip trailing white space.
+
 	switch {
 	case d.entries > maxEntries:
 		return errTooManyEntries
-	case d.failed || d.at < len(line):
+	case d.failed || d.pos < len(line):
 		return errNotARecord
 	}
 	return nil
@@ -69,205 +79,220 @@ func (d *decoder) decode(line []byte, r *Record) error {
 
 func (d *decoder) decodeField(key string, r *Record) {
 	if d.peek() == 'n' {
-		d.literal("null")
+		d.readLiteral("null")
 		return
 	}
 	switch key {
 	case "version":
-		r.Version = d.int()
+		r.Version = d.readInt()
 	case "time":
-		r.Time = d.time()
+		r.Time = d.readTime()
 	case "event":
-		r.Event = d.string()
+		r.Event = d.readString()
 	case "namespace":
-		d.container(r)
+		d.readContainer(r)
 	case "id":
-		r.ID = d.string()
+		r.ID = d.readString()
 	case "profile":
-		r.Profile = d.string()
+		r.Profile = d.readString()
 	case "backend":
-		r.Backend = d.string()
+		r.Backend = d.readString()
 	case "pod":
-		r.Pod = d.string()
+		r.Pod = d.readString()
 	case "exec_id":
-		r.ExecID = d.string()
+		r.ExecID = d.readString()
 	case "request":
-		r.Request = d.string()
+		r.Request = d.readString()
 	case "program":
-		r.Program = d.string()
+		r.Program = d.readString()
 	case "policy":
-		r.Policy = d.string()
+		r.Policy = d.readString()
 	case "rule":
-		r.Rule = d.string()
+		r.Rule = d.readString()
 	case "traits":
-		r.Traits = d.strings()
+		r.Traits = d.readStrings()
 	case "egress":
-		r.Egress = d.string()
+		r.Egress = d.readString()
 	case "passed_over":
-		r.PassedOver = d.passedOver()
+		r.PassedOver = d.readPassedOver()
 	case "violations":
-		r.Violations = d.violations()
+		r.Violations = d.readViolations()
 	case "waived":
-		r.Waived = d.violations()
+		r.Waived = d.readViolations()
 	case "changes":
-		r.Changes = d.strings()
+		r.Changes = d.readStrings()
 	case "action":
-		r.Action = d.string()
+		r.Action = d.readString()
 	case "protocol":
-		r.Protocol = d.string()
+		r.Protocol = d.readString()
 	case "name":
-		r.Name = d.string()
+		r.Name = d.readString()
 	case "address":
-		d.check(r.Address.UnmarshalText([]byte(d.string())) == nil)
+		err := r.Address.UnmarshalText([]byte(d.readString()))
+		d.require(err == nil)
 	case "port":
-		r.Port = uint16(d.uint(math.MaxUint16)) //nolint:gosec // uint has checked the range.
+		r.Port = uint16(d.readUint(math.MaxUint16)) //nolint:gosec // readUint has checked the range.
 	case "allow":
-		r.Allow = d.strings()
+		r.Allow = d.readStrings()
 	case "detail":
-		r.Detail = d.string()
+		r.Detail = d.readString()
 	case "dropped":
-		r.Dropped = d.int()
+		r.Dropped = d.readInt()
 	case "pid":
-		r.process().Pid = d.int()
+		r.ensureProcess().Pid = d.readInt()
 	case "parent":
-		r.process().Parent = d.int()
+		r.ensureProcess().Parent = d.readInt()
 	case "uid":
-		r.process().UID = uint32(d.uint(math.MaxUint32)) //nolint:gosec // uint has checked the range.
+		r.ensureProcess().UID = uint32(d.readUint(math.MaxUint32)) //nolint:gosec // readUint has checked the range.
 	case "args":
-		r.Args = d.strings()
+		r.Args = d.readStrings()
 	case "cwd":
-		r.Cwd = d.string()
+		r.Cwd = d.readString()
 	case "path":
-		r.Path = d.string()
+		r.Path = d.readString()
 	case "resolved":
-		r.Resolved = d.string()
+		r.Resolved = d.readString()
 	case "peak_memory":
-		r.PeakMemory = d.uint(math.MaxUint64)
+		r.PeakMemory = d.readUint(math.MaxUint64)
 	case "cpu_seconds":
-		seconds, err := strconv.ParseFloat(d.number(), 64)
-		d.check(err == nil)
+		seconds, err := strconv.ParseFloat(d.readNumber(), 64)
+		d.require(err == nil)
 		r.CPUSeconds = seconds
 	case "exit_code":
-		r.ExitCode = new(d.int())
+		r.ExitCode = new(d.readInt())
 	case "reason":
-		r.Reason = d.string()
+		r.Reason = d.readString()
 	case "missed":
-		r.Missed = d.int()
+		r.Missed = d.readInt()
 	case "truncated":
-		r.Truncated = d.bool()
+		r.Truncated = d.readBool()
 	case "omitted":
-		r.Omitted = d.int()
+		r.Omitted = d.readInt()
 	default:
-		d.skip() // a field of a later release
+		d.skipValue() // A later release may have added the field.
 	}
 }
 
-// time parses only the fraction of a time that is in the same second as the one before.
-func (d *decoder) time() (t time.Time) {
-	start := d.at
-	if d.secondText != "" && d.takeText(d.secondText) {
+// readTime reads an RFC 3339 timestamp. If it is in the same second as the last one, only its fraction is parsed.
+func (d *decoder) readTime() (t time.Time) {
+	start := d.pos
+	if d.secondText != "" && d.acceptText(d.secondText) {
 		nanoseconds, unit := time.Duration(0), time.Second
-		for ; unit > 1 && d.at < len(d.line) && d.line[d.at]-'0' <= 9; d.at++ {
+		for ; unit > 1 && d.pos < len(d.line) && d.line[d.pos]-'0' <= 9; d.pos++ {
 			unit /= 10
-			nanoseconds += unit * time.Duration(d.line[d.at]-'0')
+			nanoseconds += unit * time.Duration(d.line[d.pos]-'0')
 		}
-		if unit < time.Second && d.takeText(`Z"`) {
+		if unit < time.Second && d.acceptText(`Z"`) {
 			return d.second.Add(nanoseconds)
 		}
-		d.at = start
+		d.pos = start
 	}
-	text := d.rawString()
-	d.check(t.UnmarshalJSON(text) == nil)
+
+	text := d.readRawString()
+	err := t.UnmarshalJSON(text)
+	d.require(err == nil)
+
+	// Only a UTC timestamp with a fraction is cached.
 	const fractionAt = len(`"2006-01-02T15:04:05.`)
-	if !d.failed && len(text) > fractionAt && text[fractionAt-1] == '.' && strings.HasSuffix(d.text[:d.at], `Z"`) {
+	if !d.failed && len(text) > fractionAt && text[fractionAt-1] == '.' && strings.HasSuffix(d.text[:d.pos], `Z"`) {
 		d.secondText, d.second = string(text[:fractionAt]), t.Truncate(time.Second)
 	}
 	return t
 }
 
-// container reads the namespace, and the fields that a shim writes after it if they follow.
-func (d *decoder) container(r *Record) {
-	last := &d.last
-	if last.text != "" && d.takeText(last.text) {
+// readContainer reads the namespace's value. If the ID, profile and backend follow in the order in which a shim writes
+// them, it reads those too, and caches all four for the next line.
+func (d *decoder) readContainer(r *Record) {
+	last := &d.lastContainer
+	if last.text != "" && d.acceptText(last.text) {
 		r.Namespace, r.ID, r.Profile, r.Backend = last.namespace, last.id, last.profile, last.backend
 		return
 	}
-	start := d.at
-	r.Namespace = d.string()
-	if !d.stringAfter(`,"id":`, &r.ID) || !d.stringAfter(`,"profile":`, &r.Profile) || !d.stringAfter(`,"backend":`, &r.Backend) {
-		return
-	}
-	if len(d.line) < MaxRecord { // or it would keep a huge line in memory
-		*last = container{d.text[start:d.at], r.Namespace, r.ID, r.Profile, r.Backend}
+
+	start := d.pos
+	r.Namespace = d.readString()
+	readAll := d.acceptStringField(`,"id":`, &r.ID) &&
+		d.acceptStringField(`,"profile":`, &r.Profile) &&
+		d.acceptStringField(`,"backend":`, &r.Backend)
+	// The cached substrings keep their whole line in memory, so a huge line is not cached.
+	if readAll && len(d.line) < MaxRecord {
+		*last = containerFields{
+			text:      d.text[start:d.pos],
+			namespace: r.Namespace,
+			id:        r.ID,
+			profile:   r.Profile,
+			backend:   r.Backend,
+		}
 	}
 }
 
-// stringAfter reads key and a string if exactly those come next.
-func (d *decoder) stringAfter(key string, value *string) bool {
-	end := d.at + len(key)
-	if end >= len(d.line) || d.line[end] != '"' || !d.takeText(key) {
+// acceptStringField consumes key and a string value if exactly those come next, and reports whether it did.
+func (d *decoder) acceptStringField(key string, value *string) bool {
+	end := d.pos + len(key)
+	if end >= len(d.line) || d.line[end] != '"' || !d.acceptText(key) {
 		return false
 	}
-	*value = d.string()
+	*value = d.readString()
 	return !d.failed
 }
 
-func (r *Record) process() *Process {
+func (r *Record) ensureProcess() *Process {
 	if r.Process == nil {
 		r.Process = &Process{}
 	}
 	return r.Process
 }
 
-func (d *decoder) strings() []string {
+func (d *decoder) readStrings() []string {
 	list := make([]string, 0, 4)
-	for more := d.open('[', ']'); more; more = d.next(']') {
-		text := d.string()
-		if d.keepEntry() {
+	for more := d.firstMember('[', ']'); more; more = d.nextMember(']') {
+		text := d.readString()
+		if d.countEntry() {
 			list = append(list, text)
 		}
 	}
 	return list
 }
 
-func (d *decoder) violations() []policy.Violation {
+func (d *decoder) readViolations() []policy.Violation {
 	list := []policy.Violation{}
-	for more := d.open('[', ']'); more; more = d.next(']') {
-		check, message := d.pair("check", "message")
-		if d.keepEntry() {
+	for more := d.firstMember('[', ']'); more; more = d.nextMember(']') {
+		check, message := d.readPair("check", "message")
+		if d.countEntry() {
 			list = append(list, policy.Violation{Check: check, Message: message})
 		}
 	}
 	return list
 }
 
-func (d *decoder) passedOver() []policy.PassedOver {
+func (d *decoder) readPassedOver() []policy.PassedOver {
 	list := []policy.PassedOver{}
-	for more := d.open('[', ']'); more; more = d.next(']') {
-		backend, reason := d.pair("backend", "reason")
-		if d.keepEntry() {
+	for more := d.firstMember('[', ']'); more; more = d.nextMember(']') {
+		backend, reason := d.readPair("backend", "reason")
+		if d.countEntry() {
 			list = append(list, policy.PassedOver{Backend: backend, Reason: reason})
 		}
 	}
 	return list
 }
 
-func (d *decoder) keepEntry() bool {
+// countEntry counts a list entry against maxEntries, and reports whether the entry should be kept.
+func (d *decoder) countEntry() bool {
 	d.entries++
-	d.check(d.entries <= maxEntries)
+	d.require(d.entries <= maxEntries)
 	return !d.failed
 }
 
-// pair reads an object, and returns two of its strings.
-func (d *decoder) pair(firstKey, secondKey string) (first, second string) {
-	for more := d.open('{', '}'); more; more = d.next('}') {
-		switch d.key() {
+// readPair reads an object, and returns the string values of two of its keys.
+func (d *decoder) readPair(firstKey, secondKey string) (first, second string) {
+	for more := d.firstMember('{', '}'); more; more = d.nextMember('}') {
+		switch d.readKey() {
 		case firstKey:
-			first = d.string()
+			first = d.readString()
 		case secondKey:
-			second = d.string()
+			second = d.readString()
 		default:
-			d.skip()
+			d.skipValue()
 		}
 	}
 	return first, second

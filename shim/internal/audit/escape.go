@@ -8,9 +8,9 @@ import (
 	"unicode/utf8"
 )
 
-// EscapeJSON returns JSON with the same value, in which each character that is not printable is a \u escape.
-// encoding/json leaves many raw that a terminal acts on, such as U+009B (CSI) and U+202E (right-to-left override).
-// Text that needs no change is returned as it is.
+// EscapeJSON returns equivalent JSON in which every unprintable character is a \u escape. encoding/json leaves many
+// characters unescaped that a terminal interprets, such as U+009B (CSI) and U+202E (right-to-left override).
+// Text that needs no change is returned without a copy.
 func EscapeJSON(text []byte) []byte {
 	var escaped []byte
 	copied := 0
@@ -21,7 +21,7 @@ func EscapeJSON(text []byte) []byte {
 		}
 		r, size := utf8.DecodeRune(text[i:])
 		invalid := r == utf8.RuneError && size == 1
-		if invalid || r != '\n' && !unicode.IsPrint(r) {
+		if invalid || (r != '\n' && !unicode.IsPrint(r)) {
 			escaped = append(escaped, text[copied:i]...)
 			escaped = appendEscape(escaped, r)
 			copied = i + size
@@ -35,7 +35,7 @@ func EscapeJSON(text []byte) []byte {
 }
 
 func appendEscape(text []byte, r rune) []byte {
-	// Valid JSON has these only between its tokens.
+	// In valid JSON, a raw tab or carriage return can only be white space between tokens.
 	if r == '\t' || r == '\r' {
 		return append(text, ' ')
 	}
@@ -43,21 +43,4 @@ func appendEscape(text []byte, r rune) []byte {
 		text = fmt.Appendf(text, `\u%04x`, unit)
 	}
 	return text
-}
-
-// These two test the eight bytes of a word at once. Their result has the top bit set in the first byte that passes the
-// test, and in none before it. Subtracting n from an ASCII byte sets that bit if the byte is below n.
-const (
-	eachByte = 0x0101010101010101
-	topBits  = 0x8080808080808080
-)
-
-func notPrintableASCII(word uint64) uint64 {
-	return (word | (word - eachByte*' ') | (word + eachByte)) & topBits
-}
-
-// notPlain finds a quote, a backslash, a control character or a byte that is not ASCII.
-func notPlain(word uint64) uint64 {
-	quotes, backslashes := word^(eachByte*'"'), word^(eachByte*'\\')
-	return (word | (word - eachByte*' ') | (quotes - eachByte) | (backslashes - eachByte)) & topBits
 }

@@ -8,20 +8,30 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// MaxRecord is the most bytes that a record takes in the log, with its newline.
+// MaxRecord is the maximum size of a record in the log, in bytes and including its newline.
 const MaxRecord = 64 << 10
 
-// cut is how many bytes of each text, and how many entries of each list, a record keeps.
-type cut struct{ text, entries int }
+// truncation gives the limits to which a record's strings and lists are shortened.
+type truncation struct {
+	stringBytes int
+	listEntries int
+}
 
-// cuts are tried in order until a record fits. The last fits any record, even if JSON takes six bytes for
-// each of its bytes, and still keeps an ID whole: containerd's have at most 76.
-var cuts = []cut{{4096, 256}, {1024, 64}, {256, 64}, {80, 64}, {80, 8}}
+// truncations are tried in order until a record fits. The last makes any record fit, even if JSON escapes every byte
+// as six. It still keeps IDs whole, since containerd limits them to 76 bytes.
+var truncations = []truncation{
+	{stringBytes: 4096, listEntries: 256},
+	{stringBytes: 1024, listEntries: 64},
+	{stringBytes: 256, listEntries: 64},
+	{stringBytes: 80, listEntries: 64},
+	{stringBytes: 80, listEntries: 8},
+}
 
+// marshalWithinLimit encodes the record, truncated as far as is needed to fit MaxRecord.
 func (r *Record) marshalWithinLimit() ([]byte, error) {
-	fitted := r
+	candidate := r
 	for i := 0; ; i++ {
-		line, err := json.Marshal(fitted)
+		line, err := json.Marshal(candidate)
 		if err != nil {
 			return nil, err
 		}
@@ -29,61 +39,71 @@ func (r *Record) marshalWithinLimit() ([]byte, error) {
 		if len(line) < MaxRecord {
 			return line, nil
 		}
-		if i == len(cuts) {
+		if i == len(truncations) {
 			return nil, fmt.Errorf("the record is over the limit of %d bytes", MaxRecord)
 		}
-		fitted = r.cutTo(cuts[i])
+		candidate = r.truncatedTo(truncations[i])
 	}
 }
 
-// Abridged returns a copy with no long text or list, for showing a record that an earlier release wrote.
-func (r *Record) Abridged() *Record { return r.cutTo(cuts[0]) }
+// Abridged returns a copy with no long string or list. It is for displaying the records of earlier releases, which
+// had no size limit.
+func (r *Record) Abridged() *Record { return r.truncatedTo(truncations[0]) }
 
-// cutTo returns a copy, and leaves the record's own lists as they are.
-func (r *Record) cutTo(c cut) *Record {
+// truncatedTo returns a shortened copy of the record. It does not modify the original's lists.
+func (r *Record) truncatedTo(limit truncation) *Record {
 	short := *r
-	cutText := func(text string) string {
-		if len(text) <= c.text {
+	truncateString := func(text string) string {
+		if len(text) <= limit.stringBytes {
 			return text
 		}
 		short.Truncated = true
-		return strings.ToValidUTF8(text[:c.text], "") + "..."
+		return strings.ToValidUTF8(text[:limit.stringBytes], "") + "..."
 	}
+	truncateViolation := func(v policy.Violation) policy.Violation {
+		return policy.Violation{Check: truncateString(v.Check), Message: truncateString(v.Message)}
+	}
+	truncatePassedOver := func(p policy.PassedOver) policy.PassedOver {
+		return policy.PassedOver{Backend: truncateString(p.Backend), Reason: truncateString(p.Reason)}
+	}
+
 	for _, text := range []*string{
 		&short.Event, &short.Namespace, &short.ID, &short.Profile, &short.Backend, &short.Pod, &short.ExecID,
 		&short.Request, &short.Program, &short.Policy, &short.Rule, &short.Egress, &short.Action, &short.Protocol,
 		&short.Name, &short.Detail, &short.Cwd, &short.Path, &short.Resolved, &short.Reason,
 	} {
-		*text = cutText(*text)
+		*text = truncateString(*text)
 	}
 	for _, list := range []*[]string{&short.Traits, &short.Changes, &short.Allow, &short.Args} {
-		*list = cutList(*list, c.entries, &short.Omitted, cutText)
+		short.Omitted += truncateList(list, limit.listEntries, truncateString)
 	}
 	for _, list := range []*[]policy.Violation{&short.Violations, &short.Waived} {
-		if len(*list) > c.entries {
-			*list = eachCheckFirst(*list)
+		if len(*list) > limit.listEntries {
+			*list = distinctChecksFirst(*list)
 		}
-		*list = cutList(*list, c.entries, &short.Omitted, func(v policy.Violation) policy.Violation {
-			return policy.Violation{Check: cutText(v.Check), Message: cutText(v.Message)}
-		})
+		short.Omitted += truncateList(list, limit.listEntries, truncateViolation)
 	}
-	short.PassedOver = cutList(short.PassedOver, c.entries, &short.Omitted, func(p policy.PassedOver) policy.PassedOver {
-		return policy.PassedOver{Backend: cutText(p.Backend), Reason: cutText(p.Reason)}
-	})
+	short.Omitted += truncateList(&short.PassedOver, limit.listEntries, truncatePassedOver)
+
 	short.Truncated = short.Truncated || short.Omitted > 0
 	return &short
 }
 
-func cutList[T any](list []T, entries int, omitted *int, cutEntry func(T) T) (kept []T) {
-	for _, entry := range list[:min(len(list), entries)] {
-		kept = append(kept, cutEntry(entry))
+// truncateList replaces *list with a new slice of its first entries, each shortened by truncateEntry.
+// It returns the number of entries that it dropped.
+func truncateList[T any](list *[]T, entries int, truncateEntry func(T) T) int {
+	all := *list
+	var kept []T
+	for _, entry := range all[:min(len(all), entries)] {
+		kept = append(kept, truncateEntry(entry))
 	}
-	*omitted += len(list) - len(kept)
-	return kept
+	*list = kept
+	return len(all) - len(kept)
 }
 
-// eachCheckFirst puts one violation of each check in front, so that many of one kind cannot push another out.
-func eachCheckFirst(all []policy.Violation) []policy.Violation {
+// distinctChecksFirst moves the first violation of each check to the front, so that many violations of one check
+// cannot push another check out of a truncated list.
+func distinctChecksFirst(all []policy.Violation) []policy.Violation {
 	var firsts []policy.Violation
 	repeats := make([]policy.Violation, 0, len(all))
 	seen := map[string]bool{}

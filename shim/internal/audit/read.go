@@ -16,57 +16,59 @@ import (
 // Entry is one line of the log.
 type Entry struct {
 	Record
-	// Line is the text as stored, with any fields that a later release added. It is valid only during the visit.
-	// For a line that is too large to read whole, it is the truncated Record.
+	// Line is the stored text, including any fields that a later release added. It is valid only until the visitor
+	// returns. If the line is too large to read whole, Line is the encoding of the truncated Record.
 	Line []byte
-	// File and Number say where the line is.
+	// File and Number are the path and the line number where the line was found.
 	File   string
 	Number int
-	// Damaged is set when the line is not a record.
+	// Damaged is set when the line is not a valid record.
 	Damaged bool
 }
 
-// Query says which log to read, and how. Its ID and Since only save work: the visitor must still filter the entries.
+// Query describes which log to read, and how. ID and Since are optimizations: the visitor must still filter entries.
 type Query struct {
-	// Path is the current file. The rotated ones beside it are read first.
+	// Path is the current file. The rotated files beside it are read first.
 	Path string
-	// ID passes over the lines in which no string starts with it.
+	// ID skips the lines in which no JSON string starts with it.
 	ID string
-	// Since passes over the rotated files that were last written before it.
+	// Since skips the rotated files that were last modified before it.
 	Since time.Time
-	// Follow waits for more records until the context ends.
+	// Follow waits for more records until the context is done.
 	Follow bool
 
-	// Decompress returns the text of a compressed file, or nil for any other. The caller supplies it so that the
-	// shim, which only appends, links no decompressor.
+	// Decompress returns the content of a compressed file, or nil for an uncompressed one. The caller supplies it so
+	// that the shim, which only appends, links no decompressor.
 	Decompress func(*bufio.Reader) (io.ReadCloser, error)
-	// Unreadable is told of a file that cannot be read to its end. If it is nil, such a file ends the reading.
+	// Unreadable is called for each rotated file that cannot be read to its end. If it is nil, Read fails instead.
 	Unreadable func(error)
-	// CaughtUp is called, if it is set, before each wait for more records.
+	// CaughtUp, if it is set, is called before each wait for more records.
 	CaughtUp func() error
 }
 
 const (
 	followInterval = 100 * time.Millisecond
-	// lateWrites is how long a file is followed after it has been deleted or moved away. A shim may still have it open.
-	lateWrites = 5 * time.Second
+	// lateWriteWindow is how long a file is followed after it is deleted or renamed. A shim may still have it open.
+	lateWriteWindow = 5 * time.Second
 )
 
-// Read calls visit for each line of the log at path, which has no compressed file.
+// Read calls visit for each line of the log at path. It does not decompress rotated files.
 func Read(ctx context.Context, path string, follow bool, visit func(Entry) error) error {
 	return Query{Path: path, Follow: follow}.Read(ctx, func(e *Entry) error { return visit(*e) })
 }
 
-// reader is the state of one Query.
+// reader holds the state of one call to Query.Read.
 type reader struct {
 	Query
 	scanner scanner
-	names   *regexp.Regexp
-	// progress is how much has been read of each content, by its head. A copy of a file goes on where the file ended.
+	// names matches the names of the log's files.
+	names *regexp.Regexp
+	// progress holds the read position for each logFile.head. It is keyed by content rather than by path or inode, so
+	// that reading resumes in a copy of a file where it stopped in the original.
 	progress map[string]*position
-	// finished has the rotated files that were read to their end, as they were then.
-	finished map[stamp]bool
-	// held has the files that have lately been the current one, oldest first.
+	// finished holds the versions of the rotated files that were read to their end.
+	finished map[fileVersion]bool
+	// held keeps open the files that were recently the current one, oldest first. See lateWriteWindow.
 	held []heldFile
 }
 
@@ -75,24 +77,16 @@ type heldFile struct {
 	until time.Time
 }
 
-// Read calls visit once for each line of the log, oldest first. The Entry is used again for the next line.
+// Read calls visit once for each line of the log, oldest first. The Entry is reused for the next line.
 func (q Query) Read(ctx context.Context, visit func(*Entry) error) error {
 	r := &reader{
-		Query: q, scanner: scanner{visit: visit}, names: rotatedNames(q.Path),
-		progress: map[string]*position{}, finished: map[stamp]bool{},
+		Query:    q,
+		scanner:  scanner{visit: visit, needle: needleFor(q.ID)},
+		names:    rotatedNames(q.Path),
+		progress: map[string]*position{},
+		finished: map[fileVersion]bool{},
 	}
-	// JSON can spell other characters in several ways.
-	needsEscape := func(c rune) bool { return c < ' ' || c > '~' || strings.ContainsRune(`"\/<>&`, c) }
-	if q.ID != "" && !strings.ContainsFunc(q.ID, needsEscape) {
-		r.scanner.needle = []byte(`"` + q.ID)
-	}
-	var err error
-	info, statErr := os.Stat(q.Path)
-	if statErr == nil && !info.Mode().IsRegular() {
-		err = r.readPipe(ctx)
-	} else {
-		err = r.readFiles(ctx)
-	}
+	err := r.read(ctx)
 	if failed, ok := errors.AsType[visitError](err); ok {
 		return failed.error
 	}
@@ -102,13 +96,33 @@ func (q Query) Read(ctx context.Context, visit func(*Entry) error) error {
 	return err
 }
 
+// needleFor returns the bytes that start a JSON string with the prefix id. It returns nil, which matches every line,
+// if id is empty or has a character that an encoder may escape.
+func needleFor(id string) []byte {
+	mayBeEscaped := func(c rune) bool { return c < ' ' || c > '~' || strings.ContainsRune(`"\/<>&`, c) }
+	if id == "" || strings.ContainsFunc(id, mayBeEscaped) {
+		return nil
+	}
+	return []byte(`"` + id)
+}
+
+func (r *reader) read(ctx context.Context) error {
+	info, err := os.Stat(r.Path)
+	if err == nil && !info.Mode().IsRegular() {
+		return r.readPipe(ctx)
+	}
+	return r.readFiles(ctx)
+}
+
+// readPipe reads a log that is not a regular file, such as /dev/stdin, and so has no rotated files.
 func (r *reader) readPipe(ctx context.Context) error {
 	f, err := os.Open(r.Path)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	text, _, err := r.decompress(bufio.NewReader(pipe{f, r.caughtUp}))
+
+	text, _, err := r.decompress(bufio.NewReader(pipeReader{file: f, caughtUp: r.caughtUp}))
 	if err != nil {
 		return err
 	}
@@ -116,13 +130,13 @@ func (r *reader) readPipe(ctx context.Context) error {
 	return r.scanner.scan(ctx, text, r.Path, &position{}, true)
 }
 
-// pipe calls caughtUp before each read, since that may wait.
-type pipe struct {
+// pipeReader calls caughtUp before each read, since the read may block.
+type pipeReader struct {
 	file     *os.File
 	caughtUp func() error
 }
 
-func (p pipe) Read(buffer []byte) (int, error) {
+func (p pipeReader) Read(buffer []byte) (int, error) {
 	if err := p.caughtUp(); err != nil {
 		return 0, err
 	}
@@ -136,6 +150,7 @@ func (r *reader) caughtUp() error {
 	return r.CaughtUp()
 }
 
+// readFiles reads the rotated files and the current one. With Follow, it then polls them for more.
 func (r *reader) readFiles(ctx context.Context) error {
 	defer r.release(func(heldFile) bool { return true })
 	for ctx.Err() == nil {
@@ -157,15 +172,45 @@ func (r *reader) readFiles(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// catchUp reads what is new in all the log's files.
+// catchUp reads the unread records in all of the log's files.
 func (r *reader) catchUp(ctx context.Context) error {
-	began := time.Now()
+	start := time.Now()
 	files, err := r.openFiles()
 	if err != nil {
 		return err
 	}
-	var rotated []*logFile
-	var current *logFile
+	current, rotated := r.splitCurrent(files)
+	defer closeFiles(rotated)
+	r.sortRotated(rotated)
+
+	if current != nil {
+		// The new descriptor replaces the one that the last pass held for the same file.
+		r.release(func(h heldFile) bool { return h.version.inode == current.version.inode })
+	}
+	order := r.withHeld(rotated)
+	if current != nil {
+		order = append(order, current)
+		r.held = append(r.held, heldFile{logFile: current, until: start.Add(lateWriteWindow)})
+	}
+
+	for i, f := range order {
+		// A copy that logrotate is still making can end in the middle of a line. The original has the rest.
+		isCopy := slices.ContainsFunc(order[i+1:], func(later *logFile) bool { return later.head == f.head })
+		final := !r.Follow && !isCopy
+		if err := r.readFile(ctx, f, final); err != nil {
+			return err
+		}
+	}
+
+	for _, f := range rotated {
+		r.finished[f.version] = true
+	}
+	r.release(func(h heldFile) bool { return h.until.Before(start) })
+	return nil
+}
+
+// splitCurrent separates the current file, which is nil if it does not exist, from the rotated ones.
+func (r *reader) splitCurrent(files []*logFile) (current *logFile, rotated []*logFile) {
 	for _, f := range files {
 		if f.path == r.Path {
 			current = f
@@ -173,45 +218,25 @@ func (r *reader) catchUp(ctx context.Context) error {
 			rotated = append(rotated, f)
 		}
 	}
-	defer closeFiles(rotated)
-	r.sortRotated(rotated)
-	if current != nil {
-		r.release(func(h heldFile) bool { return h.stamp.inode == current.stamp.inode })
-	}
-	order := r.withHeld(rotated)
-	if current != nil {
-		order = append(order, current)
-		r.held = append(r.held, heldFile{current, began.Add(lateWrites)})
-	}
-	for i, f := range order {
-		// The copy that is being made of a file can end in the middle of a line.
-		isCopy := slices.ContainsFunc(order[i+1:], func(later *logFile) bool { return later.head == f.head })
-		if err := r.readFile(ctx, f, !r.Follow && !isCopy); err != nil {
-			return err
-		}
-	}
-	for _, f := range rotated {
-		r.finished[f.stamp] = true
-	}
-	r.release(func(h heldFile) bool { return h.until.Before(began) })
-	return nil
+	return current, rotated
 }
 
-// withHeld adds the held files to the rotated ones. Content that has been begun is older than any that is new.
+// withHeld returns the held and the rotated files in reading order. A held file whose content has been partly read is
+// older than any unread content, so it goes first. One whose content is new goes last.
 func (r *reader) withHeld(rotated []*logFile) []*logFile {
-	var begun, refilled []*logFile
+	var partlyRead, unread []*logFile
 	for _, h := range r.held {
 		h.err = r.readHead(h.logFile)
 		if r.progress[h.head] != nil {
-			begun = append(begun, h.logFile)
+			partlyRead = append(partlyRead, h.logFile)
 		} else {
-			refilled = append(refilled, h.logFile)
+			unread = append(unread, h.logFile)
 		}
 	}
-	return slices.Concat(begun, rotated, refilled)
+	return slices.Concat(partlyRead, rotated, unread)
 }
 
-// release closes the held files that done selects.
+// release closes and forgets the held files for which done returns true.
 func (r *reader) release(done func(heldFile) bool) {
 	r.held = slices.DeleteFunc(r.held, func(h heldFile) bool {
 		if !done(h) {
@@ -222,7 +247,7 @@ func (r *reader) release(done func(heldFile) bool) {
 	})
 }
 
-// readFile returns only the errors that end the reading.
+// readFile visits the unread lines of one file. It returns only the errors that must end this pass over the files.
 func (r *reader) readFile(ctx context.Context, f *logFile, final bool) error {
 	err := f.err
 	if err == nil && f.head != "" {
@@ -232,8 +257,8 @@ func (r *reader) readFile(ctx context.Context, f *logFile, final bool) error {
 	switch {
 	case err == nil || fromVisitor || errors.Is(err, errRotated) || ctx.Err() != nil:
 		return err
-	case f.compressed && f.compressing:
-		return nil
+	case f.compressed && f.sourceExists:
+		return nil // The file is still being compressed, and its source has the same records.
 	case r.Unreadable == nil || f.path == r.Path:
 		return fmt.Errorf("read %s: %w", f.path, err)
 	}
@@ -241,26 +266,29 @@ func (r *reader) readFile(ctx context.Context, f *logFile, final bool) error {
 	return nil
 }
 
+// scanFile scans a file from the position that was saved for its content.
 func (r *reader) scanFile(ctx context.Context, f *logFile, final bool) error {
-	at := r.progress[f.head]
-	if at == nil {
-		at = &position{}
-		r.progress[f.head] = at
+	pos := r.progress[f.head]
+	if pos == nil {
+		pos = &position{}
+		r.progress[f.head] = pos
 	}
 	if !f.compressed {
-		return r.scanner.scan(ctx, &plainText{f, at.offset}, f.path, at, final)
+		return r.scanner.scan(ctx, &uncompressedReader{logFile: f, offset: pos.offset}, f.path, pos, final)
 	}
-	text, err := r.content(f)
+
+	content, err := r.openContent(f)
 	if err != nil {
 		return err
 	}
-	defer text.Close()
-	_, err = io.CopyN(io.Discard, text, at.offset)
+	defer content.Close()
+	// A compressed stream cannot seek.
+	_, err = io.CopyN(io.Discard, content, pos.offset)
 	if errors.Is(err, io.EOF) {
 		return nil
 	}
 	if err != nil {
 		return err
 	}
-	return r.scanner.scan(ctx, text, f.path, at, final)
+	return r.scanner.scan(ctx, content, f.path, pos, final)
 }

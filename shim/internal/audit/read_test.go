@@ -30,19 +30,25 @@ func gunzip(file *bufio.Reader) (io.ReadCloser, error) {
 }
 
 func gzipped(text string) string {
-	var packed strings.Builder
-	w := gzip.NewWriter(&packed)
+	var compressed strings.Builder
+	w := gzip.NewWriter(&compressed)
 	_, _ = io.WriteString(w, text)
 	_ = w.Close()
-	return packed.String()
+	return compressed.String()
 }
 
-// lineOf returns a record whose time is in the order of its ID's first letter.
-func lineOf(id string) string {
-	return fmt.Sprintf(`{"version":1,"time":%q,"event":"exit","id":%q}`+"\n", time.Unix(int64(id[0]), 0).Format(time.RFC3339), id)
+// recordLine returns a stored record. Its time is derived from the ID's first byte, so that "a" is older than "b".
+func recordLine(id string) string {
+	timestamp := time.Unix(int64(id[0]), 0).Format(time.RFC3339)
+	return fmt.Sprintf(`{"version":1,"time":%q,"event":"exit","id":%q}`+"\n", timestamp, id)
 }
 
-func logOf(t *testing.T, files map[string]string) string {
+// logFiles maps the names of files to their contents.
+type logFiles map[string]string
+
+// writeLog creates the files in a new directory, and returns the path of the current one.
+func writeLog(t *testing.T, files logFiles) string {
+	t.Helper()
 	dir := t.TempDir()
 	for name, text := range files {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
@@ -51,28 +57,66 @@ func logOf(t *testing.T, files map[string]string) string {
 }
 
 func TestRotatedFilesAreReadOnceAndInOrder(t *testing.T) {
-	a, b, c, d := lineOf("a"), lineOf("b"), lineOf("c"), lineOf("d")
+	a, b, c, d := recordLine("a"), recordLine("b"), recordLine("c"), recordLine("d")
 	for name, layout := range map[string]struct {
-		files map[string]string
+		files logFiles
 		want  string
 	}{
-		"numbers":               {map[string]string{"audit.jsonl.10.gz": gzipped(a), "audit.jsonl.2.gz": gzipped(b), "audit.jsonl.1": c, "audit.jsonl": d}, "a b c d"},
-		"a clock set back":      {map[string]string{"audit.jsonl.1": d, "audit.jsonl.0": b, "audit.jsonl": a}, "d b a"},
-		"dates of any format":   {map[string]string{"audit.jsonl-31-12-2026.gz": gzipped(a), "audit.jsonl.20270101": b, "audit.jsonl.1": c}, "a b c"},
-		"the extension is kept": {map[string]string{"audit-20261225.jsonl.gz": gzipped(a), "audit.1.jsonl": b, "audit.jsonl": c}, "a b c"},
-		"renamed by hand":       {map[string]string{"audit.jsonl.old": a}, "a"},
-		"other logs":            {map[string]string{"audit-ci.jsonl": a, "audit-2.jsonl": b, "audit.jsonl2": c, "audit.jsonl": d}, "d"},
-		"half copied":           {map[string]string{"audit.jsonl.1": a + b[:20], "audit.jsonl": a + b + c}, "a b c"},
-		"half compressed":       {map[string]string{"audit.jsonl.1": a + b, "audit.jsonl.1.gz": gzipped(a + b)[:40], "audit.jsonl": c}, "a b c"},
-		"no last newline":       {map[string]string{"audit.jsonl.2": a + b[:20], "audit.jsonl.1": strings.TrimSpace(c), "audit.jsonl": ""}, "a damaged c"},
-		"blank first lines":     {map[string]string{"audit.jsonl.1": "  \n" + a, "audit.jsonl": "  \n" + b}, "a b"},
+		"numbers": {
+			files: logFiles{
+				"audit.jsonl.10.gz": gzipped(a),
+				"audit.jsonl.2.gz":  gzipped(b),
+				"audit.jsonl.1":     c,
+				"audit.jsonl":       d,
+			},
+			want: "a b c d",
+		},
+		"a clock set back": {
+			files: logFiles{"audit.jsonl.1": d, "audit.jsonl.0": b, "audit.jsonl": a},
+			want:  "d b a",
+		},
+		"dates of any format": {
+			files: logFiles{"audit.jsonl-31-12-2026.gz": gzipped(a), "audit.jsonl.20270101": b, "audit.jsonl.1": c},
+			want:  "a b c",
+		},
+		"the extension is kept": {
+			files: logFiles{"audit-20261225.jsonl.gz": gzipped(a), "audit.1.jsonl": b, "audit.jsonl": c},
+			want:  "a b c",
+		},
+		"renamed by hand": {
+			files: logFiles{"audit.jsonl.old": a},
+			want:  "a",
+		},
+		"other logs": {
+			files: logFiles{"audit-ci.jsonl": a, "audit-2.jsonl": b, "audit.jsonl2": c, "audit.jsonl": d},
+			want:  "d",
+		},
+		"half copied": {
+			files: logFiles{"audit.jsonl.1": a + b[:20], "audit.jsonl": a + b + c},
+			want:  "a b c",
+		},
+		"half compressed": {
+			files: logFiles{"audit.jsonl.1": a + b, "audit.jsonl.1.gz": gzipped(a + b)[:40], "audit.jsonl": c},
+			want:  "a b c",
+		},
+		"no last newline": {
+			files: logFiles{"audit.jsonl.2": a + b[:20], "audit.jsonl.1": strings.TrimSpace(c), "audit.jsonl": ""},
+			want:  "a damaged c",
+		},
+		"blank first lines": {
+			files: logFiles{"audit.jsonl.1": "  \n" + a, "audit.jsonl": "  \n" + b},
+			want:  "a b",
+		},
 	} {
-		assert.Equal(t, layout.want, strings.Join(readAll(t, logOf(t, layout.files)), " "), name)
+		t.Run(name, func(t *testing.T) {
+			ids := readIDs(t, writeLog(t, layout.files))
+			assert.Equal(t, layout.want, strings.Join(ids, " "))
+		})
 	}
 }
 
 func TestADamagedArchiveIsReportedAndTheRestIsRead(t *testing.T) {
-	path := logOf(t, map[string]string{"audit.jsonl.1.gz": gzipped(lineOf("a"))[:15], "audit.jsonl": lineOf("b")})
+	path := writeLog(t, logFiles{"audit.jsonl.1.gz": gzipped(recordLine("a"))[:15], "audit.jsonl": recordLine("b")})
 	var seen []string
 	query := Query{Path: path, Decompress: gunzip, Unreadable: func(err error) { seen = append(seen, err.Error()) }}
 	require.NoError(t, query.Read(t.Context(), func(e *Entry) error {
@@ -82,16 +126,19 @@ func TestADamagedArchiveIsReportedAndTheRestIsRead(t *testing.T) {
 	assert.Equal(t, []string{"read " + path + ".1.gz: unexpected EOF", "b"}, seen)
 }
 
-// rotate does what logrotate does, by a rename or by copytruncate, and compresses the file before.
-func rotate(t *testing.T, path string, rotations int, copies bool) {
+// rotate imitates logrotate with delaycompress: it shifts the archives, compresses the last rotated file, and then
+// rotates the current one by a rename or by copytruncate. rotations is the number of earlier rotations.
+func rotate(t *testing.T, path string, rotations int, copytruncate bool) {
 	for i := rotations; i >= 2; i-- {
 		_ = os.Rename(fmt.Sprint(path, ".", i, ".gz"), fmt.Sprint(path, ".", i+1, ".gz"))
 	}
-	if previous, err := os.ReadFile(path + ".1"); err == nil {
+	previous, err := os.ReadFile(path + ".1")
+	if err == nil {
 		require.NoError(t, os.WriteFile(path+".2.gz", []byte(gzipped(string(previous))), 0o600))
 		require.NoError(t, os.Remove(path+".1"))
 	}
-	if !copies {
+
+	if !copytruncate {
 		require.NoError(t, os.Rename(path, path+".1"))
 		return
 	}
@@ -101,7 +148,7 @@ func rotate(t *testing.T, path string, rotations int, copies bool) {
 	require.NoError(t, os.Truncate(path, 0))
 }
 
-func TestFollowMissesNothingHoweverQuickTheRotations(t *testing.T) {
+func TestFollowMissesNoRecordDuringRapidRotation(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		path := filepath.Join(t.TempDir(), "audit.jsonl")
 		ctx, cancel := context.WithCancel(t.Context())
@@ -113,13 +160,15 @@ func TestFollowMissesNothingHoweverQuickTheRotations(t *testing.T) {
 				return nil
 			})
 		}()
+
 		random := rand.New(rand.NewPCG(3, 4))
 		for rotations := range 40 {
 			for range 1 + random.IntN(5) {
-				want = append(want, strconv.Itoa(len(want)))
-				require.NoError(t, Append(path, Record{Event: Exit, ID: want[len(want)-1]}))
+				id := strconv.Itoa(len(want))
+				want = append(want, id)
+				require.NoError(t, Append(path, Record{Event: Exit, ID: id}))
 				if random.IntN(8) == 0 {
-					time.Sleep(followInterval) // the follower wakes at the same moment
+					time.Sleep(followInterval) // The follower wakes at the same moment, and races with this loop.
 				}
 			}
 			rotate(t, path, rotations, random.IntN(2) == 0)
@@ -133,10 +182,10 @@ func TestFollowMissesNothingHoweverQuickTheRotations(t *testing.T) {
 
 func TestFollowGetsALateWriteToAFileThatWasDeleted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		path := logOf(t, map[string]string{"audit.jsonl": lineOf("a")})
+		path := writeLog(t, logFiles{"audit.jsonl": recordLine("a")})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
-		shim, err := open(path)
+		shim, err := openLog(path)
 		require.NoError(t, err)
 		defer shim.Close()
 		var got []string
@@ -147,7 +196,7 @@ func TestFollowGetsALateWriteToAFileThatWasDeleted(t *testing.T) {
 				require.NoError(t, os.Remove(path))
 				return Append(path, Record{Event: Exit, ID: "b"})
 			case "b":
-				return writeOnce(shim, []byte(lineOf("late")))
+				return writeOnce(shim, []byte(recordLine("late")))
 			}
 			return nil
 		}))
@@ -156,18 +205,20 @@ func TestFollowGetsALateWriteToAFileThatWasDeleted(t *testing.T) {
 }
 
 func TestCopytruncateDuringAReadLosesNothing(t *testing.T) {
-	var text [2]strings.Builder
+	// Each half is larger than readSize, so the truncation happens between two reads of the file.
+	var halves [2]strings.Builder
 	var want, got []string
 	for i := range 20_000 {
 		want = append(want, strconv.Itoa(i))
-		text[i/10_000].WriteString(lineOf(want[i]))
+		halves[i/10_000].WriteString(recordLine(want[i]))
 	}
-	path := logOf(t, map[string]string{"audit.jsonl": text[0].String()})
+	path := writeLog(t, logFiles{"audit.jsonl": halves[0].String()})
+
 	require.NoError(t, Read(t.Context(), path, false, func(e Entry) error {
 		got = append(got, idOf(&e))
 		if len(got) == 1 {
 			rotate(t, path, 0, true)
-			return os.WriteFile(path, []byte(text[1].String()), 0o600)
+			return os.WriteFile(path, []byte(halves[1].String()), 0o600)
 		}
 		return nil
 	}))
@@ -176,19 +227,41 @@ func TestCopytruncateDuringAReadLosesNothing(t *testing.T) {
 
 func TestALineOverTheLimitIsShownTruncated(t *testing.T) {
 	const start = `{"version":1,"event":"refuse","id":"huge","changes":["first",`
-	path := logOf(t, map[string]string{"audit.jsonl": start + `"` + strings.Repeat("x", maxLine+readSize) + "\"]}\n" +
-		start + strings.Repeat(`"",`, maxEntries) + "\"\"]}\n" + strings.Repeat("x", maxLine) + "\n" + lineOf("next")})
-	var got []string
+	tooLong := start + `"` + strings.Repeat("x", maxLine+readSize) + `"]}` + "\n"
+	tooManyEntries := start + strings.Repeat(`"",`, maxEntries) + `""]}` + "\n"
+	notARecord := strings.Repeat("x", maxLine) + "\n"
+	path := writeLog(t, logFiles{"audit.jsonl": tooLong + tooManyEntries + notARecord + recordLine("next")})
+
+	type summary struct {
+		number      int
+		id          string
+		truncated   bool
+		firstChange string
+		validJSON   bool
+	}
+	var got []summary
 	require.NoError(t, Read(t.Context(), path, false, func(e Entry) error {
-		got = append(got, fmt.Sprintln(e.Number, idOf(&e), e.Truncated, e.Changes[:min(1, len(e.Changes))], json.Valid(e.Line)))
+		s := summary{number: e.Number, id: idOf(&e), truncated: e.Truncated, validJSON: json.Valid(e.Line)}
+		if len(e.Changes) > 0 {
+			s.firstChange = e.Changes[0]
+		}
+		got = append(got, s)
 		return nil
 	}))
-	assert.Equal(t, "1 huge true [first] true\n2 huge true [first] true\n3 damaged false [] false\n4 next false [] true\n", strings.Join(got, ""))
+	assert.Equal(t, []summary{
+		{number: 1, id: "huge", truncated: true, firstChange: "first", validJSON: true},
+		{number: 2, id: "huge", truncated: true, firstChange: "first", validJSON: true},
+		{number: 3, id: "damaged"},
+		{number: 4, id: "next", validJSON: true},
+	}, got)
 }
 
-// FuzzScan holds the search for an ID to reading every line, however the reads are split.
+// FuzzScan checks that the search for an ID finds the same lines as decoding every line, however the reads are split.
 func FuzzScan(f *testing.F) {
-	f.Add(lineOf("ab")+"\n"+lineOf("b")+`junk "ab`+"\n"+lineOf("ba")[:30]+lineOf("abc")+strings.TrimSpace(lineOf("ab")), "ab")
+	seed := recordLine("ab") + "\n" + recordLine("b") + `junk "ab` + "\n" +
+		recordLine("ba")[:30] + recordLine("abc") + strings.TrimSpace(recordLine("ab"))
+	f.Add(seed, "ab")
+
 	f.Fuzz(func(t *testing.T, text, id string) {
 		if strings.Contains(id, "\n") {
 			return
@@ -201,11 +274,14 @@ func FuzzScan(f *testing.F) {
 				}
 				return nil
 			}}
-			var at position
-			require.NoError(t, s.scan(t.Context(), r, "", &at, true))
-			require.Equal(t, position{int64(len(text)), strings.Count(text, "\n")}, at)
+			var pos position
+			require.NoError(t, s.scan(t.Context(), r, "", &pos, true))
+			require.Equal(t, position{offset: int64(len(text)), lines: strings.Count(text, "\n")}, pos)
 			return found
 		}
-		require.Equal(t, scan(nil, iotest.OneByteReader(strings.NewReader(text))), scan(needle, strings.NewReader(text)))
+
+		want := scan(nil, iotest.OneByteReader(strings.NewReader(text)))
+		got := scan(needle, strings.NewReader(text))
+		require.Equal(t, want, got)
 	})
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// fullRecord sets every field, so that the tests fail on a new one that decodeField or cutTo lacks.
+// fullRecord sets every field, so that the tests fail if decodeField or truncatedTo misses a new one.
 func fullRecord(text string, entries int) (r Record) {
 	var fill func(reflect.Value)
 	fill = func(v reflect.Value) {
@@ -63,7 +63,10 @@ func TestEveryFieldIsDecoded(t *testing.T) {
 }
 
 func TestNoRecordIsOverTheLimit(t *testing.T) {
-	for _, r := range []Record{fullRecord(strings.Repeat("\x01", 12_000), 1), fullRecord(strings.Repeat("\x7f", 90), 100)} {
+	// JSON escapes each of these bytes as six.
+	longStrings := fullRecord(strings.Repeat("\x01", 12_000), 1)
+	longLists := fullRecord(strings.Repeat("\x7f", 90), 100)
+	for _, r := range []Record{longStrings, longLists} {
 		r.Truncated = false
 		line, err := Encode(r)
 		require.NoError(t, err)
@@ -84,6 +87,7 @@ func TestATruncatedRecordKeepsEachCheckAndCountsTheRest(t *testing.T) {
 	assert.Equal(t, len(violations), len(got.Violations)+got.Omitted)
 }
 
+// FuzzDecode checks that the decoder agrees with encoding/json.
 func FuzzDecode(f *testing.F) {
 	stored, err := os.ReadFile("testdata/v1.jsonl")
 	require.NoError(f, err)
@@ -95,25 +99,35 @@ func FuzzDecode(f *testing.F) {
 	require.NoError(f, err)
 	f.Add(full)
 	for _, line := range []string{
-		`{"later":{"a":[1,-2.5e3,null,true,"\""]},"pid":-1,"args":[],"cwd":null}`, "{\"id\":\"\x9b\\ud800\"}",
-		`{"time":"2026-12-25T08:00:00.123456789Z"}`, `{"time":"2026-12-25T08:00:00.1+01:00"}`, `{"time":"2026-12-25T08:00:00.Z"}`,
-		`{"port":65536}`, `{"pid":01}`, `{"id":"a",}`, `{"id":"\`, `{}x`, `{"pid":1.5}`,
+		`{"later":{"a":[1,-2.5e3,null,true,"\""]},"pid":-1,"args":[],"cwd":null}`,
+		"{\"id\":\"\x9b\\ud800\"}",
+		`{"time":"2026-12-25T08:00:00.123456789Z"}`,
+		`{"time":"2026-12-25T08:00:00.1+01:00"}`,
+		`{"time":"2026-12-25T08:00:00.Z"}`,
+		`{"port":65536}`,
+		`{"pid":01}`,
+		`{"id":"a",}`,
+		`{"id":"\`,
+		`{}x`,
+		`{"pid":1.5}`,
 	} {
 		f.Add([]byte(line))
 	}
-	// encoding/json also takes these, which no shim writes: null as an entry or a record, huge numbers, deep nesting,
-	// and a key in another case.
+
+	// The two may differ on input that no shim writes: null as a list entry or as the record, huge numbers, deep
+	// nesting, duplicate keys, and keys that match only after case folding.
 	unusual := regexp.MustCompile(`null|\d{19}|([\[{][^\[{]*){30}`)
 	foldedKey := regexp.MustCompile(`([A-Z\\]|[^\x00-\x7f])[^"]*"\s*:`)
 	f.Fuzz(func(t *testing.T, line []byte) {
 		var got, want Record
 		var d decoder
-		_ = d.decode(first, &Record{}) // this leaves the decoder a container to know again
+		_ = d.decode(first, &Record{}) // This fills the decoder's caches.
 		err := d.decode(line, &got)
 		wantErr := json.Unmarshal(line, &want)
 		if err == nil {
 			require.True(t, json.Valid(line))
 		}
+
 		hasDuplicates := json.Valid(line) && !jsontext.Value(line).IsValid(jsontext.AllowInvalidUTF8(true))
 		if hasDuplicates || foldedKey.Match(line) || unusual.Match(line) {
 			return
@@ -125,6 +139,7 @@ func FuzzDecode(f *testing.F) {
 	})
 }
 
+// FuzzEscapeJSON checks that escaping keeps the value, and leaves only printable, valid UTF-8.
 func FuzzEscapeJSON(f *testing.F) {
 	f.Add("plain text that is long, and then \u009b2J \u202e \x7f \x9b \u200b \U000e0041 é 日本語")
 	f.Fuzz(func(t *testing.T, text string) {

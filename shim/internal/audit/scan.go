@@ -10,11 +10,11 @@ import (
 
 const (
 	readSize = 256 << 10
-	// maxLine is the most of one line that is read. Earlier releases put no limit on a record.
+	// maxLine is the number of bytes of one line that are decoded. Earlier releases did not limit a record's size.
 	maxLine = 16 << 20
 )
 
-// recordStart is how each record begins. No string can hold it, since its quotes would be escaped.
+// recordStart begins every record. It cannot occur inside a JSON string, where its quotes would be escaped.
 var recordStart = []byte(`{"version":`)
 
 // position is how far a file has been read.
@@ -26,46 +26,52 @@ type position struct {
 // scanner splits files into entries.
 type scanner struct {
 	visit func(*Entry) error
-	// needle is text that a line must have to be decoded. If it is empty, all are.
+	// needle must occur in a line for that line to be decoded. An empty needle matches every line.
 	needle []byte
-	// buffer grows to maxLine if a line needs that.
+	// buffer starts at readSize bytes, and grows to maxLine when a line does not fit.
 	buffer  []byte
 	entry   Entry
 	decoder decoder
 
+	// file and pos belong to the scan in progress.
 	file string
-	at   *position
+	pos  *position
 }
 
-// visitError is an error of the visitor's, and not of the file.
+// visitError wraps an error from the visitor, to distinguish it from an error in reading the file.
 type visitError struct{ error }
 
-// scan visits the lines of r, which is at position at, and moves that past them. A last line with no newline may
-// still be being written. Unless final is set, it is left for a later scan if it is not a whole record.
-func (s *scanner) scan(ctx context.Context, r io.Reader, file string, at *position, final bool) error {
-	s.file, s.at = file, at
+// scan visits the lines of r, which starts at pos, and advances pos past them.
+//
+// A last line with no newline may still be being written. Unless final is set or the line is complete JSON, it is
+// left for a later scan.
+func (s *scanner) scan(ctx context.Context, r io.Reader, file string, pos *position, final bool) error {
+	s.file, s.pos = file, pos
 	filled := 0
 	for ctx.Err() == nil {
-		searched := filled // this much has no newline
+		searched := filled // The bytes left from the last read contain no newline.
 		if filled == maxLine {
-			rest, err := s.overlongLine(ctx, r)
+			rest, err := s.visitOverlongLine(ctx, r)
 			if err != nil {
 				return err
 			}
 			filled, searched = rest, 0
 		}
-		s.makeRoom(filled)
+
+		s.growBuffer(filled)
 		n, readErr := r.Read(s.buffer[filled:min(filled+readSize, len(s.buffer))])
 		filled += n
-		if last := bytes.LastIndexByte(s.buffer[searched:filled], '\n'); last >= 0 {
-			end := searched + last + 1
-			if err := s.lines(s.buffer[:end]); err != nil {
+		lastNewline := bytes.LastIndexByte(s.buffer[searched:filled], '\n')
+		if lastNewline >= 0 {
+			end := searched + lastNewline + 1
+			if err := s.visitLines(s.buffer[:end]); err != nil {
 				return err
 			}
 			filled = copy(s.buffer, s.buffer[end:filled])
 		}
+
 		if errors.Is(readErr, io.EOF) {
-			return s.lastLine(s.buffer[:filled], final)
+			return s.visitLastLine(s.buffer[:filled], final)
 		}
 		if readErr != nil {
 			return readErr
@@ -74,7 +80,7 @@ func (s *scanner) scan(ctx context.Context, r io.Reader, file string, at *positi
 	return ctx.Err()
 }
 
-func (s *scanner) makeRoom(filled int) {
+func (s *scanner) growBuffer(filled int) {
 	switch {
 	case s.buffer == nil:
 		s.buffer = make([]byte, readSize)
@@ -85,25 +91,26 @@ func (s *scanner) makeRoom(filled int) {
 	}
 }
 
-// lines takes text that ends with a newline.
-func (s *scanner) lines(text []byte) error {
-	s.at.offset += int64(len(text))
+// visitLines visits the lines of text that contain the needle, and only counts the others. text must end in a newline.
+func (s *scanner) visitLines(text []byte) error {
+	s.pos.offset += int64(len(text))
 	anchor := rarestByte(s.needle, text)
 	for len(text) > 0 {
-		found := indexFrom(text, s.needle, anchor)
+		found := indexAnchored(text, s.needle, anchor)
 		if found < 0 {
-			s.at.lines += bytes.Count(text, []byte{'\n'})
+			s.pos.lines += bytes.Count(text, []byte{'\n'})
 			return nil
 		}
 		end := bytes.IndexByte(text, '\n')
 		if end < found {
+			// Skip to the line that has the match.
 			start := bytes.LastIndexByte(text[:found], '\n') + 1
-			s.at.lines += bytes.Count(text[:start], []byte{'\n'})
+			s.pos.lines += bytes.Count(text[:start], []byte{'\n'})
 			text = text[start:]
 			end = bytes.IndexByte(text, '\n')
 		}
-		s.at.lines++
-		if err := s.line(text[:end], false); err != nil {
+		s.pos.lines++
+		if err := s.visitLine(text[:end], false); err != nil {
 			return err
 		}
 		text = text[end+1:]
@@ -111,10 +118,11 @@ func (s *scanner) lines(text []byte) error {
 	return nil
 }
 
-// rarestByte returns the index of the needle's byte that the start of text has least often.
+// rarestByte returns the index of the byte in needle that occurs least often in a sample of text.
 func rarestByte(needle, text []byte) (rarest int) {
+	const sampleSize = 2048
 	var counts [256]int
-	for _, b := range text[:min(len(text), 2048)] {
+	for _, b := range text[:min(len(text), sampleSize)] {
 		counts[b]++
 	}
 	for i, b := range needle {
@@ -125,9 +133,9 @@ func rarestByte(needle, text []byte) (rarest int) {
 	return rarest
 }
 
-// indexFrom is bytes.Index, but looks for the needle's byte at anchor first. bytes.Index looks for its first byte,
-// and is several times slower if that is as common as a quote is here.
-func indexFrom(text, needle []byte, anchor int) int {
+// indexAnchored is like bytes.Index, but searches for needle[anchor] first. bytes.Index searches for needle[0], and is
+// several times slower when that byte is as common as a quote is in JSON.
+func indexAnchored(text, needle []byte, anchor int) int {
 	if len(needle) == 0 {
 		return 0
 	}
@@ -144,38 +152,39 @@ func indexFrom(text, needle []byte, anchor int) int {
 	return -1
 }
 
-func (s *scanner) lastLine(line []byte, final bool) error {
-	if len(line) == 0 || !final && !json.Valid(line) {
+// visitLastLine handles the bytes between the last newline and the end of the file.
+func (s *scanner) visitLastLine(line []byte, final bool) error {
+	if len(line) == 0 || (!final && !json.Valid(line)) {
 		return nil
 	}
-	return s.unendedLine(line, int64(len(line)), false)
+	return s.visitUnterminated(line, int64(len(line)), false)
 }
 
-// unendedLine takes the start of a line, or all of it, and moves on by size, which is short of the newline.
-func (s *scanner) unendedLine(line []byte, size int64, cut bool) error {
-	s.at.offset += size
+// visitUnterminated visits a line whose newline has not been read, and advances the position by size bytes.
+func (s *scanner) visitUnterminated(line []byte, size int64, partial bool) error {
+	s.pos.offset += size
 	if !bytes.Contains(line, s.needle) {
 		return nil
 	}
-	s.at.lines++
-	err := s.line(line, cut)
-	s.at.lines-- // it is counted when its newline comes
+	s.pos.lines++
+	err := s.visitLine(line, partial)
+	s.pos.lines-- // The line is counted when its newline is read.
 	return err
 }
 
-// overlongLine takes the line that fills the buffer, and discards the rest of it. It leaves in the buffer what it
-// has read after that, and returns how much.
-func (s *scanner) overlongLine(ctx context.Context, r io.Reader) (int, error) {
-	if err := s.unendedLine(s.buffer, maxLine, true); err != nil {
+// visitOverlongLine visits the start of a line that fills the buffer, and discards the rest of that line. It moves
+// the bytes that it read beyond the line to the start of the buffer, and returns their number.
+func (s *scanner) visitOverlongLine(ctx context.Context, r io.Reader) (int, error) {
+	if err := s.visitUnterminated(s.buffer, maxLine, true); err != nil {
 		return 0, err
 	}
 	for ctx.Err() == nil {
 		n, err := r.Read(s.buffer[:readSize])
 		if end := bytes.IndexByte(s.buffer[:n], '\n'); end >= 0 {
-			s.at.offset += int64(end)
+			s.pos.offset += int64(end)
 			return copy(s.buffer, s.buffer[end:n]), nil
 		}
-		s.at.offset += int64(n)
+		s.pos.offset += int64(n)
 		if errors.Is(err, io.EOF) {
 			return 0, nil
 		}
@@ -186,28 +195,32 @@ func (s *scanner) overlongLine(ctx context.Context, r io.Reader) (int, error) {
 	return 0, ctx.Err()
 }
 
-// line visits one line. cut is whether it is only the start of one.
-func (s *scanner) line(line []byte, cut bool) error {
-	// A writer leaves spaces in place of a record that did not fit.
+// visitLine decodes and visits one line. partial is set if line is only the start of a longer one.
+func (s *scanner) visitLine(line []byte, partial bool) error {
+	// blankFragment leaves spaces in place of a record that did not fit on the disk.
 	line = bytes.TrimSpace(line)
 	if len(line) == 0 {
 		return nil
 	}
 	e := &s.entry
-	*e = Entry{Line: line, File: s.file, Number: s.at.lines}
+	*e = Entry{Line: line, File: s.file, Number: s.pos.lines}
 	err := s.decoder.decode(line, &e.Record)
 	if err == nil && e.Event != "" {
 		return s.emit()
 	}
-	// A record can follow the fragment that a shim left when the disk was full.
-	if start := bytes.LastIndex(line, recordStart); start > 0 && !cut {
-		*e = Entry{Line: line[:start], File: s.file, Number: s.at.lines, Damaged: true}
+
+	// A whole record can follow the fragment that a shim left when the disk was full.
+	start := bytes.LastIndex(line, recordStart)
+	if start > 0 && !partial {
+		*e = Entry{Line: line[:start], File: s.file, Number: s.pos.lines, Damaged: true}
 		if err := s.emit(); err != nil {
 			return err
 		}
-		return s.line(line[start:], false)
+		return s.visitLine(line[start:], false)
 	}
-	tooLarge := cut || errors.Is(err, errTooManyEntries)
+
+	// A record that is merely too large is shown truncated, with the fields that were decoded.
+	tooLarge := partial || errors.Is(err, errTooManyEntries)
 	e.Damaged = e.Event == "" || !tooLarge
 	if !e.Damaged {
 		e.Truncated = true

@@ -10,19 +10,21 @@ import (
 	"unicode/utf8"
 )
 
-// This file has the decoder's methods for JSON's tokens. A failure moves to the end of the line, where all else fails.
+// This file has the decoder's methods that read JSON tokens. They return no errors: see require.
 
-func (d *decoder) check(ok bool) {
+// require marks the line as invalid unless ok is true. It then moves to the end of the line, so that every later
+// read fails too, and callers need not check after each token.
+func (d *decoder) require(ok bool) {
 	if !ok {
 		d.failed = true
-		d.at = len(d.line)
+		d.pos = len(d.line)
 	}
 }
 
-// peek skips white space, and returns the next byte, or 0 at the end.
+// peek skips white space and returns the next byte, or 0 at the end of the line.
 func (d *decoder) peek() byte {
-	for ; d.at < len(d.line); d.at++ {
-		b := d.line[d.at]
+	for ; d.pos < len(d.line); d.pos++ {
+		b := d.line[d.pos]
 		if b > ' ' || !isSpace(b) {
 			return b
 		}
@@ -32,57 +34,64 @@ func (d *decoder) peek() byte {
 
 func isSpace(b byte) bool { return b == ' ' || b == '\t' || b == '\r' || b == '\n' }
 
-// take reads b if that comes next.
-func (d *decoder) take(b byte) bool {
+// accept consumes b if it is the next byte after any white space, and reports whether it did.
+func (d *decoder) accept(b byte) bool {
 	if d.peek() != b {
 		return false
 	}
-	d.at++
+	d.pos++
 	return true
 }
 
-// open reads the start of an object or a list, and reports whether it has a member.
-func (d *decoder) open(opening, closing byte) bool {
-	d.check(d.take(opening))
-	return !d.failed && !d.take(closing)
+// expect consumes b, which must be the next byte after any white space.
+func (d *decoder) expect(b byte) {
+	found := d.accept(b)
+	d.require(found)
 }
 
-// next reads what follows a member, and reports whether there is another.
-func (d *decoder) next(closing byte) bool {
+// firstMember consumes the opening bracket of an object or an array, and reports whether it has a member.
+func (d *decoder) firstMember(opening, closing byte) bool {
+	d.expect(opening)
+	return !d.failed && !d.accept(closing)
+}
+
+// nextMember consumes the comma or closing bracket after a member, and reports whether another member follows.
+func (d *decoder) nextMember(closing byte) bool {
 	b := d.peek()
-	d.at++
-	d.check(b == ',' || b == closing)
+	d.pos++
+	d.require(b == ',' || b == closing)
 	return b == ','
 }
 
-func (d *decoder) key() string {
-	// As a shim writes it, a key has no escape, and no space around it.
-	line, start := d.line, d.at+1
+// readKey reads an object's key and the colon after it.
+func (d *decoder) readKey() string {
+	// Fast path: a shim writes keys with no escapes and no surrounding white space.
+	line, start := d.line, d.pos+1
 	end := plainEnd(line, start)
 	if end+1 < len(line) && line[start-1] == '"' && line[end] == '"' && line[end+1] == ':' {
-		d.at = end + 2
+		d.pos = end + 2
 		return d.text[start:end]
 	}
-	key := d.string()
-	d.check(d.take(':'))
+	key := d.readString()
+	d.expect(':')
 	return key
 }
 
-func (d *decoder) string() string {
+func (d *decoder) readString() string {
 	if d.peek() != '"' {
-		d.check(false)
+		d.require(false)
 		return ""
 	}
-	line, start := d.line, d.at+1
+	line, start := d.line, d.pos+1
 	end := plainEnd(line, start)
 	if end < len(line) && line[end] == '"' {
-		d.at = end + 1
+		d.pos = end + 1
 		return d.text[start:end]
 	}
-	return d.escapedString(start, end)
+	return d.readEscapedString(start, end)
 }
 
-// plainEnd returns the first index from i of a quote, a backslash, a control character or a byte that is not ASCII.
+// plainEnd returns the index of the first quote, backslash, control character or non-ASCII byte at or after i.
 func plainEnd(line []byte, i int) int {
 	for ; i+8 <= len(line); i += 8 {
 		found := notPlain(binary.LittleEndian.Uint64(line[i : i+8]))
@@ -96,115 +105,121 @@ func plainEnd(line []byte, i int) int {
 	return i
 }
 
-// escapedString reads the string whose content begins at start, and is plain until end.
-func (d *decoder) escapedString(start, end int) string {
+// readEscapedString is the slow path of readString. The content begins at start, and plainEnd has stopped at end.
+func (d *decoder) readEscapedString(start, end int) string {
 	for end < len(d.line) && d.line[end] != '"' {
 		if d.line[end] == '\\' {
 			end++
 		}
 		end = plainEnd(d.line, end+1)
 	}
-	d.check(end < len(d.line))
+	d.require(end < len(d.line))
 	if d.failed {
 		return ""
 	}
-	d.at = end + 1
-	quoted := d.line[start-1 : d.at]
+	d.pos = end + 1
+	quoted := d.line[start-1 : d.pos]
 	unquoted, err := jsontext.AppendUnquote(nil, quoted)
 	if err == nil {
 		return string(unquoted)
 	}
-	// encoding/json also takes invalid UTF-8.
+	// jsontext rejects invalid UTF-8, which encoding/json accepts.
 	var text string
-	d.check(json.Unmarshal(quoted, &text) == nil)
+	err = json.Unmarshal(quoted, &text)
+	d.require(err == nil)
 	return text
 }
 
-// rawString returns a string as it is written, with its quotes.
-func (d *decoder) rawString() []byte {
+// readRawString returns a string without unescaping it, including its quotes.
+func (d *decoder) readRawString() []byte {
 	d.peek()
-	start := d.at
-	d.string()
-	return d.line[start:d.at]
+	start := d.pos
+	d.readString()
+	return d.line[start:d.pos]
 }
 
-func (d *decoder) int() int {
-	if d.take('-') {
-		return -int(d.digits(math.MaxInt)) //nolint:gosec // digits has checked the range.
+func (d *decoder) readInt() int {
+	if d.accept('-') {
+		return -int(d.readDigits(math.MaxInt)) //nolint:gosec // readDigits has checked the range.
 	}
-	return int(d.digits(math.MaxInt)) //nolint:gosec // digits has checked the range.
+	return int(d.readDigits(math.MaxInt)) //nolint:gosec // readDigits has checked the range.
 }
 
-func (d *decoder) uint(limit uint64) uint64 {
+func (d *decoder) readUint(limit uint64) uint64 {
 	d.peek()
-	return d.digits(limit)
+	return d.readDigits(limit)
 }
 
-func (d *decoder) digits(limit uint64) (n uint64) {
-	const most = 19 // any more could overflow
-	rest, count := d.line[d.at:], 0
+// readDigits reads a decimal integer that must not exceed limit.
+func (d *decoder) readDigits(limit uint64) (n uint64) {
+	const maxDigits = 19 // A longer number could overflow a uint64.
+	rest, count := d.line[d.pos:], 0
 	for ; count < len(rest) && rest[count]-'0' <= 9; count++ {
 		n = n*10 + uint64(rest[count]-'0')
 	}
-	d.at += count
-	d.check(n <= limit && (count == 1 || count > 1 && count <= most && rest[0] != '0'))
+	d.pos += count
+	leadingZero := count > 1 && rest[0] == '0'
+	d.require(count > 0 && count <= maxDigits && !leadingZero && n <= limit)
 	return n
 }
 
-// number returns any number as it is written.
-func (d *decoder) number() string {
+// readNumber returns the text of any JSON number.
+func (d *decoder) readNumber() string {
 	d.peek()
-	start := d.at
-	for d.at < len(d.line) && strings.IndexByte("0123456789+-.eE", d.line[d.at]) >= 0 {
-		d.at++
+	start := d.pos
+	for d.pos < len(d.line) && strings.IndexByte("0123456789+-.eE", d.line[d.pos]) >= 0 {
+		d.pos++
 	}
-	number := d.text[start:d.at]
-	d.check(json.Valid(d.line[start:d.at]))
+	number := d.text[start:d.pos]
+	d.require(json.Valid(d.line[start:d.pos]))
 	return number
 }
 
-func (d *decoder) bool() bool {
+func (d *decoder) readBool() bool {
 	if d.peek() == 't' {
-		d.literal("true")
+		d.readLiteral("true")
 		return true
 	}
-	d.literal("false")
+	d.readLiteral("false")
 	return false
 }
 
-func (d *decoder) literal(word string) { d.check(d.takeText(word)) }
+func (d *decoder) readLiteral(word string) {
+	found := d.acceptText(word)
+	d.require(found)
+}
 
-// takeText reads text if exactly that comes next.
-func (d *decoder) takeText(text string) bool {
-	if !strings.HasPrefix(d.text[d.at:], text) {
+// acceptText consumes text if the input continues with exactly those bytes, and reports whether it did.
+func (d *decoder) acceptText(text string) bool {
+	if !strings.HasPrefix(d.text[d.pos:], text) {
 		return false
 	}
-	d.at += len(text)
+	d.pos += len(text)
 	return true
 }
 
-// skip reads any value.
-func (d *decoder) skip() {
+// skipValue validates and discards a value of any type.
+func (d *decoder) skipValue() {
 	d.depth++
-	d.check(d.depth <= maxDepth)
+	d.require(d.depth <= maxDepth)
 	switch d.peek() {
 	case '"':
-		d.string()
+		d.readString()
 	case '{':
-		for more := d.open('{', '}'); more; more = d.next('}') {
-			d.key()
-			d.skip()
+		for more := d.firstMember('{', '}'); more; more = d.nextMember('}') {
+			d.readKey()
+			d.skipValue()
 		}
 	case '[':
-		for more := d.open('[', ']'); more; more = d.next(']') {
-			d.skip()
+		for more := d.firstMember('[', ']'); more; more = d.nextMember(']') {
+			d.skipValue()
 		}
 	case 't', 'f':
-		d.bool()
+		d.readBool()
 	case 'n':
-		d.literal("null")
+		d.readLiteral("null")
 	default:
-		d.number()
+		d.readNumber()
 	}
 	d.depth--
 }
