@@ -16,9 +16,9 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-func redactorOf(env ...string) *redactor {
+func newRedactor(env ...string) *redactor {
 	r := &redactor{}
-	r.add(env)
+	r.addEnv(env)
 	return r
 }
 
@@ -30,40 +30,43 @@ func numberedVariables(from, count int) (env []string) {
 }
 
 func TestAReplacementIsNotSearchedAgain(t *testing.T) {
+	// The other values are substrings of the redaction marker, so searching a replacement again would find them.
 	env := []string{"FIRST=aaaaaaaaaaaa"}
 	doubled := redacted + redacted
 	for start := range len(redacted) {
-		for end := start + minValue; end <= len(doubled); end++ {
+		for end := start + minValueLen; end <= len(doubled); end++ {
 			env = append(env, "V="+doubled[start:end])
 		}
 	}
 	args := []string{"echo", strings.Repeat("a", 1200), "end"}
-	assert.Equal(t, []string{"echo", redacted, "end"}, redactorOf(env...).args(args))
+	assert.Equal(t, []string{"echo", redacted, "end"}, newRedactor(env...).args(args))
 }
 
 func TestEveryValueIsRedactedHoweverManyCameBefore(t *testing.T) {
-	r := redactorOf(numberedVariables(0, 1100)...)
+	r := newRedactor(numberedVariables(0, 1100)...)
 	for exec := range 1000 {
-		r.add(numberedVariables(1100+exec*50, 50))
+		r.addEnv(numberedVariables(1100+exec*50, 50))
 	}
-	r.add([]string{"TOKEN=hunter2-last\n", "PHRASE=correct horse"})
-	assert.Equal(t, []string{redacted, redacted, "x" + redacted, redacted, redacted, "value-51100-end"},
-		r.args([]string{"value-0-end", "value-51099-end", "xhunter2-last", "correct", "horse", "value-51100-end"}))
+	r.addEnv([]string{"TOKEN=hunter2-last\n", "PHRASE=correct horse"})
+
+	args := []string{"value-0-end", "value-51099-end", "xhunter2-last", "correct", "horse", "value-51100-end"}
+	want := []string{redacted, redacted, "x" + redacted, redacted, redacted, "value-51100-end"}
+	assert.Equal(t, want, r.args(args))
 }
 
-func TestPastTheLimitOnValuesEverythingIsRedactedAndTheRecordSaysWhy(t *testing.T) {
-	r := redactorOf(numberedVariables(0, maxValues)...)
-	r.add(numberedVariables(0, 10)) // these are not new
+func TestTooManyValuesRedactsEverything(t *testing.T) {
+	r := newRedactor(numberedVariables(0, maxValues)...)
+	r.addEnv(numberedVariables(0, 10)) // Repeated values do not count against the limit.
 	event := backends.Event{Kind: policy.EventExec, File: "/bin/echo", Args: []string{"echo", "hunter2-last"}}
 	assert.Equal(t, event.Args, r.record(event).Args)
-	r.add([]string{"TOKEN=hunter2-last"})
+	r.addEnv([]string{"TOKEN=hunter2-last"})
 	record := r.record(event)
 	assert.Equal(t, []string{redacted, redacted}, record.Args)
-	assert.Equal(t, tooManyValues, record.Detail)
+	assert.Equal(t, detailTooManyValues, record.Detail)
 	assert.Len(t, r.values.lengths, maxValues)
 }
 
-// The values overlap one another and the text often, since there are only two letters.
+// With an alphabet of two letters, the values often occur in the text and overlap one another.
 func TestValuesAreFoundWhereAPlainSearchFindsThem(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	letters := func(size int) string {
@@ -75,17 +78,17 @@ func TestValuesAreFoundWhereAPlainSearchFindsThem(t *testing.T) {
 	}
 	for range 300 {
 		r, text := &redactor{}, letters(200)
-		want := make(marks, len(text))
+		want := make(secretMask, len(text))
 		for range 8 {
-			value := letters(minValue + random.IntN(4))
-			r.add([]string{"V=" + value})
+			value := letters(minValueLen + random.IntN(4))
+			r.addEnv([]string{"V=" + value})
 			for i := range text {
 				if strings.HasPrefix(text[i:], value) {
 					want.hide(i, i+len(value))
 				}
 			}
 		}
-		require.Equal(t, want, r.find([]string{text}))
+		require.Equal(t, want, r.findSecrets([]string{text}))
 	}
 }
 
@@ -119,7 +122,8 @@ var credentials = []string{
 	"npm|config|set|//registry.test/:_authToken=«abc»",
 	"echo|«ghp_" + strings.Repeat("aB3", 12) + "»|«github_pat_" + strings.Repeat("a_B3", 20) + "»",
 	"echo|«sk-ant-api03-" + strings.Repeat("aB3-", 12) + "»|«sk_live_" + strings.Repeat("aB3", 8) + "»",
-	"echo|«sk-" + strings.Repeat("a1", 16) + "»|«AKIA" + strings.Repeat("A2", 8) + "»|«AIza" + strings.Repeat("aB3_-", 7) + "»",
+	"echo|«sk-" + strings.Repeat("a1", 16) + "»|«AKIA" + strings.Repeat("A2", 8) +
+		"»|«AIza" + strings.Repeat("aB3_-", 7) + "»",
 	"echo|«xoxb-1234-5678-" + strings.Repeat("aB3", 8) + "»|«glpat-" + strings.Repeat("aB3x", 5) + "»",
 	"echo|«npm_" + strings.Repeat("aB3", 12) + "»|«hf_" + strings.Repeat("aB", 17) + "»",
 	"echo|«eyJhbGciOiJub25lIn0.eyJzdWIiOiJjYW5hcnkifQ.c2ln»",
@@ -137,7 +141,8 @@ func TestCommonCredentialsAreRedactedByDefault(t *testing.T) {
 	secret := regexp.MustCompile(`«[^»]*»`)
 	for _, line := range credentials {
 		args := strings.Split(strings.NewReplacer("«", "", "»", "").Replace(line), "|")
-		assert.Equal(t, secret.ReplaceAllString(line, redacted), strings.Join(redactorOf().args(args), "|"))
+		want := secret.ReplaceAllString(line, redacted)
+		assert.Equal(t, want, strings.Join(newRedactor().args(args), "|"))
 	}
 }
 
@@ -164,21 +169,27 @@ func TestOrdinaryCommandLinesStayAsTheyAre(t *testing.T) {
 		`sh|-c|curl -H "Authorization: Bearer $TOKEN" url; TOKEN=$(cat file) run --token "${TOKEN}"`,
 		"env|npm_config_cache=/tmp/cache|passwd|root",
 	} {
-		assert.Equal(t, line, strings.Join(redactorOf().args(strings.Split(line, "|")), "|"))
+		assert.Equal(t, line, strings.Join(newRedactor().args(strings.Split(line, "|")), "|"))
 	}
 }
 
-func TestASecretThatTruncationCutsInTwoIsRedacted(t *testing.T) {
+func TestASecretThatSpansTheTruncationPointIsRedacted(t *testing.T) {
+	// Each secret contains a Z near its start, and nothing else does.
 	value := "Z" + strings.Repeat("q", 20_000)
-	r := redactorOf("LONG="+value, "SHORT=Zhunter2")
+	r := newRedactor("LONG="+value, "SHORT=Zhunter2")
 	r.patterns = []*regexp.Regexp{regexp.MustCompile(`Z\d{40}end`)}
 	for _, secret := range []string{
-		value, "Zhunter2", "Z" + strings.Repeat("7", 40) + "end", "ghp_Z" + strings.Repeat("a", 35),
-		"https://me:Z" + strings.Repeat("p", 3000) + "@host", "Authorization: Bearer Z" + strings.Repeat("t", 100_000),
+		value,
+		"Zhunter2",
+		"Z" + strings.Repeat("7", 40) + "end",
+		"ghp_Z" + strings.Repeat("a", 35),
+		"https://me:Z" + strings.Repeat("p", 3000) + "@host",
+		"Authorization: Bearer Z" + strings.Repeat("t", 100_000),
 	} {
 		for before := maxText - 40; before <= maxText+1; before++ {
 			text := strings.Repeat("/", before) + secret
-			stored, err := json.Marshal(r.record(backends.Event{Kind: policy.EventExec, File: text, Args: []string{text, "x"}}).Args)
+			record := r.record(backends.Event{Kind: policy.EventExec, File: text, Args: []string{text, "x"}})
+			stored, err := json.Marshal(record.Args)
 			require.NoError(t, err)
 			require.NotContains(t, string(stored)+r.path(text), "Z")
 		}
@@ -186,24 +197,29 @@ func TestASecretThatTruncationCutsInTwoIsRedacted(t *testing.T) {
 }
 
 func TestPathsAreRedactedLikeArguments(t *testing.T) {
-	r := redactorOf("KEY=hunter2")
+	r := newRedactor("KEY=hunter2")
 	r.patterns = []*regexp.Regexp{regexp.MustCompile(`case-\d+`)}
-	path, want := "/hunter2/case-12/ghp_"+strings.Repeat("aB3", 12)+".txt", "/[redacted]/[redacted]/[redacted].txt"
+	path := "/hunter2/case-12/ghp_" + strings.Repeat("aB3", 12) + ".txt"
+	want := "/[redacted]/[redacted]/[redacted].txt"
 	record := r.record(backends.Event{Kind: policy.EventExec, File: path, Resolved: "/real" + path, Cwd: path})
 	assert.Equal(t, []string{want, "/real" + want, want}, []string{record.Program, record.Resolved, record.Cwd})
 	assert.Equal(t, want, r.record(backends.Event{Kind: policy.EventWrite, File: path}).Path)
 }
 
+// FuzzRedact checks that no argument keeps an environment value, and that the arguments stay within maxText.
 func FuzzRedact(f *testing.F) {
 	for _, line := range credentials {
 		f.Add("hunter2", line)
 	}
 	f.Add("ababab", strings.Repeat("ababab.|", 2000))
 	f.Fuzz(func(t *testing.T, value, line string) {
+		// A value cannot be looked for if it may be part of the redaction marker or of the truncation marker.
+		checkable := len(value) >= minValueLen && !strings.ContainsAny(value, "[].\x00") &&
+			!strings.Contains(redacted, value)
 		size := 0
-		for _, arg := range redactorOf("V=" + value).args(strings.Split(line, "|")) {
+		for _, arg := range newRedactor("V=" + value).args(strings.Split(line, "|")) {
 			size += len(arg)
-			if len(value) >= minValue && !strings.ContainsAny(value, "[].\x00") && !strings.Contains(redacted, value) {
+			if checkable {
 				require.NotContains(t, arg, value)
 			}
 		}
@@ -211,27 +227,29 @@ func FuzzRedact(f *testing.F) {
 	})
 }
 
-// BenchmarkRedact has an everyday event, and the costliest that a container's author can arrange.
+// BenchmarkRedact measures a typical event, and the most expensive ones that a workload can construct.
 func BenchmarkRedact(b *testing.B) {
 	var nearMisses []string
-	for size := minValue; size < maxPrefix; size++ {
+	for size := minValueLen; size < maxPrefixLen; size++ {
 		nearMisses = append(nearMisses, "V="+strings.Repeat("a", size)+"b")
 	}
-	var hints string
-	for _, s := range slices.Concat(shapes, longShapes) {
-		hints += s.hints[0] + " "
+	var keywords string
+	for _, d := range slices.Concat(prefixDetectors, unboundedDetectors) {
+		keywords += d.keywords[0] + " "
 	}
+	compile := strings.Fields("gcc -O2 -Wall -I/usr/include -c src/main.c -o build/main.o")
+
 	for name, c := range map[string]struct {
 		env  []string
 		args []string
 	}{
-		"everyday":    {numberedVariables(0, 50), strings.Fields("gcc -O2 -Wall -I/usr/include -c src/main.c -o build/main.o")},
-		"many values": {numberedVariables(0, maxValues), []string{strings.Repeat("value-1", 20_000)}},
-		"near misses": {nearMisses, []string{strings.Repeat("a", 128<<10)}},
-		"every hint":  {nil, []string{strings.Repeat(hints, 1000)}},
+		"everyday":      {numberedVariables(0, 50), compile},
+		"many values":   {numberedVariables(0, maxValues), []string{strings.Repeat("value-1", 20_000)}},
+		"near misses":   {nearMisses, []string{strings.Repeat("a", 128<<10)}},
+		"every keyword": {nil, []string{strings.Repeat(keywords, 1000)}},
 	} {
 		b.Run(name, func(b *testing.B) {
-			r := redactorOf(c.env...)
+			r := newRedactor(c.env...)
 			for b.Loop() {
 				r.record(backends.Event{Kind: policy.EventExec, File: "/usr/bin/gcc", Cwd: "/work", Args: c.args})
 			}
