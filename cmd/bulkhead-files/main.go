@@ -1,4 +1,4 @@
-// Command bulkhead-files serves a container's files to its microVM.
+// Command bulkhead-files serves a container's files to its microVM. It is a helper that only the shim runs.
 package main
 
 import (

@@ -1,4 +1,4 @@
-// Command bulkhead-gateway enforces one sandbox's egress mode. The shim starts it, and it is not for users to run.
+// Command bulkhead-gateway enforces one sandbox's egress mode. It is a helper that only the shim runs.
 package main
 
 import (

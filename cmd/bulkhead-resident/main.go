@@ -1,4 +1,5 @@
-// Command bulkhead-resident is the shim process that containerd-shim-bulkhead-v1 starts.
+// Command bulkhead-resident is the long-running shim process, which serves containerd's task API over ttrpc.
+// containerd-shim-bulkhead-v1 starts it. See package resident.
 package main
 
 import (

@@ -1,4 +1,5 @@
-// Command bulkhead-vmm starts Firecracker in its jail, and boots or snapshots the VM, for the resident shim.
+// Command bulkhead-vmm starts Firecracker in its jail, and boots or snapshots the VM.
+// It is a helper that only the shim runs.
 package main
 
 import (

@@ -1,4 +1,5 @@
-// Command bulkhead checks specs and policies, and shows what runs on this host.
+// Command bulkhead is the operator's CLI. It installs the runtime, checks specs and policies, and shows the containers
+// and the audit log of this host. See package cli.
 package main
 
 import (

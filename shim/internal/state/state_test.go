@@ -13,7 +13,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 )
 
-func TestVersion1OpensWhole(t *testing.T) {
+func TestVersion1RecordRoundTrips(t *testing.T) {
 	stored, err := os.ReadFile("testdata/v1/bulkhead.json")
 	require.NoError(t, err)
 	r, err := NewStore(backends.Dirs{Run: t.TempDir()}).Load("testdata/v1")
@@ -23,7 +23,7 @@ func TestVersion1OpensWhole(t *testing.T) {
 	assert.JSONEq(t, string(stored), string(again))
 }
 
-func TestALaterFormatIsNotGuessedAt(t *testing.T) {
+func TestLoadRejectsALaterFormat(t *testing.T) {
 	bundle := t.TempDir()
 	require.NoError(t, os.WriteFile(filepath.Join(bundle, "bulkhead.json"), []byte(`{"version":2}`), 0o600))
 	_, err := NewStore(backends.Dirs{Run: t.TempDir()}).Load(bundle)
