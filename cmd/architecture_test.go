@@ -1,0 +1,135 @@
+// Package cmd_test checks the rules that hold for the commands as a whole.
+package cmd_test
+
+import (
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	moduleRoot = ".."
+	modulePath = "github.com/bulkhead-runtime/bulkhead"
+)
+
+// heavyPackages must stay out of the front, which runs at every container start, and out of the resident, which stays
+// in memory for as long as its sandbox. Each entry also covers the packages below it.
+var heavyPackages = []string{
+	// ttrpc needs gRPC's status codes, so only the transport is listed. Both the server and the client import it.
+	"google.golang.org/grpc/internal/transport",
+	"net/http",
+	"github.com/prometheus",
+
+	// The engines run in helper processes.
+	"github.com/tetratelabs/wazero",
+	"github.com/firecracker-microvm/firecracker-go-sdk",
+	"github.com/hanwen/go-fuse",
+	"gvisor.dev/gvisor/pkg/tcpip",
+	modulePath + "/backends/firecracker/files",
+	modulePath + "/backends/firecracker/vmm",
+	modulePath + "/backends/wasm/runner",
+	modulePath + "/internal/network/gateway",
+}
+
+func isHeavy(importPath string) bool {
+	return slices.ContainsFunc(heavyPackages, func(heavy string) bool {
+		return importPath == heavy || strings.HasPrefix(importPath, heavy+"/")
+	})
+}
+
+// heavyImports returns each import by which a command reaches a heavy package, with the build tags of a release.
+func heavyImports(t *testing.T, command string) []string {
+	t.Helper()
+	const format = `{{.ImportPath}} {{join .Imports " "}}`
+	var stderr strings.Builder
+	list := exec.CommandContext(t.Context(), "go", "list", "-deps", "-tags=no_grpc", "-f", format, "./"+command)
+	list.Env = append(os.Environ(), "CGO_ENABLED=0")
+	list.Stderr = &stderr
+	output, err := list.Output()
+	require.NoError(t, err, stderr.String())
+
+	var found []string
+	for line := range strings.Lines(string(output)) {
+		importer, imports, _ := strings.Cut(line, " ")
+		for imported := range strings.FieldsSeq(imports) {
+			if isHeavy(imported) && !isHeavy(importer) {
+				found = append(found, importer+" imports "+imported)
+			}
+		}
+	}
+	return found
+}
+
+func TestTheFrontAndTheResidentImportNoHeavyPackage(t *testing.T) {
+	// The test cache does not see the files that a child process reads. A stat here makes it notice an edit.
+	for _, path := range append(sourceFiles(t), "go.mod") {
+		_, err := os.Stat(filepath.Join(moduleRoot, path))
+		require.NoError(t, err)
+	}
+
+	assert.Empty(t, heavyImports(t, "containerd-shim-bulkhead-v1"))
+	assert.Empty(t, heavyImports(t, "bulkhead-resident"))
+	assert.NotEmpty(t, heavyImports(t, "bulkhead-wasm"), "the check must find the engine in a command that has one")
+}
+
+// An init function runs in every program that imports its package, before main can pass in any dependency.
+func TestNoPackageHasAnInitFunction(t *testing.T) {
+	// libcontainer's re-exec entry point must run on the main thread, which Go guarantees only to init functions.
+	allowed := []string{"backends/firecracker/agent/main.go"}
+
+	var found []string
+	for _, path := range sourceFiles(t) {
+		file, err := parser.ParseFile(token.NewFileSet(), filepath.Join(moduleRoot, path), nil, parser.SkipObjectResolution)
+		require.NoError(t, err)
+		if slices.ContainsFunc(file.Decls, isInitFunction) {
+			found = append(found, path)
+		}
+	}
+	assert.Equal(t, allowed, found)
+}
+
+func isInitFunction(decl ast.Decl) bool {
+	function, ok := decl.(*ast.FuncDecl)
+	return ok && function.Recv == nil && function.Name.Name == "init"
+}
+
+// sourceFiles returns the module's Go files other than tests, for every platform, relative to the module's root.
+func sourceFiles(t *testing.T) []string {
+	t.Helper()
+	root := os.DirFS(moduleRoot)
+	var paths []string
+	err := fs.WalkDir(root, ".", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || path == "." {
+			return err
+		}
+		if entry.IsDir() && isOutsideModule(root, path) {
+			return fs.SkipDir
+		}
+		if strings.HasSuffix(path, ".go") && !strings.HasSuffix(path, "_test.go") {
+			paths = append(paths, path)
+		}
+		return nil
+	})
+	require.NoError(t, err)
+	return paths
+}
+
+// isOutsideModule reports whether a directory holds build output or another module, or is one that Go ignores.
+func isOutsideModule(root fs.FS, dir string) bool {
+	name := filepath.Base(dir)
+	if dir == "bin" || name == "testdata" || strings.HasPrefix(name, ".") || strings.HasPrefix(name, "_") {
+		return true
+	}
+	_, err := fs.Stat(root, dir+"/go.mod")
+	return err == nil
+}
