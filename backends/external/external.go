@@ -32,7 +32,7 @@ func NewWithDirs(dirs backends.Dirs) backends.Backend {
 type backend struct {
 	// stateDir holds a sandboxDir for each sandbox.
 	stateDir string
-	// sandboxes are those that have a container in this process, keyed by their sandboxDir.
+	// sandboxes are those that have a container in this process.
 	sandboxes sandboxes.Table[sandbox]
 }
 
@@ -130,7 +130,7 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 
 // stopTask asks the external shim to delete the container, and kills the shim if it cannot be asked or does not comply.
 func (b *backend) stopTask(ctx context.Context, dir sandboxDir, inst *backends.Instance) error {
-	c := b.findContainer(dir, inst.ID)
+	c := b.findContainer(inst)
 	if c == nil {
 		// bulkhead's own shim crashed, and the external shim may be in the middle of a call.
 		return killShim(dir)
@@ -141,7 +141,7 @@ func (b *backend) stopTask(ctx context.Context, dir sandboxDir, inst *backends.I
 
 	deleted := c.shim.deleteTask(ctx, inst.ID)
 	// One container's failure must not kill the shim that the rest of its pod uses.
-	if !deleted && inst.ID == inst.SandboxID {
+	if !deleted && sandboxes.IsOwner(inst) {
 		return killShim(dir)
 	}
 	return nil

@@ -1,6 +1,7 @@
 package external
 
 import (
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -13,7 +14,7 @@ func (c *container) limitsAreOnHost() bool {
 	case policy.IsolationContainer:
 		return true
 	case policy.IsolationSandbox:
-		return c.inst.ID == c.inst.SandboxID
+		return sandboxes.IsOwner(&c.inst)
 	default:
 		return false
 	}

@@ -2,7 +2,6 @@ package external
 
 import (
 	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
 )
 
 // sandboxDir is the directory of one sandbox. It holds the external shim's sockets, and all that is needed to clean up
@@ -23,8 +23,7 @@ type sandboxDir string
 // sandboxDir returns the directory of a container's sandbox. It is short enough to hold a socket that is named by a
 // SHA-256.
 func (b *backend) sandboxDir(inst *backends.Instance) sandboxDir {
-	sum := sha256.Sum256([]byte(inst.Namespace + "/" + inst.SandboxID))
-	return sandboxDir(filepath.Join(b.stateDir, hex.EncodeToString(sum[:10])))
+	return sandboxDir(filepath.Join(b.stateDir, sandboxes.DirName(inst, 20)))
 }
 
 // daemonAddress is a symlink to containerd's socket. A shim derives its own socket's name from the daemon's address, so
@@ -41,7 +40,7 @@ func (d sandboxDir) membersDir() string { return string(d) + "/members" }
 // such run is a session leader. The shim and its helpers inherit that session, and no other process can join it.
 func (d sandboxDir) processesDir() string { return string(d) + "/processes" }
 
-// sandbox is a pod, or a container that is not in one.
+// sandbox receives the events of one external shim, and passes each to its container.
 type sandbox struct {
 	events *ttrpc.Server
 
@@ -89,7 +88,7 @@ func (s *sandbox) container(id string) *container {
 
 // joinSandbox adds a container to its sandbox, which it creates if the container is the first.
 func (b *backend) joinSandbox(c *container, containerdAddress string) error {
-	return b.sandboxes.Update(string(c.dir), func(s *sandbox) (*sandbox, error) {
+	return b.sandboxes.Update(&c.inst, func(s *sandbox) (*sandbox, error) {
 		for _, dir := range []string{c.dir.processesDir(), c.dir.membersDir()} {
 			if err := os.MkdirAll(dir, 0o700); err != nil {
 				return s, err
@@ -109,18 +108,18 @@ func (b *backend) joinSandbox(c *container, containerdAddress string) error {
 }
 
 // findContainer returns a container that this process created, or nil.
-func (b *backend) findContainer(dir sandboxDir, id string) *container {
-	s := b.sandboxes.Get(string(dir))
+func (b *backend) findContainer(inst *backends.Instance) *container {
+	s := b.sandboxes.Get(inst)
 	if s == nil {
 		return nil
 	}
-	return s.container(id)
+	return s.container(inst.ID)
 }
 
 // leaveSandbox removes a container from its sandbox. After the last one it kills the external shim and removes the
 // sandbox.
 func (b *backend) leaveSandbox(dir sandboxDir, inst *backends.Instance) error {
-	wasLast := b.removeMember(dir, inst.ID)
+	wasLast := b.removeMember(dir, inst)
 	if !wasLast {
 		return nil
 	}
@@ -136,9 +135,9 @@ func (b *backend) leaveSandbox(dir sandboxDir, inst *backends.Instance) error {
 
 // removeMember reports whether the container was the sandbox's last. The files decide that, and not the table, because
 // after a crash each container is destroyed by a process of its own.
-func (b *backend) removeMember(dir sandboxDir, id string) (wasLast bool) {
-	_ = b.sandboxes.Update(string(dir), func(s *sandbox) (*sandbox, error) {
-		_ = os.Remove(filepath.Join(dir.membersDir(), id))
+func (b *backend) removeMember(dir sandboxDir, inst *backends.Instance) (wasLast bool) {
+	_ = b.sandboxes.Update(inst, func(s *sandbox) (*sandbox, error) {
+		_ = os.Remove(filepath.Join(dir.membersDir(), inst.ID))
 		// rmdir(2) fails with ENOTEMPTY while another container is left.
 		err := unix.Rmdir(dir.membersDir())
 		wasLast = err == nil || errors.Is(err, fs.ErrNotExist)
@@ -146,7 +145,7 @@ func (b *backend) removeMember(dir sandboxDir, id string) (wasLast bool) {
 		if s == nil {
 			return nil, nil
 		}
-		s.remove(id)
+		s.remove(inst.ID)
 		if !wasLast {
 			return s, nil
 		}

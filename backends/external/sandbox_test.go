@@ -28,11 +28,11 @@ func TestSandboxMembers(t *testing.T) {
 	sum := sha256.Sum256([]byte("ns/pod"))
 	assert.EqualValues(t, fmt.Sprintf("%s/.shims/%x", run, sum[:10]), dir)
 
-	assert.False(t, b.removeMember(dir, "pod"))
-	assert.Nil(t, b.findContainer(dir, "pod"))
-	assert.Same(t, app, b.findContainer(dir, "app"))
+	assert.False(t, b.removeMember(dir, &pause.inst))
+	assert.Nil(t, b.findContainer(&pause.inst))
+	assert.Same(t, app, b.findContainer(&app.inst))
 
-	assert.True(t, b.removeMember(dir, "app"))
-	assert.Nil(t, b.sandboxes.Get(string(dir)))
-	assert.True(t, b.removeMember(dir, "app"), "a second Destroy must finish the clean-up")
+	assert.True(t, b.removeMember(dir, &app.inst))
+	assert.Nil(t, b.sandboxes.Get(&app.inst))
+	assert.True(t, b.removeMember(dir, &app.inst), "a second Destroy must finish the clean-up")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
@@ -86,7 +87,7 @@ func (c *container) startInGuest(ctx context.Context) error {
 	case c.pause.running.Load():
 		request.Pod = c.pause.key
 	default:
-		return fmt.Errorf("sandbox %s is not running", c.req.SandboxID)
+		return sandboxes.NotRunning(&c.req.Instance)
 	}
 
 	if err := c.serveFiles(ctx, &request); err != nil {

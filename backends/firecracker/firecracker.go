@@ -10,7 +10,6 @@ package firecracker
 import (
 	"context"
 	"errors"
-	"fmt"
 	"path/filepath"
 	"syscall"
 
@@ -39,7 +38,7 @@ type backend struct {
 	trialDir string
 	// cacheDir is the root of the snapshot cache.
 	cacheDir string
-	// sandboxes holds the container that owns each VM, by its ID.
+	// sandboxes holds the container that owns each VM.
 	sandboxes sandboxes.Table[container]
 }
 
@@ -57,7 +56,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 
 	c := newContainer(req)
 	var err error
-	if req.ID == req.SandboxID {
+	if sandboxes.IsOwner(&req.Instance) {
 		err = b.createSandbox(c)
 	} else {
 		err = b.joinSandbox(c)
@@ -80,7 +79,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 
 // createSandbox starts a machine for c, which is a lone container or a pod's pause container.
 func (b *backend) createSandbox(c *container) error {
-	return b.sandboxes.Update(c.req.ID, func(current *container) (*container, error) {
+	return b.sandboxes.Update(&c.req.Instance, func(current *container) (*container, error) {
 		install, problem := findInstallation(c.req.Program)
 		if problem != "" {
 			return current, errors.New(problem)
@@ -99,9 +98,9 @@ func (b *backend) createSandbox(c *container) error {
 
 // joinSandbox puts c in its pod's machine.
 func (b *backend) joinSandbox(c *container) error {
-	c.pause = b.sandboxes.Get(c.req.SandboxID)
+	c.pause = b.sandboxes.Get(&c.req.Instance)
 	if c.pause == nil {
-		return fmt.Errorf("sandbox %s is not running", c.req.SandboxID)
+		return sandboxes.NotRunning(&c.req.Instance)
 	}
 	c.machine = c.pause.machine
 	return nil
@@ -114,7 +113,7 @@ func machineDir(inst *backends.Instance) string {
 }
 
 func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
-	if inst.ID == inst.SandboxID {
+	if sandboxes.IsOwner(inst) {
 		if err := b.destroySandbox(inst); err != nil {
 			return err
 		}
@@ -125,7 +124,7 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 
 // destroySandbox runs every step even if an earlier one fails, so that no process survives, and collects the errors.
 func (b *backend) destroySandbox(inst *backends.Instance) error {
-	b.sandboxes.Delete(inst.ID)
+	b.sandboxes.Delete(inst)
 	machineErr := removeMachine(machineDir(inst))
 	purgeErr := cgroup.Purge(cgroup.Path(inst), inst.ID, inst.SystemdCgroup)
 	removeErr := cgroup.Remove(inst)

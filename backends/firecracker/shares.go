@@ -14,6 +14,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
 	"github.com/bulkhead-runtime/bulkhead/internal/helper"
 	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -72,7 +73,7 @@ func (s *shares) addRootfs(req *backends.CreateRequest, request *protocol.RunReq
 
 // addBinds exports the source of each bind mount, or replaces it in request.Spec with the guest's own equivalent.
 func (s *shares) addBinds(req *backends.CreateRequest, request *protocol.RunRequest) error {
-	inPod := req.Decision.Spec.Annotations["io.kubernetes.cri.sandbox-id"] != ""
+	inPod := sandboxes.InPod(req.Decision.Spec)
 	request.Binds = map[int]protocol.Share{}
 	for i := range request.Spec.Mounts {
 		mount := &request.Spec.Mounts[i]

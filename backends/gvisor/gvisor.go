@@ -7,10 +7,7 @@ package gvisor
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -31,9 +28,6 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// podAnnotation is set by CRI on every container of a pod.
-const podAnnotation = "io.kubernetes.cri.sandbox-id"
-
 // New returns the gVisor backend, with the default directories.
 func New() backends.Backend { return NewWithDirs(backends.DefaultDirs()) }
 
@@ -52,7 +46,7 @@ type backend struct {
 	// stateDir holds a runsc root for each sandbox. The names are short, because the paths of Unix sockets start with
 	// them.
 	stateDir string
-	// sandboxes are keyed by their runsc root.
+	// sandboxes are those that this process has created.
 	sandboxes sandboxes.Table[sandbox]
 }
 
@@ -73,8 +67,7 @@ func (*backend) Probe(_ context.Context, settings policy.Backend) (string, polic
 // runscRoot returns runsc's --root for the container's sandbox. Each sandbox has its own, because runsc accepts a
 // prefix of an ID. In a shared root it would find c1 ambiguous, or delete c10 in its place.
 func (b *backend) runscRoot(inst *backends.Instance) string {
-	sum := sha256.Sum256([]byte(inst.Namespace + "/" + inst.SandboxID))
-	return filepath.Join(b.stateDir, hex.EncodeToString(sum[:7]))
+	return filepath.Join(b.stateDir, sandboxes.DirName(inst, 14))
 }
 
 // client returns the client that runs runsc for a container. Its Config holds runsc's flags.
@@ -95,7 +88,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	c := &container{
 		inst:     req.Instance,
 		runsc:    b.client(&req.Instance),
-		inPod:    decision.Spec.Annotations[podAnnotation] != "",
+		inPod:    sandboxes.InPod(decision.Spec),
 		initSpec: decision.Spec.Process,
 	}
 	if decision.Monitor.Needs(policy.EventExec) {
@@ -111,18 +104,18 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 		return nil, err
 	}
 
-	if req.ID == req.SandboxID {
+	if sandboxes.IsOwner(&c.inst) {
 		root, err := createRoot(ctx, c, req)
 		if err != nil {
 			return nil, err
 		}
-		b.sandboxes.Put(c.runsc.Root, c.sandbox)
+		b.sandboxes.Put(&c.inst, c.sandbox)
 		return root, nil
 	}
 
-	c.sandbox = b.sandboxes.Get(c.runsc.Root)
+	c.sandbox = b.sandboxes.Get(&c.inst)
 	if c.sandbox == nil {
-		return nil, fmt.Errorf("sandbox %s is not running", req.SandboxID)
+		return nil, sandboxes.NotRunning(&c.inst)
 	}
 	c.sandbox.tracer.addContainer(req.ID, req.Report, decision.Monitor.Hidden)
 	return createSubcontainer(ctx, c, req)
@@ -139,8 +132,8 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 		return errors.Join(deleteErr, err)
 	}
 
-	isRoot := inst.ID == inst.SandboxID
-	if s := b.sandboxes.Get(runsc.Root); !isRoot && s != nil && !s.Ended() {
+	isRoot := sandboxes.IsOwner(inst)
+	if s := b.sandboxes.Get(inst); !isRoot && s != nil && !s.Ended() {
 		s.tracer.removeContainer(inst.ID)
 		return deleteErr
 	}
@@ -153,7 +146,7 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 		return nil
 	}
 
-	b.sandboxes.Delete(runsc.Root)
+	b.sandboxes.Delete(inst)
 	// runsc bind-mounts an empty network namespace here, for its gofers.
 	_ = unix.Unmount(filepath.Join(runsc.Root, "null-netns"), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 	return os.RemoveAll(runsc.Root)

@@ -1,53 +1,38 @@
-// Package sandboxes keeps the table in which a backend finds the running sandbox that a pod's container is to join.
+// Package sandboxes tells a backend which sandbox a container belongs to.
+//
+// A sandbox is a pod, or a container that is not in one. Its owner is the container that it is created for and ends
+// with: the pod's pause container, or the lone container itself. The pod's other containers join it.
 package sandboxes
 
-import "sync"
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
 
-// Table maps a key of the backend's choice to a running sandbox. The zero value is empty and safe for concurrent use.
-type Table[S any] struct {
-	mu      sync.Mutex
-	running map[string]*S
-}
+	"github.com/opencontainers/runtime-spec/specs-go"
 
-// Get returns the sandbox under key, or nil.
-func (t *Table[S]) Get(key string) *S {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.running[key]
-}
+	"github.com/bulkhead-runtime/bulkhead/backends"
+)
 
-// Put stores sandbox under key.
-func (t *Table[S]) Put(key string, sandbox *S) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.set(key, sandbox)
-}
+// IsOwner reports whether a container owns its sandbox.
+func IsOwner(inst *backends.Instance) bool { return inst.ID == inst.SandboxID }
 
-// Delete removes the sandbox under key, if there is one.
-func (t *Table[S]) Delete(key string) { t.Put(key, nil) }
+// InPod reports whether a container is part of a pod. It is true of the pause container too.
+func InPod(spec *specs.Spec) bool { return spec.Annotations["io.kubernetes.cri.sandbox-id"] != "" }
 
-// Update calls update with the sandbox under key, or nil, and stores the sandbox that it returns. Nil removes the
-// entry. The result is stored even if update also returns an error, so that clean-up can find a sandbox that is half
-// set up.
+// DirName returns a name of the given even length, up to 64, for the directory of a container's sandbox. It is a hash,
+// because the path of a Unix socket has no room for a namespace and an ID.
 //
-// The table stays locked during the call, so update must not use it.
-func (t *Table[S]) Update(key string, update func(current *S) (*S, error)) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-
-	sandbox, err := update(t.running[key])
-	t.set(key, sandbox)
-	return err
+// The names must not change, since a later release finds a running sandbox by them.
+func DirName(inst *backends.Instance, length int) string {
+	sum := sha256.Sum256([]byte(key(inst)))
+	return hex.EncodeToString(sum[:length/2])
 }
 
-// set stores or removes an entry. The caller must hold t.mu.
-func (t *Table[S]) set(key string, sandbox *S) {
-	if sandbox == nil {
-		delete(t.running, key)
-		return
-	}
-	if t.running == nil {
-		t.running = map[string]*S{}
-	}
-	t.running[key] = sandbox
+// NotRunning returns the error for a container whose sandbox does not exist, or has not started.
+func NotRunning(inst *backends.Instance) error {
+	return fmt.Errorf("sandbox %s is not running", inst.SandboxID)
 }
+
+// key is the same for all the containers of a sandbox, and unique on the host.
+func key(inst *backends.Instance) string { return inst.Namespace + "/" + inst.SandboxID }

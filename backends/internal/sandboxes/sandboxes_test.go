@@ -5,21 +5,36 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
 type sandbox struct{ members int }
 
+var (
+	pause = &backends.Instance{Namespace: "ns", ID: "pod", SandboxID: "pod"}
+	app   = &backends.Instance{Namespace: "ns", ID: "app", SandboxID: "pod"}
+	// namesake has the pod's ID in another containerd namespace.
+	namesake = &backends.Instance{Namespace: "other", ID: "pod", SandboxID: "pod"}
+)
+
+func TestOnlyThePauseContainerOwnsAPod(t *testing.T) {
+	if !IsOwner(pause) || IsOwner(app) {
+		t.Errorf("IsOwner is %t for the pause container and %t for another", IsOwner(pause), IsOwner(app))
+	}
+}
+
 func TestPutGetDelete(t *testing.T) {
 	var table Table[sandbox]
-	table.Delete("pod")
+	table.Delete(pause)
 
 	pod := &sandbox{}
-	table.Put("pod", pod)
-	if table.Get("pod") != pod || table.Get("other") != nil {
+	table.Put(pause, pod)
+	if table.Get(app) != pod || table.Get(namesake) != nil {
 		t.Fatalf("after Put the table holds %v", table.running)
 	}
 
-	table.Delete("pod")
+	table.Delete(pause)
 	if len(table.running) != 0 {
 		t.Errorf("after Delete the table holds %v", table.running)
 	}
@@ -39,11 +54,11 @@ func TestConcurrentUpdatesShareOneSandbox(t *testing.T) {
 
 	var joins sync.WaitGroup
 	for range members {
-		joins.Go(func() { _ = table.Update("pod", join) })
+		joins.Go(func() { _ = table.Update(pause, join) })
 	}
 	joins.Wait()
 
-	if got := table.Get("pod").members; got != members {
+	if got := table.Get(app).members; got != members {
 		t.Errorf("the sandbox has %d members, want %d", got, members)
 	}
 }
@@ -53,8 +68,8 @@ func TestUpdateStoresItsResultDespiteAnError(t *testing.T) {
 	pod := &sandbox{}
 	failure := errors.New("half set up")
 
-	err := table.Update("pod", func(*sandbox) (*sandbox, error) { return pod, failure })
-	if !errors.Is(err, failure) || table.Get("pod") != pod {
+	err := table.Update(pause, func(*sandbox) (*sandbox, error) { return pod, failure })
+	if !errors.Is(err, failure) || table.Get(app) != pod {
 		t.Errorf("got %v, and the table holds %v", err, table.running)
 	}
 }
