@@ -47,9 +47,8 @@ func writeLargeLog(b *testing.B) string {
 		}
 		switch i % 4 {
 		case 0:
-			add(id, "exec",
-				fmt.Sprintf(`"program":"/usr/bin/gcc",%s,"args":["gcc","-O2","-c","src/file%d.c"],"cwd":"/work"`, processFields,
-					i))
+			args := fmt.Sprintf(`["gcc","-O2","-c","src/file%d.c"]`, i)
+			add(id, "exec", fmt.Sprintf(`"program":"/usr/bin/gcc",%s,"args":%s,"cwd":"/work"`, processFields, args))
 		case 1:
 			add(id, "connect", fmt.Sprintf(`"address":"203.0.113.%d","port":443,%s`, i%250, processFields))
 		default:

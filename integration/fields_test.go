@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 func TestFieldsThatReachBeyondTheContainerAreRefused(t *testing.T) {
@@ -51,17 +52,18 @@ func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
 	const script = `mkdir /tmp/d && echo mkdir; kill -CONT $$ && echo cont; kill -0 $$ && echo probe
 		ip link >/dev/null || echo no-netlink; ifconfig lo >/dev/null || echo no-inet; unshare -U true && echo unshare; true`
 	denyMkdir := specs.LinuxSyscall{Names: []string{"mkdir", "mkdirat"}, Action: specs.ActErrno}
-	const sigcont = 18
 	denyCont := specs.LinuxSyscall{
 		Names: []string{"kill"}, Action: specs.ActErrno, Args: []specs.LinuxSeccompArg{
-			{Index: 1, Op: specs.OpEqualTo, Value: sigcont},
+			{Index: 1, Op: specs.OpEqualTo, Value: uint64(unix.SIGCONT)},
 		},
 	}
 	// This one must be merged with the default's own conditions on socket.
-	const afNetlink = 16
 	denyNetlink := specs.LinuxSyscall{
-		Names: []string{"socket"}, Action: specs.ActErrno, ErrnoRet: new(uint(97)),
-		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: afNetlink}, {Index: 2, Op: specs.OpEqualTo, Value: 0}},
+		Names: []string{"socket"}, Action: specs.ActErrno, ErrnoRet: new(uint(unix.EAFNOSUPPORT)),
+		Args: []specs.LinuxSeccompArg{
+			{Op: specs.OpEqualTo, Value: unix.AF_NETLINK},
+			{Index: 2, Op: specs.OpEqualTo, Value: unix.NETLINK_ROUTE},
+		},
 	}
 	// containerd's default profile, with unshare added.
 	allowList := editSpec(func(s *specs.Spec) {
@@ -97,10 +99,9 @@ func TestASeccompProfileKeepsTheDefaultsProtection(t *testing.T) {
 
 // Without no-new-privileges, runc loads the filter before it drops capabilities.
 func TestASeccompProfileCannotFakeTheDropOfCapabilities(t *testing.T) {
-	const prCapbsetDrop = 24
 	faked := []oci.SpecOpts{oci.WithNewPrivileges, withSeccompProfile(specs.ActAllow, specs.LinuxSyscall{
 		Names: []string{"prctl"}, Action: specs.ActErrno, ErrnoRet: new(uint(0)),
-		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: prCapbsetDrop}},
+		Args: []specs.LinuxSeccompArg{{Op: specs.OpEqualTo, Value: unix.PR_CAPBSET_DROP}},
 	})}
 	onEachBackend(t, "", func(t *testing.T, h *host) {
 		h.requireCreateRefused("seccomp.errno", faked...)

@@ -121,7 +121,8 @@ func leakedSince(before []string) []string {
 }
 
 func (h *host) requireNoLeaks(before []string) {
-	if leaked := leakedSince(before); len(leaked) > 0 {
+	leaked := leakedSince(before)
+	if len(leaked) > 0 {
 		h.Errorf("left behind:\n%s", strings.Join(leaked, "\n"))
 	}
 	if h.Failed() {

@@ -52,7 +52,8 @@ func TestAFailedStartIsGoneAfterARestartOfContainerd(t *testing.T) {
 		writeScript(t, dir+"/program", "")
 		require.NoError(t, c.create(cio.NullIO))
 		require.NoError(t, os.Remove(dir+"/program"))
-		if c.Start(h.ctx) == nil {
+		startErr := c.Start(h.ctx)
+		if startErr == nil {
 			require.NotZero(t, c.wait())
 		}
 		h.stop(syscall.SIGKILL)

@@ -28,7 +28,8 @@ type installation struct {
 func installFirstRelease(t *testing.T) *installation {
 	release := filepath.Join(toolsDir, "release-"+firstRelease)
 	if _, err := os.Stat(release); err != nil {
-		if runCommand(nil, "git", "cat-file", "-e", firstRelease+"^{commit}").code != 0 {
+		lookup := runCommand(nil, "git", "cat-file", "-e", firstRelease+"^{commit}")
+		if lookup.code != 0 {
 			t.Skipf("the git history lacks commit %s, which this test upgrades from", firstRelease)
 		}
 		t.Fatalf("%s is missing; run make tools", release)

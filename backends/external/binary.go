@@ -122,11 +122,13 @@ func parseStartOutput(output []byte) (socket string, version int32, err error) {
 // decodeStartOutput tries the formats that shims have used, from the newest: protobuf, JSON and a bare address.
 func decodeStartOutput(output []byte) *bootapi.BootstrapResult {
 	var fromProto bootapi.BootstrapResult
-	if err := proto.Unmarshal(output, &fromProto); err == nil && fromProto.GetAddress() != "" {
+	err := proto.Unmarshal(output, &fromProto)
+	if err == nil && fromProto.GetAddress() != "" {
 		return &fromProto
 	}
 	var fromJSON bootapi.BootstrapResult
-	if err := json.Unmarshal(output, &fromJSON); err == nil {
+	err = json.Unmarshal(output, &fromJSON)
+	if err == nil {
 		return &fromJSON
 	}
 	return &bootapi.BootstrapResult{Address: string(bytes.TrimSpace(output)), Version: 2, Protocol: "ttrpc"}

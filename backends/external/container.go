@@ -3,9 +3,7 @@ package external
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -22,6 +20,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -123,10 +122,8 @@ func marshalSpec[T specs.Process | specs.LinuxResources](name string, value *T) 
 }
 
 func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
-	if err := c.kill(ctx, sig, true); !errors.Is(err, os.ErrProcessDone) {
-		return err
-	}
-	return nil
+	err := c.kill(ctx, sig, true)
+	return child.IgnoreDone(err)
 }
 
 func (c *container) Pause(ctx context.Context) error {

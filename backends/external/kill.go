@@ -39,9 +39,10 @@ func recordedProcesses(dir sandboxDir) ([]proc.Identity, error) {
 	var recorded []proc.Identity
 	for _, entry := range entries {
 		var process proc.Identity
-		if _, err := fmt.Sscanf(entry.Name(), "%d-%d", &process.Pid, &process.Started); err == nil {
-			recorded = append(recorded, process)
+		if _, err := fmt.Sscanf(entry.Name(), "%d-%d", &process.Pid, &process.Started); err != nil {
+			continue
 		}
+		recorded = append(recorded, process)
 	}
 	return recorded, err
 }

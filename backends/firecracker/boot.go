@@ -55,7 +55,8 @@ func (m *machine) boot(ctx context.Context) error {
 		// Firecracker's exit is the cause, whichever step noticed it.
 		err = m.exitError()
 	}
-	if m.snapshotIsSuspect(ctx, err) {
+	suspect := m.snapshotIsSuspect(ctx, err)
+	if suspect {
 		m.restoredFrom.invalidate()
 	}
 	m.kill()
@@ -224,7 +225,8 @@ func runVMM[Config any](
 func poll(ctx context.Context, try func() error) error {
 	started := time.Now()
 	for {
-		if err := try(); err == nil {
+		err := try()
+		if err == nil {
 			return nil
 		}
 		select {

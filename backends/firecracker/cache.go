@@ -73,7 +73,8 @@ func cpuFingerprint() string {
 func ensureSnapshotDir(cacheDir, key string) string {
 	dir := filepath.Join(cacheDir, key)
 	now := time.Now()
-	if err := os.Chtimes(dir, now, now); err == nil {
+	err := os.Chtimes(dir, now, now)
+	if err == nil {
 		return dir
 	}
 
@@ -105,7 +106,8 @@ func evictForNewDir(cacheDir string) (remaining int) {
 		if err != nil || !isEvictable(info) {
 			continue
 		}
-		if err := os.RemoveAll(filepath.Join(cacheDir, entry.Name())); err == nil {
+		err = os.RemoveAll(filepath.Join(cacheDir, entry.Name()))
+		if err == nil {
 			remaining--
 		}
 	}

@@ -149,11 +149,8 @@ func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
 
 func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
 	err := c.signalContainer(ctx, sig, true)
-	if errors.Is(err, os.ErrProcessDone) {
-		// Once init has exited, the agent's Finish kills the remaining processes.
-		return nil
-	}
-	return err
+	// Once init has exited, the agent's Finish kills the remaining processes.
+	return child.IgnoreDone(err)
 }
 
 func (c *container) signalContainer(ctx context.Context, sig syscall.Signal, all bool) error {

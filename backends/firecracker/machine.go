@@ -155,7 +155,8 @@ func (r *machineRecord) save(dir string) error {
 // removeMachine kills the machine in dir, if there is one, and removes its TAP devices and its files.
 func removeMachine(dir string) error {
 	var record machineRecord
-	if err := readJSON(recordFile(dir), &record); err == nil {
+	err := readJSON(recordFile(dir), &record)
+	if err == nil {
 		record.VMM.Kill()
 		if err := removeTaps(record.NetNS, record.Tapped); err != nil {
 			return err

@@ -42,7 +42,7 @@ func (m *machine) addTaps() (interfaces []netns.Interface, err error) {
 				return err
 			}
 			if err := m.addTap(link); err != nil {
-				return fmt.Errorf("join %s to a tap: %w", name, err)
+				return fmt.Errorf("pair %s with a TAP device: %w", name, err)
 			}
 			interfaces = append(interfaces, described)
 		}
@@ -88,7 +88,7 @@ func (m *machine) addTap(link netlink.Link) error {
 func redirect(from, to netlink.Link) error {
 	qdisc := netns.Ingress(from)
 	if err := netlink.QdiscAdd(qdisc); err != nil {
-		return fmt.Errorf("add an ingress queue: %w", err)
+		return fmt.Errorf("add an ingress qdisc: %w", err)
 	}
 	return netlink.FilterAdd(&netlink.U32{
 		FilterAttrs: netlink.FilterAttrs{LinkIndex: from.Attrs().Index, Parent: qdisc.Handle, Protocol: unix.ETH_P_ALL},

@@ -205,7 +205,8 @@ func (c *container) startFileServer(config *protocol.FileServerConfig, files []*
 	c.fileServer = server.Process
 	go func() {
 		// A container cannot go on without its files, and the guest may hang on them.
-		if server.Wait().Status != 0 {
+		exit := server.Wait()
+		if exit.Status != 0 {
 			m.kill()
 		}
 	}()

@@ -2,9 +2,7 @@ package gvisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"sync"
 	"syscall"
@@ -93,10 +91,8 @@ func (r *rootContainer) Signal(ctx context.Context, sig syscall.Signal) error {
 }
 
 func (r *rootContainer) SignalAll(ctx context.Context, sig syscall.Signal) error {
-	if err := r.signal(ctx, sig, runsccmd.KillOpts{All: true}); !errors.Is(err, os.ErrProcessDone) {
-		return err
-	}
-	return nil
+	err := r.signal(ctx, sig, runsccmd.KillOpts{All: true})
+	return child.IgnoreDone(err)
 }
 
 func (r *rootContainer) signal(ctx context.Context, sig syscall.Signal, opts runsccmd.KillOpts) error {

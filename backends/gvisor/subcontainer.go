@@ -3,7 +3,6 @@ package gvisor
 import (
 	"cmp"
 	"context"
-	"errors"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -14,6 +13,7 @@ import (
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
 // subcontainer is a container that joins its pod's sandbox. It has no host process of its own. Its exit status comes
@@ -114,10 +114,8 @@ func (s *subcontainer) SignalAll(ctx context.Context, sig syscall.Signal) error 
 	if s.sandbox.Ended() {
 		return nil
 	}
-	if err := s.signal(ctx, sig, runsccmd.KillOpts{All: true}); !errors.Is(err, os.ErrProcessDone) {
-		return err
-	}
-	return nil
+	err := s.signal(ctx, sig, runsccmd.KillOpts{All: true})
+	return child.IgnoreDone(err)
 }
 
 func (s *subcontainer) signal(ctx context.Context, sig syscall.Signal, opts runsccmd.KillOpts) error {

@@ -2,8 +2,6 @@ package runc
 
 import (
 	"context"
-	"errors"
-	"os"
 	"syscall"
 
 	gorunc "github.com/containerd/go-runc"
@@ -91,10 +89,8 @@ func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
 
 	// A process can fork between the listing and the signal. So SIGKILL also goes through runc, which freezes the
 	// cgroup first if it has to.
-	if err := c.Signal(ctx, sig); !errors.Is(err, os.ErrProcessDone) {
-		return err
-	}
-	return nil
+	err = c.Signal(ctx, sig)
+	return child.IgnoreDone(err)
 }
 
 func (c *container) Pause(ctx context.Context) error  { return c.runc.Pause(ctx, c.inst.ID) }

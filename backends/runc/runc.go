@@ -131,7 +131,8 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 
 func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 	runc := b.client(inst)
-	if destroyInProcess(runc.Root, inst) {
+	destroyed := destroyInProcess(runc.Root, inst)
+	if destroyed {
 		return nil
 	}
 

@@ -31,9 +31,9 @@ func cachedVersion(ctx context.Context, program, cacheDir string) (string, error
 
 	// A wrapper script's answer is not cached, because the runc that it runs can change while the script does not.
 	if isELF(program) {
-		if err := os.MkdirAll(cacheDir, 0o711); err == nil {
-			_ = os.Symlink(version.Runc, cache)
-		}
+		// If either step fails, the next shim runs the binary again.
+		_ = os.MkdirAll(cacheDir, 0o711)
+		_ = os.Symlink(version.Runc, cache)
 	}
 	return version.Runc, nil
 }

@@ -82,7 +82,8 @@ func (c codeCache) store(digest string, code fs.FS) error {
 	entry := filepath.Join(c.dir, digest)
 	_ = os.RemoveAll(entry)
 	// If the entry exists again, another shim has just stored the same module.
-	if err := os.Rename(draft, entry); err != nil && !errors.Is(err, fs.ErrExist) {
+	err = os.Rename(draft, entry)
+	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	c.trim(maxCacheSize)

@@ -2,8 +2,6 @@ package wasm
 
 import (
 	"context"
-	"errors"
-	"os"
 	"sync/atomic"
 	"syscall"
 
@@ -101,10 +99,7 @@ func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
 
 func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
 	err := c.Signal(ctx, sig)
-	if errors.Is(err, os.ErrProcessDone) {
-		return nil
-	}
-	return err
+	return child.IgnoreDone(err)
 }
 
 func (*container) Exec(context.Context, *specs.Process, backends.Stdio) (backends.Process, error) {

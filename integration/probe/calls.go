@@ -14,7 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A timer's signal goes to the main thread, so that is where the calls are made.
+// A timer's signal goes to the main thread, so that is where the calls are made. Only an init function can lock the
+// main goroutine to that thread.
 func init() { runtime.LockOSThread() }
 
 // call makes one system call in an unusual way.
@@ -124,8 +125,8 @@ func runTraced(arguments string) error {
 // sigaction is the kernel's struct on x86-64 and arm64.
 type sigaction struct{ handler, flags, restorer, mask uint64 }
 
-// interruptCalls takes SA_RESTART off the Go runtime's handler for a signal.
-func interruptCalls(sig unix.Signal) error {
+// clearSARestart takes SA_RESTART off the Go runtime's handler for a signal.
+func clearSARestart(sig unix.Signal) error {
 	const saRestart, maskSize = 0x10000000, 8
 	var action sigaction
 	//nolint:gosec // It is the kernel's layout.
@@ -144,11 +145,11 @@ func interruptCalls(sig unix.Signal) error {
 	return nil
 }
 
-// underSignals opens and connects so many times each under a 1 ms timer, and prints how often each result came.
+// underSignals repeats an open and a connect while SIGALRM arrives every millisecond, and prints a count of each result.
 func underSignals(times int) error {
 	alarms := make(chan os.Signal, 1)
 	signal.Notify(alarms, unix.SIGALRM)
-	if err := interruptCalls(unix.SIGALRM); err != nil {
+	if err := clearSARestart(unix.SIGALRM); err != nil {
 		return err
 	}
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)

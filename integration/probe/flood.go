@@ -20,8 +20,9 @@ func flood(kind string, times int) error {
 	}
 	fails := func(try func(int) error) func(int) error {
 		return func(i int) error {
-			if try(i) == nil {
-				return errors.New("it was let through")
+			err := try(i)
+			if err == nil {
+				return errors.New("it was not blocked")
 			}
 			return nil
 		}

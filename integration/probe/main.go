@@ -30,7 +30,8 @@ const (
 
 func main() {
 	var err error
-	switch kind, target := os.Args[1], os.Args[2]; kind {
+	kind, target := os.Args[1], os.Args[2]
+	switch kind {
 	case "ping":
 		err = ping(target)
 	case "dns":
@@ -93,7 +94,8 @@ func ping(host string) error {
 	if err != nil {
 		return err
 	}
-	request := []byte{8, 0, 0, 0, 0, 1, 0, 1}
+	const echoReply, echoRequest = 0, 8
+	request := []byte{echoRequest, 0, 0, 0, 0, 1, 0, 1} // type, code, checksum, identifier, sequence number
 	binary.BigEndian.PutUint16(request[2:], checksum(request))
 	// A connected socket would not show an error that comes from a router.
 	replies, err := net.ListenPacket("ip4:icmp", "0.0.0.0")
@@ -105,10 +107,13 @@ func ping(host string) error {
 	}
 	_ = replies.SetDeadline(time.Now().Add(timeout))
 	reply := make([]byte, 1500)
-	if _, _, err := replies.ReadFrom(reply); err != nil || reply[0] == 0 {
+	if _, _, err := replies.ReadFrom(reply); err != nil {
 		return err
 	}
-	return fmt.Errorf("ICMP type %d", reply[0])
+	if reply[0] != echoReply {
+		return fmt.Errorf("ICMP type %d", reply[0])
+	}
+	return nil
 }
 
 // sendFrame sends conn's datagram through an AF_PACKET socket, which bypasses the IP stack and the qdisc.
@@ -117,8 +122,9 @@ func sendFrame(conn net.Conn) error {
 	if err != nil {
 		return err
 	}
-	ip := binary.NativeEndian.Uint16([]byte{8, 0})
-	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW, int(ip))
+	etherType := binary.BigEndian.AppendUint16(nil, unix.ETH_P_IP)
+	protocol := binary.NativeEndian.Uint16(etherType) // AF_PACKET takes it in network byte order.
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW, int(protocol))
 	if err != nil {
 		return err
 	}
@@ -131,18 +137,35 @@ func sendFrame(conn net.Conn) error {
 			return err
 		}
 	}
-	from := conn.LocalAddr().(*net.UDPAddr)
-	to := conn.RemoteAddr().(*net.UDPAddr)
-	header := slices.Concat[[]byte]([]byte{
-		0x45, 0, 0, byte(28 + len(greeting)), 0, 0, 0, 0, 64, unix.IPPROTO_UDP, 0, 0,
-	}, from.IP.To4(), to.IP.To4())
-	binary.BigEndian.PutUint16(header[10:], checksum(header))
-	ports := binary.BigEndian.AppendUint16(binary.BigEndian.AppendUint16(nil, from.AddrPort().Port()), to.AddrPort().Port())
-	frame = slices.Concat[[]byte](frame[6:12], link.HardwareAddr, []byte{8, 0}, header, ports,
-		[]byte{0, byte(8 + len(greeting)), 0, 0}, []byte(greeting))
-	return unix.Sendto(fd, frame, 0, &unix.SockaddrLinklayer{Ifindex: link.Index, Protocol: ip, Halen: 6})
+	routerMAC := frame[6:12]
+
+	packet := udpPacket(conn.LocalAddr().(*net.UDPAddr), conn.RemoteAddr().(*net.UDPAddr))
+	frame = slices.Concat[[]byte](routerMAC, link.HardwareAddr, etherType, packet)
+	return unix.Sendto(fd, frame, 0, &unix.SockaddrLinklayer{Ifindex: link.Index, Protocol: protocol, Halen: 6})
 }
 
+// udpPacket returns an IPv4 packet that carries the greeting. It has no UDP checksum, which is optional in IPv4.
+func udpPacket(from, to *net.UDPAddr) []byte {
+	const ipHeaderSize, udpHeaderSize = 20, 8
+	const udpLength = udpHeaderSize + len(greeting)
+
+	ip := make([]byte, ipHeaderSize)
+	ip[0] = 0x45 // version 4, with no options
+	binary.BigEndian.PutUint16(ip[2:], uint16(ipHeaderSize+udpLength))
+	ip[8] = 64 // TTL
+	ip[9] = unix.IPPROTO_UDP
+	copy(ip[12:], from.IP.To4())
+	copy(ip[16:], to.IP.To4())
+	binary.BigEndian.PutUint16(ip[10:], checksum(ip))
+
+	udp := make([]byte, udpHeaderSize)
+	binary.BigEndian.PutUint16(udp, from.AddrPort().Port())
+	binary.BigEndian.PutUint16(udp[2:], to.AddrPort().Port())
+	binary.BigEndian.PutUint16(udp[4:], uint16(udpLength))
+	return slices.Concat(ip, udp, []byte(greeting))
+}
+
+// checksum returns the Internet checksum of an even number of bytes.
 func checksum(data []byte) uint16 {
 	var sum uint32
 	for pair := range slices.Chunk(data, 2) {

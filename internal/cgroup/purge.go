@@ -64,7 +64,8 @@ func ownedPath(cgroupsPath, id string, systemdDriver bool) (string, bool) {
 func purgeDir(dir string) error {
 	deadline := time.Now().Add(purgeTimeout)
 	for {
-		if err := syscall.Rmdir(dir); !errors.Is(err, syscall.EBUSY) {
+		err := syscall.Rmdir(dir)
+		if !errors.Is(err, syscall.EBUSY) {
 			return nil // It is gone, or never existed.
 		}
 

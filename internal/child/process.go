@@ -6,6 +6,7 @@ package child
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/exec"
 	"syscall"
@@ -54,6 +55,15 @@ func (p *Process) Signal(_ context.Context, sig syscall.Signal) error {
 	err := p.handle.Signal(sig)
 	if err != nil && p.Ended() {
 		return os.ErrProcessDone
+	}
+	return err
+}
+
+// IgnoreDone returns nil if err is [os.ErrProcessDone], and otherwise err. It is for a backend's SignalAll, which must
+// succeed after init has exited.
+func IgnoreDone(err error) error {
+	if errors.Is(err, os.ErrProcessDone) {
+		return nil
 	}
 	return err
 }

@@ -33,7 +33,8 @@ func Dup(file *os.File) (*os.File, error) {
 // It is best effort, and does nothing to a file that is nil, closed or of another type. A socket needs CAP_NET_ADMIN.
 func GrowBuffer(file *os.File) {
 	_ = control(file, func(fd int) error {
-		if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, MaxBuffered); err == nil {
+		_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, MaxBuffered)
+		if err == nil {
 			return nil
 		}
 		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, MaxBuffered)

@@ -118,7 +118,8 @@ func (p *Process[Config, Report]) Close() {
 func interruptible(ctx context.Context, file *os.File, transfer func() error) error {
 	stop := context.AfterFunc(ctx, func() { _ = file.SetDeadline(time.Now()) })
 	err := transfer()
-	if !stop() {
+	cancelled := !stop()
+	if cancelled {
 		// Even if transfer succeeded, the expired deadline would fail the next use of file.
 		return ctx.Err()
 	}

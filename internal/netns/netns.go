@@ -46,7 +46,8 @@ func doOnLockedThread(target *os.File, f func() error) error {
 		err = f()
 	}
 
-	if restoreErr := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET); restoreErr != nil {
+	restoreErr := unix.Setns(int(original.Fd()), unix.CLONE_NEWNET)
+	if restoreErr != nil {
 		return errors.Join(err, restoreErr)
 	}
 	runtime.UnlockOSThread()

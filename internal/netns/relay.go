@@ -20,7 +20,8 @@ func Relay(a, b net.Conn) {
 	defer closeBoth()
 
 	forward := func(dst, src net.Conn) {
-		if !copyAndHalfClose(dst, src) {
+		halfClosed := copyAndHalfClose(dst, src)
+		if !halfClosed {
 			closeBoth()
 		}
 	}

@@ -18,7 +18,7 @@ import (
 )
 
 // The samples in testdata are lines that were captured from the pipes between a real shim and its gateway.
-// Those in e778ee0 are from that commit, the first release, and must never be edited.
+// Those in first-release are from commit e778ee0, and must never be edited.
 
 func readSample(t *testing.T, name string) []string {
 	data, err := os.ReadFile(filepath.Join("testdata", name))
@@ -94,7 +94,7 @@ func sampleMoved() *MovedInterfaces {
 }
 
 func TestGatewayReadsTheFirstReleasesConfig(t *testing.T) {
-	line := readSample(t, "e778ee0/config.json")[0]
+	line := readSample(t, "first-release/config.json")[0]
 
 	config, err := Protocol.DecodeConfig([]byte(line))
 	require.NoError(t, err)
@@ -126,9 +126,9 @@ func TestCurrentConfigsMatchTheirSamples(t *testing.T) {
 // old gateway's after a rollback.
 func TestReportsMatchTheirSamples(t *testing.T) {
 	for name, want := range map[string][]Report{
-		"e778ee0/reports.jsonl": sampleReports(Report{}),
-		"e778ee0/failure.json":  {{Error: "make a copy of eth0: file exists"}},
-		"current/reports.jsonl": sampleReports(Report{Moved: sampleMoved()}),
+		"first-release/reports.jsonl": sampleReports(Report{}),
+		"first-release/failure.json":  {{Error: "make a copy of eth0: file exists"}},
+		"current/reports.jsonl":       sampleReports(Report{Moved: sampleMoved()}),
 	} {
 		lines := readSample(t, name)
 		require.Len(t, lines, len(want), name)

@@ -134,7 +134,8 @@ func loadModules() error {
 			return fmt.Errorf("load %s: %w", path, err)
 		}
 		// A module fails with ENODEV if it is for hardware that this VM lacks.
-		if err := unix.InitModule(image, ""); err != nil && !errors.Is(err, unix.ENODEV) {
+		err = unix.InitModule(image, "")
+		if err != nil && !errors.Is(err, unix.ENODEV) {
 			return fmt.Errorf("load %s: %w", path, err)
 		}
 	}

@@ -103,7 +103,8 @@ func serve(config *protocol.FileServerConfig, openLimit int) error {
 	for i := range config.Streams {
 		go func() { ended <- server.Serve(os.NewFile(uintptr(firstStreamFD+i), "stream")) }()
 	}
-	if err := <-ended; !errors.Is(err, io.EOF) {
+	err = <-ended
+	if !errors.Is(err, io.EOF) {
 		return err
 	}
 	return nil
@@ -114,7 +115,8 @@ func serve(config *protocol.FileServerConfig, openLimit int) error {
 func raiseOpenLimit() (int, error) {
 	const wanted = 1 << 17
 	limit := syscall.Rlimit{Cur: wanted, Max: wanted}
-	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit); err == nil {
+	err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)
+	if err == nil {
 		return wanted, nil
 	}
 	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {

@@ -73,7 +73,8 @@ func enterContainer(process *specs.Process) error {
 // addCodeDirs adds cachedDir and protocol.OutputDir to the jail's tmpfs.
 func addCodeDirs(jailRoot, cacheEntry string) error {
 	// Without a usable entry, the module is compiled again.
-	if cached, err := cloneMount(cacheEntry, false, true); err == nil {
+	cached, err := cloneMount(cacheEntry, false, true)
+	if err == nil {
 		if err := os.Mkdir(jailRoot+cachedDir, 0o755); err != nil {
 			return err
 		}

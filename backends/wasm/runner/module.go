@@ -34,10 +34,11 @@ type module struct {
 // compile uses the cached code if that is intact and was made by this engine for this CPU. Otherwise the engine fails
 // to write to the read-only cache entry, and compile starts again with protocol.OutputDir.
 func compile(binary []byte) (*module, error) {
-	if m, err := compileWithCache(cachedDir, binary); err == nil {
+	m, err := compileWithCache(cachedDir, binary)
+	if err == nil {
 		return m, nil
 	}
-	m, err := compileWithCache(protocol.OutputDir, binary)
+	m, err = compileWithCache(protocol.OutputDir, binary)
 	if err != nil {
 		return nil, err
 	}

@@ -131,12 +131,14 @@ func mountAll(config *protocol.Config, sources []*opentree.Tree) error {
 		return err
 	}
 	for _, path := range config.ReadonlyPaths {
-		if err := makeReadOnly(path); err != nil && !isMissing(err) {
+		err := makeReadOnly(path)
+		if err != nil && !isMissing(err) {
 			return fmt.Errorf("make %s read-only: %w", path, err)
 		}
 	}
 	for _, path := range config.MaskedPaths {
-		if err := mask(path); err != nil && !isMissing(err) {
+		err := mask(path)
+		if err != nil && !isMissing(err) {
 			return fmt.Errorf("mask %s: %w", path, err)
 		}
 	}

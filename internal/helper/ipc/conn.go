@@ -61,7 +61,8 @@ func (c *Conn[Config, Report]) Report(report Report) error {
 // read one, Fail prints it to stderr.
 func (c *Conn[Config, Report]) Fail(cause error) {
 	if c.output != nil && !errors.Is(cause, ErrNoConfig) {
-		if err := json.NewEncoder(c.output).Encode(Failure{Error: cause.Error()}); err == nil {
+		err := json.NewEncoder(c.output).Encode(Failure{Error: cause.Error()})
+		if err == nil {
 			return
 		}
 	}

@@ -131,7 +131,7 @@ func (r *resolver) answer(query *dns.Msg, redirected bool) *dns.Msg {
 	if policy.IsHostName(name) {
 		addresses, ttl := addressesIn(answer, dns.Fqdn(name))
 		if err := r.names.record(name, addresses, ttl); err != nil {
-			r.fail("open a name's addresses", err)
+			r.fail("add a name's addresses to the allow set", err)
 		}
 	}
 

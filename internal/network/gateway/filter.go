@@ -63,11 +63,11 @@ func (g *gateway) installFilter() (*filter, error) {
 	}
 	f := &filter{nftTable: table}
 
-	f.allowed4, err = f.addDestinationSet("opened4", nftables.TypeIPAddr)
+	f.allowed4, err = f.addDestinationSet("allowed4", nftables.TypeIPAddr)
 	if err != nil {
 		return nil, err
 	}
-	f.allowed6, err = f.addDestinationSet("opened6", nftables.TypeIP6Addr)
+	f.allowed6, err = f.addDestinationSet("allowed6", nftables.TypeIP6Addr)
 	if err != nil {
 		return nil, err
 	}
@@ -140,7 +140,7 @@ func (f *filter) addNamedChain() {
 
 // addAntiSpoofChain drops packets from the sandbox whose source address is not its own, before conntrack sees them.
 func (f *filter) addAntiSpoofChain(sandboxPrefixes []netip.Prefix) {
-	chain := f.addBaseChain("forgery", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	chain := f.addBaseChain("antispoof", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
 	chain.add(not(fromSandbox), accept)
 	for _, prefix := range sandboxPrefixes {
 		chain.add(sourceIn(singleIP(prefix.Addr())), accept)
@@ -154,7 +154,7 @@ func (f *filter) addMarkChains() {
 	output := f.addBaseChain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityFilter)
 	output.add(not(toSandbox), isNew, setConntrackMark(gatewayMark))
 
-	inbound := f.addBaseChain("claim", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	inbound := f.addBaseChain("mangle", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
 	inbound.add(fromSandbox, accept)
 	inbound.add(isGatewayConnection, setMark(gatewayMark))
 	inbound.add(isNeighbourDiscovery(), setMark(gatewayMark))
@@ -174,7 +174,7 @@ func (f *filter) addInputChain(refuse clause) {
 
 // addDNATChain redirects DNS to the gateway's DNS server, and TCP that only a name allows to the proxy.
 func (f *filter) addDNATChain(enforced, watched policy.EgressMode, ownAddresses []netip.Addr) {
-	chain := f.addBaseChain("divert", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
+	chain := f.addBaseChain("nat", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
 	chain.add(not(fromSandbox), accept)
 	chain.add(destinationIn(singleIP(network.Address4)), accept)
 	if watched == policy.EgressOpen {

@@ -165,7 +165,7 @@ func (g *gateway) connectSandbox(resolverMark uint32) error {
 		return fmt.Errorf("add the gateway's rules: %w", err)
 	}
 	g.names = newResolvedNames(g.egress, filter)
-	g.supervise("close expired addresses", func() error { return g.names.expireEvery(expiryInterval) })
+	g.supervise("expire addresses from the allow set", func() error { return g.names.expireEvery(expiryInterval) })
 
 	// This must precede routing, so that no packet is logged while the NFLOG socket is being configured.
 	if err := g.watchLoggedPackets(); err != nil {

@@ -109,7 +109,8 @@ func FuzzInspect(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, stream []byte, nonWebPort bool) {
 		var server bytes.Buffer
-		if err := inspect(&server, bytes.NewReader(stream), !nonWebPort, allowSiteOnly); err == nil {
+		err := inspect(&server, bytes.NewReader(stream), !nonWebPort, allowSiteOnly)
+		if err == nil {
 			require.Equal(t, string(stream), server.String())
 		}
 		require.True(t, bytes.HasPrefix(stream, server.Bytes()), "the server gets the client's bytes unchanged")

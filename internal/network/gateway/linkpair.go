@@ -70,7 +70,7 @@ func (g *gateway) moveInterfacesOut() error {
 		}
 		for _, link := range links {
 			if err := g.moveInterfaceOut(link); err != nil {
-				return fmt.Errorf("take the %s interface %s from the sandbox: %w", link.Type(), link.Attrs().Name, err)
+				return fmt.Errorf("move the %s interface %s out of the sandbox: %w", link.Type(), link.Attrs().Name, err)
 			}
 		}
 		return nil

@@ -83,7 +83,8 @@ func (r *reporter) report(attempt network.Attempt) {
 	if last, ok := r.lastReported.Get(key); ok && time.Since(last) < repeatInterval {
 		return
 	}
-	if !r.limiter.Allow() {
+	withinRate := r.limiter.Allow()
+	if !withinRate {
 		r.dropped++
 		return
 	}

@@ -97,7 +97,7 @@ func configureRouter(ownAddresses []netip.Addr) error {
 		}
 		err := netlink.AddrAdd(lo, &netlink.Addr{IPNet: netns.IPNet(singleIP(address)), Flags: unix.IFA_F_NODAD})
 		if err != nil {
-			return fmt.Errorf("take the address %s: %w", address, err)
+			return fmt.Errorf("add the address %s to lo: %w", address, err)
 		}
 	}
 	return nil

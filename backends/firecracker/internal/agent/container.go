@@ -102,7 +102,7 @@ func (a *Agent) joinPod(r *protocol.RunRequest) error {
 		}
 		pause, err := a.container(r.Pod)
 		if err != nil {
-			return errors.New("the pod's first container has ended")
+			return errors.New("the pod's pause container has exited")
 		}
 		r.Spec.Linux.Namespaces[i].Path = fmt.Sprintf("/proc/%d/ns/%s", pause.init.pid, ns.Type)
 	}

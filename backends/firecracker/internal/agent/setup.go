@@ -17,7 +17,7 @@ func (a *Agent) setUp(ctx context.Context, r protocol.SetUpRequest) error {
 		return fmt.Errorf("set the clock: %w", err)
 	}
 	if err := reseed(r.Seed); err != nil {
-		return fmt.Errorf("seed the random numbers: %w", err)
+		return fmt.Errorf("seed the random number generator: %w", err)
 	}
 	if err := a.mountDisk(ctx, r.Disk); err != nil {
 		return err

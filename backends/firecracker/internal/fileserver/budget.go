@@ -20,7 +20,8 @@ func newFDBudget(size int) *fdBudget {
 // reserve takes one descriptor from the budget, or returns ENFILE. On ENFILE the agent drops the guest's dentry and
 // inode caches, which frees descriptors, and sends the request again.
 func (b *fdBudget) reserve() fuse.Status {
-	if b.left.Add(-1) < 0 {
+	left := b.left.Add(-1)
+	if left < 0 {
 		b.release()
 		return fuse.Status(syscall.ENFILE)
 	}

@@ -36,7 +36,8 @@ func (q *quota) take(cost int64) bool {
 		if cost > left {
 			return false
 		}
-		if q.left.CompareAndSwap(left, left-cost) {
+		deducted := q.left.CompareAndSwap(left, left-cost)
+		if deducted {
 			return true
 		}
 	}

@@ -86,9 +86,10 @@ func Send(stream io.Writer, r io.Reader) error {
 // SendEnd sends TagEnd, and waits for the receiver to close the stream. If the sender closed it first, the vsock reset
 // could overtake the data.
 func SendEnd(stream io.ReadWriter) {
-	if err := WriteTag(stream, TagEnd); err == nil {
-		_, _ = stream.Read(make([]byte, 1))
+	if err := WriteTag(stream, TagEnd); err != nil {
+		return
 	}
+	_, _ = stream.Read(make([]byte, 1))
 }
 
 // Receive copies a stream's data to w until the stream ends or a write fails. It calls flushed at each TagFlushed.

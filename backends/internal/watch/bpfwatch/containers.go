@@ -87,7 +87,8 @@ func (p *Programs) unregisterOrphans() {
 	entries := p.containers.Iterate()
 	for entries.Next(&cgroupID, &entry) {
 		// Only ESRCH proves that the shim is gone. Taking a live shim for dead would leave its container unmonitored.
-		if err := unix.Kill(int(entry.Owner), 0); errors.Is(err, unix.ESRCH) {
+		err := unix.Kill(int(entry.Owner), 0)
+		if errors.Is(err, unix.ESRCH) {
 			orphans = append(orphans, cgroupID)
 		}
 	}

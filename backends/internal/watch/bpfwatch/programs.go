@@ -27,14 +27,15 @@ type Programs struct {
 // one.
 func Open(dir string) (*Programs, error) {
 	file := publishedFile(dir)
-	if p, err := join(file); err == nil {
+	p, err := join(file)
+	if err == nil {
 		return p, nil
 	}
 
 	// The kernel's BTF takes several MiB, which a resident should not keep.
 	defer debug.FreeOSMemory()
 	types := btf.NewCache()
-	p, err := loadOnLSM(types)
+	p, err = loadOnLSM(types)
 	if err != nil {
 		p, err = loadOnTracepoints(types)
 	}

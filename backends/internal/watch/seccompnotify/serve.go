@@ -43,7 +43,8 @@ func (l *Listener) serve(fd int) {
 	firstEvent := true
 	for {
 		meter.Charge()
-		if !waitForNotification(fd) {
+		ready := waitForNotification(fd)
+		if !ready {
 			return
 		}
 		event := handleNotification(fd)
@@ -92,7 +93,8 @@ func respond(fd int, id uint64, errno unix.Errno) error {
 		resp.flags = unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE
 	}
 	for {
-		if err := ioctl(fd, unix.SECCOMP_IOCTL_NOTIF_SEND, &resp); !errors.Is(err, unix.EINTR) {
+		err := ioctl(fd, unix.SECCOMP_IOCTL_NOTIF_SEND, &resp)
+		if !errors.Is(err, unix.EINTR) {
 			return err
 		}
 	}
