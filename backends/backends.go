@@ -34,6 +34,14 @@ type Backend interface {
 // External is the Name of the Backend that serves every policy backend with a `shim` key.
 const External = "(external)"
 
+// Declarer is a Backend that tells the policy what it can do. Policies can then list its name. A built-in backend need
+// not implement it, because the policy package has a row for each of them.
+type Declarer interface {
+	// Declare returns the backend's isolation level and capabilities. The name is taken from Name. A container that
+	// needs a capability which is not declared is never given to the backend.
+	Declare() policy.Declaration
+}
+
 // Reprober is a Backend that caches the result of Probe.
 type Reprober interface {
 	// Reprobe drops the cached result.

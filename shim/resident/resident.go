@@ -1,30 +1,26 @@
-// Package resident is the shim that stays: one process for each container or
-// pod, which serves containerd's task API. The front binary starts it, and also
-// hands it -info and any delete that has work to do.
+// Package resident is the long-running shim. There is one process for each container or pod, and it serves
+// containerd's task API.
+//
+// The front binary starts it. The front also hands it the -info request, and each delete command that has a container
+// to remove.
 package resident
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/signal"
-	"path/filepath"
-	"runtime/debug"
-	"time"
 
-	"github.com/containerd/log"
-	"github.com/containerd/ttrpc"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/internal/listen"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/task"
 )
 
@@ -34,136 +30,99 @@ func Main(all ...backends.Backend) int {
 	if err != nil {
 		return 2
 	}
-	if err := run(context.Background(), flags, all); err != nil {
+	config := sandbox.Config{
+		Namespace:  flags.Namespace,
+		Runtime:    flags.Runtime,
+		Containerd: flags.Address,
+		Socket:     flags.Socket,
+		Backends:   all,
+		Store:      state.NewStore(backends.DefaultDirs()),
+		Host:       sandbox.LinuxHost{},
+	}
+	if err := run(context.Background(), flags, config); err != nil {
 		logrus.WithError(err).Error("bulkhead's shim failed")
 		return 1
 	}
 	return 0
 }
 
-func run(ctx context.Context, flags *invocation.Flags, all []backends.Backend) error {
-	// runc would take systemd's socket for containerd to be meant for the container.
-	if err := errors.Join(invocation.SealDescriptors(), os.Unsetenv("NOTIFY_SOCKET"), reap.Start()); err != nil {
+func run(ctx context.Context, flags *invocation.Flags, config sandbox.Config) error {
+	if err := prepareProcess(); err != nil {
 		return err
 	}
 	if flags.Debug {
 		logrus.SetLevel(logrus.DebugLevel)
 	}
+
 	switch {
 	case flags.Version:
 		_, err := fmt.Println(invocation.ResidentBinary, invocation.Version())
 		return err
 	case flags.Info:
-		return answer(info(os.Stdin))
+		return printInfo()
 	case flags.Action == "delete":
-		signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // containerd may not be there to read
-		defer invocation.RemoveDeadSocket(flags.Bundle)
-		return answer(task.CleanUp(ctx, flags.Bundle, all))
+		return deleteOrphan(ctx, flags.Bundle, config)
 	case flags.Action == "serve":
-		err := serve(ctx, flags, all)
-		if err == nil && unix.Getpgrp() == os.Getpid() {
-			// A hook that hung is still in the group. One that meant to stay has left it.
-			return unix.Kill(0, unix.SIGKILL)
+		if err := serve(ctx, flags, config); err != nil {
+			return err
 		}
-		return err
+		return killProcessGroup()
+	default:
+		return errors.New(invocation.FrontBinary + " runs this program")
 	}
-	return errors.New(invocation.FrontBinary + " runs this program")
 }
 
-func answer(message proto.Message, err error) error {
+// prepareProcess must be called before any child is started.
+func prepareProcess() error {
+	if err := invocation.SealDescriptors(); err != nil {
+		return err
+	}
+	// This is systemd's socket for containerd. runc would pass it on to the container.
+	if err := os.Unsetenv("NOTIFY_SOCKET"); err != nil {
+		return err
+	}
+	return reap.Start()
+}
+
+func printInfo() error {
+	info, err := runtimeInfo(os.Stdin)
 	if err != nil {
 		return err
 	}
-	data, err := proto.Marshal(message)
-	if err == nil {
-		_, err = os.Stdout.Write(data)
+	return printResponse(info)
+}
+
+// deleteOrphan removes the container in a bundle, whose shim containerd has lost.
+func deleteOrphan(ctx context.Context, bundle string, config sandbox.Config) error {
+	// containerd may have exited, and a write to its pipe must not kill the clean-up with SIGPIPE.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+	defer invocation.RemoveDeadSocket(bundle)
+
+	record, err := config.Store.Load(bundle)
+	if err != nil {
+		return err
 	}
+	response, err := task.DeleteOrphan(ctx, sandbox.NewManager(config), record)
+	if err != nil {
+		return err
+	}
+	return printResponse(response)
+}
+
+func printResponse(response proto.Message) error {
+	data, err := proto.Marshal(response)
+	if err != nil {
+		return err
+	}
+	_, err = os.Stdout.Write(data)
 	return err
 }
 
-func serve(ctx context.Context, flags *invocation.Flags, all []backends.Backend) error {
-	logToContainerd()
-	ctx = log.WithLogger(ctx, logrus.WithFields(logrus.Fields{"runtime": flags.Runtime, "namespace": flags.Namespace}))
-	// The bundle may be removed before the last container of its pod is.
-	bundle, _ := os.Getwd()
-	if err := os.Chdir("/"); err != nil {
-		return err
+// killProcessGroup kills the shim, together with any OCI hook that still hangs. A hook that means to outlive the shim
+// has left the group.
+func killProcessGroup() error {
+	if unix.Getpgrp() != os.Getpid() {
+		return nil
 	}
-	temp := invocation.TempDir(flags.Socket)
-	if err := errors.Join(os.MkdirAll(temp, 0o711), os.Setenv("XDG_RUNTIME_DIR", temp)); err != nil {
-		return err
-	}
-	inherited := os.NewFile(invocation.ListenerFD, "listener")
-	listener, err := net.FileListener(inherited)
-	if err = errors.Join(err, inherited.Close()); err != nil {
-		return fmt.Errorf("take over the socket: %w", err)
-	}
-	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(sameUser{}))
-	if err != nil {
-		return err
-	}
-	stopped := make(chan struct{})
-	eventsAddress := os.Getenv("TTRPC_ADDRESS")
-	service := task.New(task.Config{
-		Namespace:  flags.Namespace,
-		Runtime:    flags.Runtime,
-		Sockets:    []string{flags.Address, eventsAddress, filepath.Dir(flags.Socket)},
-		Containerd: flags.Address,
-		Socket:     flags.Socket,
-		Backends:   all,
-		Events:     events.NewPublisher(eventsAddress, flags.Namespace),
-		// The socket goes before Shutdown is answered, since the next shim may have the same one.
-		Stop: func() {
-			invocation.RemoveSocket(flags.Socket)
-			close(stopped)
-		},
-	})
-	service.Register(server)
-	stopIfIdle := func() { service.StopIfIdle(ctx) }
-	go whenDropped(bundle, stopIfIdle)
-	failed := make(chan error, 1)
-	go func() {
-		failed <- server.Serve(ctx, whenDeserted(listen.Retrying(listener), stopIfIdle))
-	}()
-
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, unix.SIGTERM, unix.SIGINT)
-	// Start-up leaves garbage that an idle shim would never collect.
-	time.AfterFunc(2*time.Second, debug.FreeOSMemory)
-	for {
-		select {
-		case err := <-failed:
-			return err
-		case <-signals:
-			// Running containers outlive a stop of containerd's service.
-			service.StopIfIdle(ctx)
-		case <-stopped:
-			// Let the answer to Shutdown go out. containerd does not mind if it is lost.
-			ctx, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
-			defer cancel()
-			_ = server.Shutdown(ctx)
-			return nil
-		}
-	}
-}
-
-// logToContainerd sends the log to the FIFO in the bundle that containerd copies to its own.
-func logToContainerd() {
-	fd, err := unix.Open("log", unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return
-	}
-	logrus.SetOutput(lossyWriter(fd))
-	_ = log.SetFormat(log.TextFormat)
-	// So does a panic.
-	_ = unix.Dup3(fd, unix.Stderr, 0)
-}
-
-// lossyWriter drops what does not fit in a FIFO. Waiting for room would stop
-// the shim while containerd is away.
-type lossyWriter int
-
-func (fd lossyWriter) Write(p []byte) (int, error) {
-	_, _ = unix.Write(int(fd), p)
-	return len(p), nil
+	return unix.Kill(0, unix.SIGKILL)
 }

@@ -262,7 +262,9 @@ func benchmarkAdmit(b *testing.B, hostPaths, rules int) {
 		require.NoError(b, err)
 		ticket := (&Admitter{Policy: loaded, Backends: all}).Admit(context.Background(), request, pod)
 		require.Empty(b, ticket.Violations)
-		require.NoError(b, ticket.Prepare(runDir))
+		resolvConf, err := ticket.Prepare(runDir)
+		require.NoError(b, err)
+		resolvConf.Close()
 		ticket.Close()
 		require.NoError(b, mounts.Unpin(runDir))
 	}

@@ -16,8 +16,16 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
+const (
+	// maxOptionsSize limits the TOML of a runtime's options table.
+	maxOptionsSize = 16 << 10
+	// maxUnknownOptions is how many unknown keys in that table a refusal names.
+	maxUnknownOptions = 16
+)
+
 // Options are the runtime options that bulkhead honours.
 type Options struct {
+	// ConfigPath names the policy file.
 	ConfigPath    string
 	SystemdCgroup bool
 	ShimCgroup    string
@@ -25,81 +33,109 @@ type Options struct {
 	IoUID, IoGID uint32
 }
 
-// ParseOptions reads either kind of options that clients send. It refuses any
-// that it would otherwise have to ignore.
+// ParseOptions reads either of the two messages that clients send as runtime options. It returns a violation for each
+// option that bulkhead would otherwise have to ignore.
 func ParseOptions(raw *anypb.Any) (Options, []policy.Violation) {
-	switch url := raw.GetTypeUrl(); {
-	case url == "":
+	typeURL := raw.GetTypeUrl()
+	switch {
+	case typeURL == "":
 		return Options{}, nil
-	case strings.HasSuffix(url, "runtimeoptions.v1.Options"):
-		var generic runtimeoptions.Options
-		if err := proto.Unmarshal(raw.GetValue(), &generic); err != nil {
-			return Options{}, badOptions(err)
-		}
-		return genericOptions(&generic)
-	case strings.HasSuffix(url, "containerd.runc.v1.Options"):
-		var runc runcoptions.Options
-		if err := proto.Unmarshal(raw.GetValue(), &runc); err != nil {
-			return Options{}, badOptions(err)
-		}
-		return runcOptions(&runc)
+	case strings.HasSuffix(typeURL, "runtimeoptions.v1.Options"):
+		return parseGenericOptions(raw.GetValue())
+	case strings.HasSuffix(typeURL, "containerd.runc.v1.Options"):
+		return parseRuncOptions(raw.GetValue())
 	default:
-		return Options{}, badOptions(fmt.Errorf("their type is %s", url))
+		return Options{}, unreadableOptions(fmt.Errorf("their type is %s", typeURL))
 	}
 }
 
-func badOptions(err error) []policy.Violation {
-	return []policy.Violation{policy.Violationf("runtime.options", "the runtime options cannot be read (%s); remove them", err.Error())}
+func unreadableOptions(err error) []policy.Violation {
+	return []policy.Violation{
+		policy.Violationf("runtime.options", "the runtime options cannot be read (%s); remove them", err.Error()),
+	}
 }
 
-// genericOptions reads ctr's --runtime-config-path, or a runtime's options table in CRI's configuration.
-func genericOptions(generic *runtimeoptions.Options) (Options, []policy.Violation) {
-	const maxTable = 16 << 10
-	if size := len(generic.GetConfigBody()); size > maxTable {
-		return Options{}, badOptions(fmt.Errorf("they have %d bytes and the limit is %d", size, maxTable))
+// parseGenericOptions reads ctr's --runtime-config-path, or a runtime's options table in CRI's configuration.
+func parseGenericOptions(data []byte) (Options, []policy.Violation) {
+	var generic runtimeoptions.Options
+	if err := proto.Unmarshal(data, &generic); err != nil {
+		return Options{}, unreadableOptions(err)
 	}
+	body := generic.GetConfigBody()
+	if len(body) > maxOptionsSize {
+		return Options{}, unreadableOptions(fmt.Errorf("they have %d bytes and the limit is %d", len(body), maxOptionsSize))
+	}
+
 	var table struct {
 		ConfigPath, ShimCgroup string
 		TypeURL                string `toml:"TypeUrl"`
 		SystemdCgroup          bool
 	}
-	err := toml.NewDecoder(bytes.NewReader(generic.GetConfigBody())).DisallowUnknownFields().Decode(&table)
-	opts := Options{ConfigPath: cmp.Or(generic.GetConfigPath(), table.ConfigPath), SystemdCgroup: table.SystemdCgroup, ShimCgroup: table.ShimCgroup}
-	unknown, ok := errors.AsType[*toml.StrictMissingError](err)
-	if !ok && err != nil {
-		return opts, badOptions(err)
+	err := toml.NewDecoder(bytes.NewReader(body)).DisallowUnknownFields().Decode(&table)
+	// The options are returned even with violations, so that the refusal goes to the right policy's audit log.
+	options := Options{
+		ConfigPath:    cmp.Or(generic.GetConfigPath(), table.ConfigPath),
+		SystemdCgroup: table.SystemdCgroup,
+		ShimCgroup:    table.ShimCgroup,
 	}
-	const maxReported = 16
-	var violations []policy.Violation
-	for i := 0; ok && i < min(len(unknown.Errors), maxReported); i++ {
-		violations = append(violations, policy.Violationf("runtime.options",
-			"%s is not a runtime option of bulkhead; use ConfigPath (the policy file), SystemdCgroup or ShimCgroup", strings.Join(unknown.Errors[i].Key(), ".")))
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		return options, unknownOptions(unknown.Errors)
 	}
-	return opts, violations
+	if err != nil {
+		return options, unreadableOptions(err)
+	}
+	return options, nil
 }
 
-func runcOptions(runc *runcoptions.Options) (Options, []policy.Violation) {
+func unknownOptions(keys []toml.DecodeError) []policy.Violation {
 	var violations []policy.Violation
-	for _, o := range []struct {
-		set          bool
-		option, harm string
-	}{
-		{runc.GetBinaryName() != "", "BinaryName=" + runc.GetBinaryName(), "would run a program that the policy did not choose; name it in backends.runc.path instead"},
-		{runc.GetRoot() != "", "Root=" + runc.GetRoot(), "would move the runtime's state out of the protected paths; remove it"},
-		{runc.GetNoPivotRoot(), "NoPivotRoot", "would leave the node's mounts within the container's reach; remove it"},
-		{runc.GetNoNewKeyring(), "NoNewKeyring", "would share containerd's keyring with the container; remove it"},
-	} {
-		if o.set {
-			violations = append(violations, policy.Violationf("runtime.options", "%s %s", o.option, o.harm))
-		}
+	for i := range min(len(keys), maxUnknownOptions) {
+		violations = append(violations, policy.Violationf("runtime.options",
+			"%s is not a runtime option of bulkhead; use ConfigPath (the policy file), SystemdCgroup or ShimCgroup",
+			strings.Join(keys[i].Key(), ".")))
+	}
+	return violations
+}
+
+// parseRuncOptions reads the options of the stock runc shim, which Docker and nerdctl send to any runtime.
+func parseRuncOptions(data []byte) (Options, []policy.Violation) {
+	var runc runcoptions.Options
+	if err := proto.Unmarshal(data, &runc); err != nil {
+		return Options{}, unreadableOptions(err)
+	}
+
+	var violations []policy.Violation
+	refuse := func(option, reason string) {
+		violations = append(violations, policy.Violationf("runtime.options", "%s %s", option, reason))
+	}
+	if name := runc.GetBinaryName(); name != "" {
+		refuse("BinaryName="+name,
+			"would run a program that the policy did not choose; name it in backends.runc.path instead")
+	}
+	if root := runc.GetRoot(); root != "" {
+		refuse("Root="+root, "would move the runtime's state out of the protected paths; remove it")
+	}
+	if runc.GetNoPivotRoot() {
+		refuse("NoPivotRoot", "would leave the host's mounts within the container's reach; remove it")
+	}
+	if runc.GetNoNewKeyring() {
+		refuse("NoNewKeyring", "would share containerd's keyring with the container; remove it")
 	}
 	if path := cmp.Or(runc.GetCriuImagePath(), runc.GetCriuWorkPath()); path != "" {
 		violations = append(violations, RefuseRestore(path))
 	}
-	return Options{SystemdCgroup: runc.GetSystemdCgroup(), ShimCgroup: runc.GetShimCgroup(), IoUID: runc.GetIoUid(), IoGID: runc.GetIoGid()}, violations
+
+	options := Options{
+		SystemdCgroup: runc.GetSystemdCgroup(),
+		ShimCgroup:    runc.GetShimCgroup(),
+		IoUID:         runc.GetIoUid(),
+		IoGID:         runc.GetIoGid(),
+	}
+	return options, violations
 }
 
-// RefuseRestore is the answer to any restore from a checkpoint.
+// RefuseRestore returns the violation for a restore from the checkpoint at path.
 func RefuseRestore(path string) policy.Violation {
-	return policy.Violationf("checkpoint", "restoring from %s would bring back mounts and privileges that were never checked; start the container from its image", path)
+	return policy.Violationf("checkpoint", "restoring from %s would bring back mounts and privileges "+
+		"that were never checked; start the container from its image", path)
 }

@@ -3,7 +3,6 @@ package admission
 import (
 	"os"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -12,99 +11,124 @@ import (
 )
 
 const (
-	// maxResolvConf is as much of the client's file as is read.
-	maxResolvConf = 64 << 10
-	// standInSize leaves a workload room to edit its copy.
-	standInSize = 2 * maxResolvConf
+	// maxResolvConfSize is how much of the client's file is read.
+	maxResolvConfSize = 64 << 10
+	// privateResolvConfSize leaves a workload room to edit its copy.
+	privateResolvConfSize = 2 * maxResolvConfSize
 )
 
-// ResolvConf is a container's resolv.conf, which some clients finish only just before Start.
+// ResolvConf is a container's resolv.conf. Some clients finish writing it only just before Start, so it is opened at
+// Create and read later. The zero value stands for a container whose resolv.conf is left alone.
 type ResolvConf struct {
-	// clients is the file that the client mounts, or nil.
-	clients *os.File
-	// standIn is mounted in its place. It is nil if the container cannot need a gateway's resolver.
-	standIn *os.File
+	// client is the file that the client mounts, or nil.
+	client *os.File
+	// private is mounted in its place. It is nil if the container cannot need the gateway's DNS server.
+	private *os.File
 }
 
-// Text returns what the client's file has now.
-func (r ResolvConf) Text() string {
-	if r.clients == nil {
+// Text returns what the client's file contains now.
+func (c ResolvConf) Text() string {
+	if c.client == nil {
 		return ""
 	}
-	data := make([]byte, maxResolvConf)
-	n, _ := r.clients.ReadAt(data, 0)
+	data := make([]byte, maxResolvConfSize)
+	n, _ := c.client.ReadAt(data, 0)
 	return string(data[:n])
 }
 
-// Settle gives the container its resolv.conf, before it first runs.
-func (r ResolvConf) Settle(behindGateway bool) error {
-	if r.standIn == nil {
+// Fill writes the container's private copy. It must be called before any process runs in the container.
+func (c ResolvConf) Fill(behindGateway bool) error {
+	if c.private == nil {
 		return nil
 	}
-	text := r.Text()
+	text := c.Text()
 	if behindGateway {
 		text = network.PointAtGateway(text)
 	}
-	_, err := r.standIn.WriteString(text)
+	_, err := c.private.WriteString(text)
 	return err
 }
 
-// Close closes the files.
-func (r ResolvConf) Close() { _, _ = r.clients.Close(), r.standIn.Close() }
+// Close closes both files.
+func (c ResolvConf) Close() {
+	_ = c.client.Close()
+	_ = c.private.Close()
+}
 
-// OpenResolvConf must be called before Prepare. It gives the container a small file of
-// its own if its resolver may turn out to be on a loopback address
-// that it cannot reach.
-func (t *Result) OpenResolvConf(containerDir, namespace string) (conf ResolvConf, err error) {
-	d, spec := t.Decision, t.Spec
-	limited, ownStack := d.Network.Watched != policy.EgressOpen, d.Backend.Isolation != policy.IsolationContainer
-	if d.Network.ResolvConf == "" || d.Egress == policy.EgressNone || d.HostNetwork || !limited && !ownStack {
+// openResolvConf opens the client's resolv.conf, and mounts a private copy in its place if the container may have to
+// use the gateway's DNS server. That is so under egress rules. It is also so if the backend has its own network stack,
+// which cannot reach Docker's DNS server on the namespace's loopback address.
+//
+// The caller must close the result even if there is an error.
+func (r *Result) openResolvConf(containerDir string) (conf ResolvConf, err error) {
+	if r.Network.ResolvConf == "" || r.Egress == policy.EgressNone || r.HostNetwork {
 		return conf, nil
 	}
-	index := len(spec.Mounts)
-	for i, m := range spec.Mounts {
-		if m.Destination == d.Network.ResolvConf && t.sources[i] != nil {
-			index = i
-		}
+	filtered := r.Network.Watched != policy.EgressOpen
+	ownStack := r.Backend.Isolation != policy.IsolationContainer
+	if !filtered && !ownStack {
+		return conf, nil
 	}
-	if index < len(spec.Mounts) {
-		if conf.clients, err = t.sources[index].OpenFile(); err != nil {
+
+	mount, mounted := r.resolvConfMount()
+	if mounted {
+		conf.client, err = r.sources[mount].OpenFile()
+		if err != nil {
 			return conf, err
 		}
 	}
-	fromDocker := conf.clients != nil && strings.HasPrefix(namespace, "moby")
-	if !limited && !fromDocker && !slices.Contains(network.ParseResolvConf(conf.Text()).Servers, network.DockerResolver) {
+	if !filtered && !r.mayUseDockerDNS(conf) {
 		return conf, nil
 	}
-	if conf.clients == nil {
-		index = t.addBind(d.Network.ResolvConf)
+
+	if conf.client == nil {
+		mount = r.addBindMount(r.Network.ResolvConf)
 	}
-	if m := &spec.Mounts[index]; spec.Root.Readonly && !policy.ReadOnly(*m) {
+	if m := &r.Spec.Mounts[mount]; r.Spec.Root.Readonly && !policy.ReadOnly(*m) {
 		m.Options = append(slices.Clone(m.Options), "ro")
 	}
-	pins, err := t.pinsIn(containerDir)
+	pins, err := r.ensurePins(containerDir)
 	if err != nil {
 		return conf, err
 	}
-	if conf.standIn, err = pins.AddBoundedFile("resolv.conf", standInSize); err != nil {
+	conf.private, err = pins.AddBoundedFile("resolv.conf", privateResolvConfSize)
+	if err != nil {
 		return conf, err
 	}
 	if err := conf.copyPermissions(); err != nil {
 		return conf, err
 	}
-	return conf, t.setSource(index, conf.standIn.Name())
+	return conf, r.replaceSource(mount, conf.private.Name())
 }
 
-// copyPermissions lets whoever could edit the client's file edit the stand-in, and lets everyone read it.
-func (r ResolvConf) copyPermissions() error {
-	client := unix.Stat_t{Mode: 0o644}
-	if r.clients != nil {
-		if err := unix.Fstat(int(r.clients.Fd()), &client); err != nil {
+// resolvConfMount returns the index of the topmost bind mount on the container's resolv.conf.
+func (r *Result) resolvConfMount() (index int, found bool) {
+	for i, m := range slices.Backward(r.Spec.Mounts) {
+		if m.Destination == r.Network.ResolvConf && r.sources[i] != nil {
+			return i, true
+		}
+	}
+	return 0, false
+}
+
+// mayUseDockerDNS reports whether the file names Docker's embedded DNS server now, or may do so by Start.
+func (r *Result) mayUseDockerDNS(conf ResolvConf) bool {
+	if conf.client != nil && r.request.FromDocker() {
+		return true
+	}
+	return slices.Contains(network.ParseResolvConf(conf.Text()).Servers, network.DockerResolver)
+}
+
+// copyPermissions lets whoever could edit the client's file edit the private copy, and lets everyone read it.
+func (c ResolvConf) copyPermissions() error {
+	stat := unix.Stat_t{Mode: 0o644}
+	if c.client != nil {
+		if err := unix.Fstat(int(c.client.Fd()), &stat); err != nil {
 			return err
 		}
 	}
-	if err := r.standIn.Chown(int(client.Uid), int(client.Gid)); err != nil {
+	if err := c.private.Chown(int(stat.Uid), int(stat.Gid)); err != nil {
 		return err
 	}
-	return r.standIn.Chmod(os.FileMode(client.Mode&0o666 | 0o644))
+	return c.private.Chmod(os.FileMode(stat.Mode&0o666 | 0o644))
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/task"
 )
 
 // settling is long enough for a container that is just being made or deleted to stop looking abandoned.
@@ -35,7 +35,7 @@ func examineLeftovers(ctx context.Context, all []backends.Backend, fix bool) (fi
 				return err
 			}
 			defer invocation.RemoveIfDead(r.Socket)
-			return task.Remove(ctx, r, all)
+			return sandbox.NewManager(sandbox.Config{Backends: all, Store: state.NewStore(backends.DefaultDirs()), Host: sandbox.LinuxHost{}}).RemoveOrphan(ctx, r)
 		})
 	}
 	if _, err := state.NewStore(backends.DefaultDirs()).List(); err != nil {

@@ -27,6 +27,8 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/task"
 )
 
@@ -44,7 +46,7 @@ func try(ctx context.Context, settings policy.Backend, front string, all []backe
 	if err := reap.Start(); err != nil {
 		return failure(subject, Problem, err.Error())
 	}
-	if b, remembers := admission.Backend(all, settings.Name, settings.Shim != "").(backends.Reprober); remembers {
+	if b, remembers := admission.FindBackend(all, settings.Name, settings.Shim != "").(backends.Reprober); remembers {
 		b.Reprobe()
 	}
 	program, status := admission.Probe(ctx, all, settings)
@@ -111,7 +113,17 @@ func runTrial(ctx context.Context, backend policy.Backend, program, front string
 
 func runTask(ctx context.Context, all []backends.Backend, create *taskapi.CreateTaskRequest) (code uint32, err error) {
 	id := create.GetID()
-	service := task.New(task.Config{Namespace: trialNamespace, Backends: all, Events: events.NewPublisher("", trialNamespace), Stop: func() {}})
+	service := task.New(task.Config{
+		Sandboxes: sandbox.NewManager(sandbox.Config{
+			Namespace: trialNamespace,
+			Backends:  all,
+			Store:     state.NewStore(backends.DefaultDirs()),
+			Host:      sandbox.LinuxHost{},
+		}),
+		Events:  events.NewPublisher("", trialNamespace),
+		SetBusy: func(bool) {},
+		Stop:    func() {},
+	})
 	if _, err := service.Create(ctx, create); err != nil {
 		return 0, err
 	}

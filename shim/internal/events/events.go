@@ -1,5 +1,5 @@
-// Package events sends task events to containerd, in the order in which they
-// happened, and keeps them while containerd is away.
+// Package events delivers task events to containerd in the order in which they happened. It keeps them while
+// containerd is not running.
 package events
 
 import (
@@ -19,94 +19,119 @@ import (
 )
 
 const (
-	// maxQueued is far more than can pile up while containerd, which starts every exec, is away.
+	// maxQueued is far more than can pile up while containerd is down, since no exec can be started without it.
 	maxQueued   = 2048
 	callTimeout = 5 * time.Second
+	minBackoff  = 10 * time.Millisecond
 	maxBackoff  = time.Second
 )
 
-// Publisher is a queue of events. containerd's own puts a failed event back
-// behind later ones, and gives up on it after a few seconds.
+// Publisher is a queue of events. It replaces containerd's own publisher, which puts a failed event back behind later
+// ones, and drops it after a few seconds.
 type Publisher struct {
-	address, namespace string
-	queue              chan item
-	client             *ttrpc.Client
+	address   string
+	namespace string
+	queue     chan queueEntry
+	// client is nil while there is no connection. Only the goroutine that runs deliverAll uses it.
+	client *ttrpc.Client
 }
 
-// An item is an event, or a mark that someone waits for.
-type item struct {
+// queueEntry holds either an event, or a channel that Flush waits on.
+type queueEntry struct {
 	envelope *types.Envelope
-	reached  chan struct{}
+	flushed  chan struct{}
 }
 
-// NewPublisher starts a Publisher to containerd's ttrpc socket.
+// NewPublisher starts a Publisher to containerd's ttrpc socket. With an empty address, it discards the events.
 func NewPublisher(address, namespace string) *Publisher {
-	p := &Publisher{address: strings.TrimPrefix(address, "unix://"), namespace: namespace, queue: make(chan item, maxQueued)}
-	go p.run()
+	p := &Publisher{
+		address:   strings.TrimPrefix(address, "unix://"),
+		namespace: namespace,
+		queue:     make(chan queueEntry, maxQueued),
+	}
+	go p.deliverAll()
 	return p
 }
 
-// Publish queues an event. It never waits.
+// Publish queues an event, and never blocks.
 func (p *Publisher) Publish(topic string, event proto.Message) {
 	value, err := proto.Marshal(event)
 	if err != nil {
 		log.L.WithError(err).Errorf("encode a %s event", topic)
 		return
 	}
+	envelope := &types.Envelope{
+		Timestamp: timestamppb.Now(),
+		Namespace: p.namespace,
+		Topic:     topic,
+		Event:     &anypb.Any{TypeUrl: string(proto.MessageName(event)), Value: value},
+	}
+
 	select {
-	case p.queue <- item{envelope: &types.Envelope{
-		Timestamp: timestamppb.Now(), Namespace: p.namespace, Topic: topic,
-		Event: &anypb.Any{TypeUrl: string(proto.MessageName(event)), Value: value},
-	}}:
+	case p.queue <- queueEntry{envelope: envelope}:
 	default:
 		log.L.Errorf("dropped a %s event: containerd is not taking any", topic)
 	}
 }
 
-// Flush waits until the events so far have been sent, or ctx ends.
+// Flush returns when the queued events have been delivered, or when ctx is done.
 func (p *Publisher) Flush(ctx context.Context) {
-	reached := make(chan struct{})
+	flushed := make(chan struct{})
 	select {
-	case p.queue <- item{reached: reached}:
+	case p.queue <- queueEntry{flushed: flushed}:
 	case <-ctx.Done():
 	}
 	select {
-	case <-reached:
+	case <-flushed:
 	case <-ctx.Done():
 	}
 }
 
-func (p *Publisher) run() {
-	for next := range p.queue {
-		if next.reached != nil {
-			close(next.reached)
-			continue
-		}
-		for backoff := 10 * time.Millisecond; p.address != "" && !p.send(next.envelope); backoff = min(2*backoff, maxBackoff) {
-			time.Sleep(backoff)
+func (p *Publisher) deliverAll() {
+	for entry := range p.queue {
+		switch {
+		case entry.flushed != nil:
+			close(entry.flushed)
+		case p.address != "":
+			p.deliver(entry.envelope)
 		}
 	}
 }
 
-// send reports whether the event is done with.
-func (p *Publisher) send(envelope *types.Envelope) bool {
+// deliver retries until containerd has answered.
+func (p *Publisher) deliver(envelope *types.Envelope) {
+	backoff := minBackoff
+	for {
+		err := p.forward(envelope)
+		if err == nil {
+			return
+		}
+		time.Sleep(backoff)
+		backoff = min(2*backoff, maxBackoff)
+	}
+}
+
+// forward returns an error only if containerd did not answer. An event that it has rejected is not worth a retry.
+func (p *Publisher) forward(envelope *types.Envelope) error {
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()
+
 	if p.client == nil {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", p.address)
 		if err != nil {
-			return false
+			return err
 		}
 		p.client = ttrpc.NewClient(conn)
 	}
+
 	_, err := eventsapi.NewTTRPCEventsClient(p.client).Forward(ctx, &eventsapi.ForwardRequest{Envelope: envelope})
 	if _, answered := status.FromError(err); !answered {
 		_ = p.client.Close()
 		p.client = nil
-		return false
+		return err
 	}
 	if err != nil {
 		log.L.WithError(err).Errorf("containerd rejected a %s event", envelope.GetTopic())
 	}
-	return true
+	return nil
 }

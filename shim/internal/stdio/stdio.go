@@ -1,175 +1,208 @@
-// Package stdio connects a process to its client's FIFOs, a log file or a
-// logger. The process itself only ever gets pipes or a terminal, on any backend.
+// Package stdio connects a process to its client's FIFOs, to a log file, or to a logging binary.
+//
+// The process itself only ever gets pipes or a terminal, on any backend, so it holds no descriptor of a host file.
 package stdio
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"net/url"
 	"os"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
-
-// Config is a process's stdio as containerd gives it. An empty path means none.
-type Config struct {
-	Stdin, Stdout, Stderr string
-	Terminal              bool
-	// Namespace and ID are for a logger.
-	Namespace, ID string
-	// UID and GID own the pipes, so that the process can open /dev/stdout.
-	UID, GID int
-}
-
-// Logs returns where the input comes from and the output goes.
-func (c Config) Logs() []string { return []string{c.Stdin, c.Stdout, c.Stderr} }
-
-// ResolveFiles returns c with the path of each FIFO and each file:// URI as locate resolves it.
-func (c Config) ResolveFiles(locate func(string) string) Config {
-	for _, target := range []*string{&c.Stdin, &c.Stdout, &c.Stderr} {
-		if fifo := strings.TrimPrefix(*target, "fifo://"); strings.HasPrefix(fifo, "/") {
-			*target = locate(fifo)
-		} else if uri, err := url.Parse(*target); err == nil && uri.Scheme == "file" {
-			*target = (&url.URL{Scheme: "file", Path: locate(uri.Path)}).String()
-		}
-	}
-	return c
-}
 
 // IO is the stdio of one process.
 type IO struct {
-	config  Config
-	process backends.Stdio
-	outputs []*output
+	config      Config
+	processEnds backends.Stdio
+	// logger is nil unless the output goes to a logging binary.
 	logger  *logger
+	outputs []*output
 	stdin   input
 	console *os.File
-	close   sync.Once
+
+	closeOnce sync.Once
 }
 
-// Open opens the client's side, and makes the process's pipes.
-func Open(ctx context.Context, config Config) (_ *IO, err error) {
+// Open opens the client's side of each stream. Unless the process has a terminal, it also creates the process's pipes
+// and starts copying.
+func Open(ctx context.Context, config Config) (*IO, error) {
 	s := &IO{config: config}
-	defer func() {
-		if err != nil {
-			s.Close()
-		}
-	}()
-	if uri, err := url.Parse(config.Stdout); err == nil && strings.HasPrefix(uri.Scheme, "binary") {
-		if s.logger, err = startLogger(ctx, uri, config); err != nil {
-			return nil, err
-		}
-	}
-	if s.process.Stdout, err = s.openOutput(ctx, config.Stdout, 0); err != nil {
+	if err := s.open(ctx); err != nil {
+		s.Close()
 		return nil, err
 	}
-	if config.Terminal {
-		return s, s.stdin.open(config.Stdin)
-	}
-	if s.process.Stderr, err = s.openOutput(ctx, config.Stderr, 1); err != nil {
-		return nil, err
-	}
-	if err := s.stdin.open(config.Stdin); err != nil || config.Stdin == "" {
-		return s, err
-	}
-	var toProcess *os.File
-	if s.process.Stdin, toProcess, err = s.pipe(0); err != nil {
-		return nil, err
-	}
-	s.stdin.sink = toProcess
-	s.stdin.copyTo(toProcess, func() { _ = toProcess.Close() })
 	return s, nil
 }
 
-// pipe returns the process's end, which is the one at index, and the shim's.
-// Only the shim's is non-blocking: programs do not expect that of their stdio.
-func (s *IO) pipe(index int) (process, shim *os.File, err error) {
-	var fds [2]int
-	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC); err != nil {
-		return nil, nil, fmt.Errorf("pipe: %w", err)
+func (s *IO) open(ctx context.Context) error {
+	var err error
+	if uri := loggerURI(s.config.Stdout); uri != nil {
+		s.logger, err = startLogger(ctx, uri, s.config)
+		if err != nil {
+			return err
+		}
 	}
-	if err := errors.Join(unix.SetNonblock(fds[1-index], true), unix.Fchown(fds[index], s.config.UID, s.config.GID)); err != nil {
-		return nil, nil, errors.Join(err, unix.Close(fds[0]), unix.Close(fds[1]))
+	if s.config.Terminal {
+		return s.openForTerminal(ctx)
 	}
-	return os.NewFile(uintptr(fds[index]), "pipe"), os.NewFile(uintptr(fds[1-index]), "pipe"), nil
+
+	s.processEnds.Stdout, err = s.pipeOutput(ctx, s.config.Stdout, stdoutIndex)
+	if err != nil {
+		return err
+	}
+	s.processEnds.Stderr, err = s.pipeOutput(ctx, s.config.Stderr, stderrIndex)
+	if err != nil {
+		return err
+	}
+	s.processEnds.Stdin, err = s.pipeInput(s.config.Stdin)
+	return err
 }
 
-// openOutput opens stdout (0) or stderr (1), and returns the process's end, if it has one.
-func (s *IO) openOutput(ctx context.Context, target string, stream int) (*os.File, error) {
-	out := &output{}
-	var err error
-	switch uri, _ := url.Parse(target); {
-	case s.logger != nil:
-		out.to = s.logger.streams[stream]
-	case target == "" && !s.config.Terminal:
-		return nil, nil
-	case target == "":
-		// A terminal that nobody reads would stop its process.
-		out.to, err = os.OpenFile(os.DevNull, os.O_WRONLY, 0)
-	case uri != nil && uri.Scheme == "file":
-		out.to, err = mounts.AppendTo(uri.Path)
-	default:
-		out.to, out.keeper, err = openOutputFIFO(ctx, strings.TrimPrefix(target, "fifo://"))
+// openForTerminal opens the client's stdout and stdin. AttachConsole starts the copying.
+func (s *IO) openForTerminal(ctx context.Context) error {
+	if _, err := s.addOutput(ctx, s.config.Stdout, stdoutIndex); err != nil {
+		return err
 	}
+	if s.config.Stdin == "" {
+		return nil
+	}
+	return s.stdin.open(s.config.Stdin)
+}
+
+// addOutput opens the client's side of stdout or stderr.
+func (s *IO) addOutput(ctx context.Context, target string, stream int) (*output, error) {
+	if s.logger != nil {
+		out := &output{client: s.logger.streams[stream]}
+		s.outputs = append(s.outputs, out)
+		return out, nil
+	}
+	out, err := openOutput(ctx, target)
 	if err != nil {
 		return nil, err
 	}
 	s.outputs = append(s.outputs, out)
-	if s.config.Terminal {
+	return out, nil
+}
+
+// pipeOutput starts copying from a new pipe to target, and returns the pipe's write end. With nowhere to copy to, it
+// returns nil.
+func (s *IO) pipeOutput(ctx context.Context, target string, stream int) (*os.File, error) {
+	if target == "" && s.logger == nil {
 		return nil, nil
 	}
-	process, from, err := s.pipe(1)
+	out, err := s.addOutput(ctx, target, stream)
 	if err != nil {
 		return nil, err
 	}
-	out.copyFrom(from)
-	return process, nil
+	processEnd, shimEnd, err := s.newPipe(writeEnd)
+	if err != nil {
+		return nil, err
+	}
+	out.startCopying(shimEnd)
+	return processEnd, nil
 }
 
-// Process returns the process's ends of the pipes.
-func (s *IO) Process() backends.Stdio { return s.process }
+// pipeInput starts copying from the client's FIFO to a new pipe, and returns the pipe's read end. Without a FIFO, it
+// returns nil.
+func (s *IO) pipeInput(path string) (*os.File, error) {
+	if path == "" {
+		return nil, nil
+	}
+	if err := s.stdin.open(path); err != nil {
+		return nil, err
+	}
+	processEnd, shimEnd, err := s.newPipe(readEnd)
+	if err != nil {
+		return nil, err
+	}
+	s.stdin.pipe = shimEnd
+	s.stdin.startCopying(shimEnd, func() { _ = shimEnd.Close() })
+	return processEnd, nil
+}
 
-// Attach connects the process's terminal, if it has one.
-func (s *IO) Attach(console *os.File) {
-	if s.console = console; console == nil {
+// The indexes of a pipe's ends in the result of pipe(2).
+const (
+	readEnd  = 0
+	writeEnd = 1
+)
+
+// newPipe creates a pipe, of which the process gets the given end. Only the shim's end is non-blocking, because
+// programs do not expect EAGAIN from their stdio.
+func (s *IO) newPipe(end int) (processEnd, shimEnd *os.File, err error) {
+	var fds [2]int
+	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC); err != nil {
+		return nil, nil, fmt.Errorf("pipe: %w", err)
+	}
+	processFD, shimFD := fds[end], fds[1-end]
+
+	err = unix.SetNonblock(shimFD, true)
+	if err == nil {
+		err = unix.Fchown(processFD, s.config.UID, s.config.GID)
+	}
+	if err != nil {
+		_ = unix.Close(processFD)
+		_ = unix.Close(shimFD)
+		return nil, nil, fmt.Errorf("set up a pipe: %w", err)
+	}
+	return os.NewFile(uintptr(processFD), "pipe"), os.NewFile(uintptr(shimFD), "pipe"), nil
+}
+
+// ProcessEnds returns the process's ends of the pipes.
+func (s *IO) ProcessEnds() backends.Stdio {
+	return s.processEnds
+}
+
+// CloseProcessEnds closes the shim's copies of the process's ends, so that the output ends when the process closes
+// its own. It can be called more than once.
+func (s *IO) CloseProcessEnds() {
+	closeFiles(s.processEnds.Stdin, s.processEnds.Stdout, s.processEnds.Stderr)
+}
+
+// AttachConsole starts copying to and from the master side of the process's terminal. It does nothing if that is nil.
+func (s *IO) AttachConsole(console *os.File) {
+	if console == nil {
 		return
 	}
-	s.outputs[0].copyFrom(console)
-	// A terminal cannot be half closed. Its own sign for the end of input is Ctrl-D.
-	s.stdin.copyTo(console, func() { _, _ = io.WriteString(console, "\x04") })
+	s.console = console
+	s.outputs[stdoutIndex].startCopying(console)
+
+	// A terminal cannot be half closed, so the end of the input is sent as Ctrl-D.
+	s.stdin.startCopying(console, func() { _, _ = io.WriteString(console, "\x04") })
 }
 
-// Release closes the shim's copies of the process's ends, so that the output
-// ends when the process's does. It must not run beside Close.
-func (s *IO) Release() {
-	for _, f := range []*os.File{s.process.Stdin, s.process.Stdout, s.process.Stderr} {
-		_ = f.Close()
-	}
+// CloseStdin lets the input end once the client has closed its side too.
+func (s *IO) CloseStdin() {
+	s.stdin.allowEOF()
 }
 
-// CloseStdin lets the input end once the client has closed its side.
-func (s *IO) CloseStdin() { s.stdin.release() }
-
-// Close delivers what the process has written, and closes everything. It gives
-// up on a client that does not read, and does not wait for a child of the
-// process that still holds the pipes.
+// Close delivers what the process has written, and then closes everything. It gives up on a client that does not read.
+// It does not wait for a child of the process that still holds the pipes.
 func (s *IO) Close() {
-	s.close.Do(func() {
-		s.Release()
-		s.stdin.stop()
-		var drains sync.WaitGroup
+	s.closeOnce.Do(func() {
+		s.CloseProcessEnds()
+		s.stdin.close()
+
+		var outputs sync.WaitGroup
 		for _, out := range s.outputs {
-			drains.Go(out.drain)
+			outputs.Go(out.drainAndClose)
 		}
-		drains.Wait()
-		_ = s.console.Close()
-		s.logger.stop()
+		outputs.Wait()
+
+		closeFiles(s.console)
+		if s.logger != nil {
+			s.logger.stop()
+		}
 	})
+}
+
+// closeFiles accepts files that are nil or already closed.
+func closeFiles(files ...*os.File) {
+	for _, file := range files {
+		_ = file.Close()
+	}
 }

@@ -1,28 +1,17 @@
 package task
 
 import (
-	"cmp"
 	"context"
-	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	eventtypes "github.com/containerd/containerd/api/events"
-	"github.com/opencontainers/runtime-spec/specs-go"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/internal/limits"
-	"github.com/bulkhead-runtime/bulkhead/policy"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/monitor"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
-// The topics of containerd's task events. The package that has them would link much of the daemon.
+// The topics of containerd's task events. Importing the package that defines them would link much of the daemon.
 const (
 	topicCreate      = "/tasks/create"
 	topicStart       = "/tasks/start"
@@ -35,195 +24,128 @@ const (
 	topicResumed     = "/tasks/resumed"
 )
 
-// execExitTimeout is how long a container's exit waits for those of its execs,
-// and for a start that has yet to return.
-const execExitTimeout = 10 * time.Second
+// exitGracePeriod is how long init's exit waits for the exits of the execs, and for a Start that has not returned.
+const exitGracePeriod = 10 * time.Second
 
-// startFailed is the reason recorded for a container that could not be started, unless its backend knows why.
-const startFailed = "start failed"
-
-// container is an admitted container. The fields above mu do not change after Create.
+// container is the task API's view of a sandbox.Container.
 type container struct {
-	id, bundle string
-	// root is the root filesystem's path on the node.
-	root       string
-	shimCgroup string
-	events     *events.Publisher
-	gate       *admission.Admitter
-	decision   *policy.Decision
-	backend    backends.Backend
-	running    backends.Container
-	init       *process
-	// pod is the first container of its pod, if this is a later one.
-	pod     *container
-	network networkState
-	monitor *monitor.Monitor
-	// over ends a while after the first process does.
-	over    context.Context
-	setOver func()
+	id string
+	// bundle is the path as containerd gave it.
+	bundle    string
+	sandboxed *sandbox.Container
+	events    Publisher
+	init      *process
+	// exitCtx is cancelled exitGracePeriod after init exits.
+	exitCtx    context.Context
+	cancelExit context.CancelFunc
 
-	// watching covers the start of the lifetime and of the rules on CPU use.
-	watching sync.Once
-	// limits is nil until the first update. Init's turn guards it.
-	limits *limits.Limits
-
-	// saving is held while the record is written.
-	saving sync.Mutex
-
-	mu     sync.Mutex
-	record state.Record
-	execs  map[string]*process
-	// members are the later containers of its pod, until they are deleted.
-	members []*container
-	// ending is set when the first process has ended. No exec starts after that.
-	ending    bool
+	// mu guards the fields below.
+	mu    sync.Mutex
+	execs map[string]*process
+	// initExited is set once the backend's Wait has returned. No exec starts after that.
+	initExited bool
+	// liveExecs counts the execs that are starting, or whose exit event has not been published.
 	liveExecs sync.WaitGroup
-	lifetime  *time.Timer
-	// reason says what ended the container, if not itself or its client.
-	reason string
 }
 
-func (c *container) currentRecord() state.Record {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.record
-}
-
-// setStatus must be called in the first process's turn.
-func (c *container) setStatus(ctx context.Context, s status) {
-	c.init.set(s)
-	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { r.Status = statusName(s) }))
-}
-
-func (c *container) updateRecord(change func(*state.Record)) error {
-	c.saving.Lock()
-	defer c.saving.Unlock()
-	record := c.currentRecord()
-	change(&record)
-	c.mu.Lock()
-	c.record = record
-	c.mu.Unlock()
-	return record.Save()
-}
-
-func (c *container) start(ctx context.Context) error {
-	if err := c.init.begin(ctx, "start"); err != nil {
+func (c *container) startInit(ctx context.Context) error {
+	if err := c.init.lockFor(ctx, opStart); err != nil {
 		return err
 	}
-	defer c.init.end()
-	if err := c.checkOrder(c.init); err != nil {
+	defer c.init.unlock()
+
+	if err := c.sandboxed.CheckCanStart(); err != nil {
 		return err
 	}
-	err := c.limitNetwork(ctx)
-	if err == nil {
-		err = c.running.Start(ctx)
-	}
-	// The backend has mounted the sources and passed on the pipes by now.
-	c.init.snapshot().io.Release()
-	warn(ctx, "unpin the mounts", mounts.Release(new(c.currentRecord()).Dir(), c.decision.Spec.Root.Path))
+	err := c.sandboxed.Start(ctx)
+	// The backend has passed the pipes on to init by now, or it never will.
+	c.init.state().io.CloseProcessEnds()
 	if err != nil {
-		// It may have half started, and it cannot be started again.
-		c.end(context.WithoutCancel(ctx), startFailed)
 		return err
 	}
-	c.setStatus(ctx, running)
-	c.watchRunning(ctx)
-	c.events.Publish(topicStart, &eventtypes.TaskStart{ContainerID: c.id, Pid: wire(c.running.Pid())})
+
+	c.init.setStatus(running)
+	c.events.Publish(topicStart, &eventtypes.TaskStart{ContainerID: c.id, Pid: c.init.state().pid()})
 	return nil
 }
 
-// blame notes why the container is about to be killed.
-func (c *container) blame(reason string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.ending {
-		c.reason = cmp.Or(c.reason, reason)
-	}
-}
-
-// kill ends the container for a reason of bulkhead's own.
-func (c *container) kill(ctx context.Context, reason string) {
-	c.blame(reason)
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	warn(ctx, "kill the container", c.running.SignalAll(ctx, syscall.SIGKILL))
-}
-
-// supervise tells of OOM kills until the container ends, and then of its exit.
-func (c *container) supervise(ctx context.Context) {
+// watchInit publishes an event for each OOM kill in the container, and then handles init's exit.
+func (c *container) watchInit(ctx context.Context) {
+	handle := c.sandboxed.Handle()
 	exited := make(chan backends.Exit, 1)
 	go func() {
-		exit := c.running.Wait()
-		time.AfterFunc(execExitTimeout, c.setOver)
+		exit := handle.Wait()
+		// This cannot be left to the loop below, which may be waiting for a Start that hangs.
+		time.AfterFunc(exitGracePeriod, c.cancelExit)
 		exited <- exit
 	}()
-	outOfMemory := false
-	onOOM := func() {
-		outOfMemory = true
-		c.init.turn <- struct{}{} // after the start event
-		c.events.Publish(topicOOM, &eventtypes.TaskOOM{ContainerID: c.id})
-		c.init.end()
-	}
+
+	sawOOM := false
 	for {
 		select {
-		case <-c.running.OOM():
-			onOOM()
+		case <-handle.OOM():
+			sawOOM = true
+			c.publishOOM()
 		case exit := <-exited:
-			// CRI reads OOMKilled when it handles the exit, so the OOM must come first.
+			// CRI reads OOMKilled when it handles the exit event, so a pending OOM event must go first.
 			select {
-			case <-c.running.OOM():
-				onOOM()
+			case <-handle.OOM():
+				sawOOM = true
+				c.publishOOM()
 			default:
 			}
-			c.finish(ctx, exit, outOfMemory && exit.Status == backends.Killed)
+			c.handleInitExit(ctx, exit, sawOOM && exit.Status == backends.Killed)
 			return
 		}
 	}
 }
 
-func (c *container) finish(ctx context.Context, exit backends.Exit, outOfMemory bool) {
+// publishOOM takes init's transition lock, so that the event follows the start event.
+func (c *container) publishOOM() {
+	c.init.lock()
+	defer c.init.unlock()
+	c.events.Publish(topicOOM, &eventtypes.TaskOOM{ContainerID: c.id})
+}
+
+func (c *container) handleInitExit(ctx context.Context, exit backends.Exit, oomKilled bool) {
 	c.mu.Lock()
-	c.ending = true
-	reason := c.reason
+	c.initExited = true
 	c.mu.Unlock()
-	if outOfMemory {
-		reason = cmp.Or(reason, "out of memory")
-	}
-	if reason == "" || reason == startFailed {
-		reason = cmp.Or(exit.Reason, reason)
-	}
-	if !ownsPIDNamespace(c.decision.Spec) {
-		c.kill(ctx, "")
-	}
-	// Clients stop listening to a container at its exit, so its execs' come first.
-	execsDone := make(chan struct{})
+	c.sandboxed.InitExited(ctx)
+
+	// Clients stop listening to a container at its exit event, so the exit events of its execs must go first.
+	c.waitForExecs()
+
+	c.init.lock()
+	defer c.init.unlock()
+	// They are still open if init was never started.
+	c.init.state().io.CloseProcessEnds()
+	c.sandboxed.RecordExit(ctx, exit, oomKilled)
+	c.init.setStopped(exit)
+	c.publishExit(c.id, c.init.state())
+}
+
+// waitForExecs waits up to exitGracePeriod for the exit events of the execs.
+func (c *container) waitForExecs() {
+	done := make(chan struct{})
 	go func() {
 		c.liveExecs.Wait()
-		close(execsDone)
+		close(done)
 	}()
 	select {
-	case <-execsDone:
-	case <-time.After(execExitTimeout):
+	case <-done:
+	case <-time.After(exitGracePeriod):
 	}
-
-	spent := c.monitor.Close(c.running.Spent)
-	c.init.turn <- struct{}{}
-	defer c.init.end()
-	c.init.snapshot().io.Release() // if it never started
-	warn(ctx, "save the container's record", c.updateRecord(func(r *state.Record) { recordExit(ctx, r, exit, reason, spent) }))
-	c.init.stop(exit)
-	c.publishExit(c.id, c.running.Pid(), exit)
 }
 
-// publishExit must follow the change of state: Docker answers the event with a
-// Delete, and gives up for good if the process still seems to run.
-func (c *container) publishExit(processID string, pid int, exit backends.Exit) {
+// publishExit must follow setStopped. Docker answers the event with a Delete, and gives up for good if the process
+// still seems to be running.
+func (c *container) publishExit(processID string, last processState) {
 	c.events.Publish(topicExit, &eventtypes.TaskExit{
-		ContainerID: c.id, ID: processID, Pid: wire(pid), ExitStatus: wire(exit.Status), ExitedAt: timestamppb.New(exit.At),
+		ContainerID: c.id,
+		ID:          processID,
+		Pid:         last.pid(),
+		ExitStatus:  last.exitStatus(),
+		ExitedAt:    last.exitedAt(),
 	})
-}
-
-// ownsPIDNamespace reports whether the rest of a container dies with its first process.
-func ownsPIDNamespace(spec *specs.Spec) bool {
-	return slices.Contains(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.PIDNamespace})
 }

@@ -2,148 +2,159 @@ package task
 
 import (
 	"context"
-	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
+	"os"
 	"syscall"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/errdefs"
-	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/bulkhead-runtime/bulkhead/policy"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
-// Start runs a container's first process, or an exec.
+// errFinished has the text and the code that Docker and CRI take to mean that a kill is no longer needed.
+var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
+
+// Start starts a container's init, or an exec.
 func (s *Service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.StartResponse, error) {
-	c, p, err := s.process(r.GetID(), r.GetExecID())
+	c, p, err := s.findProcess(r.GetID(), r.GetExecID())
 	if err != nil {
 		return nil, err
 	}
-	// A start that was cut short could leave a process that nobody knows of.
+
+	// The client cannot cancel a Start, because that could leave a process that the shim does not know about.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), setUpTimeout)
 	defer cancel()
-	// But a runtime that hangs must not keep a killed container from being deleted.
-	defer context.AfterFunc(c.over, cancel)()
+	// Init's exit does cancel it, so that a runtime that hangs cannot keep a killed container from being deleted.
+	stopWatching := context.AfterFunc(c.exitCtx, cancel)
+	defer stopWatching()
+
 	if p == c.init {
-		err = c.start(ctx)
+		err = c.startInit(ctx)
 	} else {
 		err = c.startExec(ctx, p)
 	}
-	return &taskapi.StartResponse{Pid: p.snapshot().pid}, err
+	return &taskapi.StartResponse{Pid: p.state().pid()}, err
 }
 
-// Kill signals a process, or all of a container's.
+// Kill signals a process, or every process in a container. It takes no transition lock, so it works while Start hangs.
 func (s *Service) Kill(ctx context.Context, r *taskapi.KillRequest) (*emptypb.Empty, error) {
-	c, p, err := s.process(r.GetID(), r.GetExecID())
+	c, p, err := s.findProcess(r.GetID(), r.GetExecID())
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	ctx, cancel := context.WithTimeout(ctx, sandbox.CallTimeout)
 	defer cancel()
-	switch now, sig := p.snapshot(), syscall.Signal(r.GetSignal()); {
-	case now.status == stopped:
+
+	current := p.state()
+	signal := syscall.Signal(r.GetSignal())
+	switch {
+	case current.status == stopped:
 		err = errFinished
-	case now.handle == nil:
+	case current.handle == nil:
 		err = fmt.Errorf("process %s has not started: %w", p.execID, errdefs.ErrFailedPrecondition)
 	case r.GetAll() && p == c.init:
-		err = c.running.SignalAll(ctx, sig)
+		err = c.sandboxed.Handle().SignalAll(ctx, signal)
 	default:
-		err = now.handle.Signal(ctx, sig)
+		err = current.handle.Signal(ctx, signal)
 	}
-	return &emptypb.Empty{}, finishedIfDone(err)
+
+	if errors.Is(err, os.ErrProcessDone) {
+		err = errFinished
+	}
+	return &emptypb.Empty{}, err
 }
 
-// change runs a request that alters a container, in its first process's turn.
-func (s *Service) change(ctx context.Context, id, request string, do func(context.Context, *container) error) (*emptypb.Empty, error) {
-	c, err := s.container(id)
+// modify calls change with init's transition lock held, if op is legal.
+func (s *Service) modify(
+	ctx context.Context, id string, op operation, change func(context.Context, *container) error,
+) (*emptypb.Empty, error) {
+	c, err := s.findContainer(id)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.init.begin(ctx, request); err != nil {
+	if err := c.init.lockFor(ctx, op); err != nil {
 		return nil, err
 	}
-	defer c.init.end()
-	// Cut short, it would leave the backend in a state that the shim does not know.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+	defer c.init.unlock()
+
+	// The client cannot cancel the change, because the shim would then not know what state the backend is in.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), sandbox.CallTimeout)
 	defer cancel()
-	return &emptypb.Empty{}, c.stoppedOr(ctx, request, do(ctx, c))
+	err = change(ctx, c)
+	return &emptypb.Empty{}, c.sandboxed.ExplainError(ctx, op.verb, err)
 }
 
 // Pause freezes a container.
 func (s *Service) Pause(ctx context.Context, r *taskapi.PauseRequest) (*emptypb.Empty, error) {
-	return s.change(ctx, r.GetID(), "pause", func(ctx context.Context, c *container) error {
-		if err := c.running.Pause(ctx); err != nil {
+	return s.modify(ctx, r.GetID(), opPause, func(ctx context.Context, c *container) error {
+		if err := c.sandboxed.Pause(ctx); err != nil {
 			return err
 		}
-		c.setStatus(ctx, paused)
-		s.Events.Publish(topicPaused, &eventtypes.TaskPaused{ContainerID: c.id})
+		c.init.setStatus(paused)
+		c.events.Publish(topicPaused, &eventtypes.TaskPaused{ContainerID: c.id})
 		return nil
 	})
 }
 
 // Resume thaws a container.
 func (s *Service) Resume(ctx context.Context, r *taskapi.ResumeRequest) (*emptypb.Empty, error) {
-	return s.change(ctx, r.GetID(), "resume", func(ctx context.Context, c *container) error {
-		if err := c.running.Resume(ctx); err != nil {
+	return s.modify(ctx, r.GetID(), opResume, func(ctx context.Context, c *container) error {
+		if err := c.sandboxed.Resume(ctx); err != nil {
 			return err
 		}
-		c.setStatus(ctx, running)
-		s.Events.Publish(topicResumed, &eventtypes.TaskResumed{ContainerID: c.id})
+		c.init.setStatus(running)
+		c.events.Publish(topicResumed, &eventtypes.TaskResumed{ContainerID: c.id})
 		return nil
 	})
 }
 
 // Update admits new resources for a container, and applies them.
 func (s *Service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
-	return s.change(ctx, r.GetID(), "update", func(ctx context.Context, c *container) error {
-		if err := c.checkSize(ctx, audit.Record{Request: "update"}, r.GetResources().GetValue()); err != nil {
-			return err
-		}
-		var asked specs.LinuxResources
-		if err := json.Unmarshal(r.GetResources().GetValue(), &asked); err != nil {
-			return fmt.Errorf("an update needs OCI resources for Linux: %w", errdefs.ErrInvalidArgument)
-		}
-		admitted, verdict := c.decision.AdmitUpdate(&asked)
-		if err := c.judge(ctx, audit.Record{Request: "update"}, verdict); err != nil {
-			return err
-		}
-		return c.update(ctx, admitted)
+	return s.modify(ctx, r.GetID(), opUpdate, func(ctx context.Context, c *container) error {
+		return c.sandboxed.Update(ctx, r.GetResources().GetValue())
 	})
 }
 
 // Checkpoint is always refused.
 func (s *Service) Checkpoint(ctx context.Context, r *taskapi.CheckpointTaskRequest) (*emptypb.Empty, error) {
-	c, err := s.container(r.GetID())
+	c, err := s.findContainer(r.GetID())
 	if err != nil {
 		return nil, err
 	}
-	return nil, c.judge(ctx, audit.Record{Request: "checkpoint"}, policy.Verdict{Violations: []policy.Violation{policy.Violationf("checkpoint",
-		"bulkhead takes no checkpoint of %s, since a restore could not be checked; commit its files to an image instead", c.id)}})
+	return nil, c.sandboxed.RefuseCheckpoint(ctx)
 }
 
-// ResizePty sets the size of a process's terminal. Without one it does nothing.
+// ResizePty sets the size of a process's terminal. It does nothing if the process has none, or is not running yet.
 func (s *Service) ResizePty(ctx context.Context, r *taskapi.ResizePtyRequest) (*emptypb.Empty, error) {
-	_, p, err := s.process(r.GetID(), r.GetExecID())
+	_, p, err := s.findProcess(r.GetID(), r.GetExecID())
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	if now := p.snapshot(); now.handle != nil && now.status != stopped {
-		err = now.handle.Resize(ctx, uint16(min(r.GetWidth(), math.MaxUint16)), uint16(min(r.GetHeight(), math.MaxUint16)))
+	current := p.state()
+	if current.handle == nil || current.status == stopped {
+		return &emptypb.Empty{}, nil
 	}
-	return &emptypb.Empty{}, err
+
+	ctx, cancel := context.WithTimeout(ctx, sandbox.CallTimeout)
+	defer cancel()
+	width := uint16(min(r.GetWidth(), math.MaxUint16))
+	height := uint16(min(r.GetHeight(), math.MaxUint16))
+	return &emptypb.Empty{}, current.handle.Resize(ctx, width, height)
 }
 
-// CloseIO says that a process's input is complete.
+// CloseIO ends a process's input.
 func (s *Service) CloseIO(_ context.Context, r *taskapi.CloseIORequest) (*emptypb.Empty, error) {
-	_, p, err := s.process(r.GetID(), r.GetExecID())
-	if err == nil && r.GetStdin() {
+	_, p, err := s.findProcess(r.GetID(), r.GetExecID())
+	if err != nil {
+		return nil, err
+	}
+	if r.GetStdin() {
 		p.closeStdin()
 	}
-	return &emptypb.Empty{}, err
+	return &emptypb.Empty{}, nil
 }

@@ -9,84 +9,111 @@ import (
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/typeurl/v2"
+
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
 // State describes a process. It never waits for the backend.
 func (s *Service) State(_ context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
-	c, p, err := s.process(r.GetID(), r.GetExecID())
+	c, p, err := s.findProcess(r.GetID(), r.GetExecID())
 	if err != nil {
 		return nil, err
 	}
-	now := p.snapshot()
-	if now.status == running && c.init.snapshot().status == paused {
-		now.status = paused
+	current := p.state()
+	// Pausing a container freezes its execs too.
+	if current.status == running && c.init.state().status == paused {
+		current.status = paused
 	}
 	return &taskapi.StateResponse{
-		ID: cmp.Or(p.execID, c.id), ExecID: p.execID, Bundle: c.bundle, Pid: now.pid, Status: now.status,
-		Stdin: p.paths.Stdin, Stdout: p.paths.Stdout, Stderr: p.paths.Stderr, Terminal: p.paths.Terminal,
-		ExitStatus: now.exitStatus, ExitedAt: now.exitedAt,
+		ID:         cmp.Or(p.execID, c.id),
+		ExecID:     p.execID,
+		Bundle:     c.bundle,
+		Pid:        current.pid(),
+		Status:     current.status,
+		Stdin:      p.streams.Stdin,
+		Stdout:     p.streams.Stdout,
+		Stderr:     p.streams.Stderr,
+		Terminal:   p.streams.Terminal,
+		ExitStatus: current.exitStatus(),
+		ExitedAt:   current.exitedAt(),
 	}, nil
 }
 
 // Wait returns when a process has stopped.
 func (s *Service) Wait(ctx context.Context, r *taskapi.WaitRequest) (*taskapi.WaitResponse, error) {
-	_, p, err := s.process(r.GetID(), r.GetExecID())
+	_, p, err := s.findProcess(r.GetID(), r.GetExecID())
 	if err != nil {
 		return nil, err
 	}
-	select {
-	case <-p.done:
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	if err := p.waitStopped(ctx); err != nil {
+		return nil, err
 	}
-	last := p.snapshot()
-	return &taskapi.WaitResponse{ExitStatus: last.exitStatus, ExitedAt: last.exitedAt}, nil
+	last := p.state()
+	return &taskapi.WaitResponse{ExitStatus: last.exitStatus(), ExitedAt: last.exitedAt()}, nil
 }
 
-// Pids lists the processes of the node that make up a container.
+// Pids lists the host processes that make up a container.
 func (s *Service) Pids(ctx context.Context, r *taskapi.PidsRequest) (*taskapi.PidsResponse, error) {
-	c, err := s.container(r.GetID())
+	c, err := s.findContainer(r.GetID())
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	ctx, cancel := context.WithTimeout(ctx, sandbox.CallTimeout)
 	defer cancel()
-	pids, err := c.running.Pids(ctx)
+	pids, err := c.sandboxed.Handle().Pids(ctx)
 	if err != nil {
-		return nil, c.stoppedOr(ctx, "list the processes of", err)
+		return nil, c.sandboxed.ExplainError(ctx, "list the processes of", err)
 	}
-	var response taskapi.PidsResponse
-	for _, p := range c.allExecs() {
-		if now := p.snapshot(); now.status == running {
-			details, err := typeurl.MarshalAnyToProto(&runcoptions.ProcessDetails{ExecID: p.execID})
-			if err != nil {
-				return nil, err
-			}
-			response.Processes = append(response.Processes, &tasktypes.ProcessInfo{Pid: now.pid, Info: details})
-			pids = slices.DeleteFunc(pids, func(pid int) bool { return wire(pid) == now.pid })
-		}
+
+	processes, err := c.describeRunningExecs()
+	if err != nil {
+		return nil, err
+	}
+	isExec := map[uint32]bool{}
+	for _, exec := range processes {
+		isExec[exec.GetPid()] = true
 	}
 	for _, pid := range pids {
-		response.Processes = append(response.Processes, &tasktypes.ProcessInfo{Pid: wire(pid)})
+		if !isExec[toUint32(pid)] {
+			processes = append(processes, &tasktypes.ProcessInfo{Pid: toUint32(pid)})
+		}
 	}
-	slices.SortFunc(response.Processes, func(a, b *tasktypes.ProcessInfo) int { return cmp.Compare(a.GetPid(), b.GetPid()) })
-	return &response, nil
+
+	slices.SortFunc(processes, func(a, b *tasktypes.ProcessInfo) int { return cmp.Compare(a.GetPid(), b.GetPid()) })
+	return &taskapi.PidsResponse{Processes: processes}, nil
 }
 
-// Stats returns a container's use of resources.
+func (c *container) describeRunningExecs() ([]*tasktypes.ProcessInfo, error) {
+	var processes []*tasktypes.ProcessInfo
+	for _, p := range c.listExecs() {
+		current := p.state()
+		if current.status != running {
+			continue
+		}
+		details, err := typeurl.MarshalAnyToProto(&runcoptions.ProcessDetails{ExecID: p.execID})
+		if err != nil {
+			return nil, err
+		}
+		processes = append(processes, &tasktypes.ProcessInfo{Pid: current.pid(), Info: details})
+	}
+	return processes, nil
+}
+
+// Stats returns a container's resource usage.
 func (s *Service) Stats(ctx context.Context, r *taskapi.StatsRequest) (*taskapi.StatsResponse, error) {
-	c, err := s.container(r.GetID())
+	c, err := s.findContainer(r.GetID())
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	ctx, cancel := context.WithTimeout(ctx, sandbox.CallTimeout)
 	defer cancel()
-	metrics, err := c.running.Stats(ctx)
+
+	metrics, err := c.sandboxed.Handle().Stats(ctx)
 	if err != nil {
-		if c.init.snapshot().status != stopped && !c.hasExited(ctx) {
+		if c.init.state().status != stopped && !c.sandboxed.HasExited(ctx) {
 			return nil, err
 		}
-		// A sandbox forgets a container that has exited, but containerd asks until the task is deleted.
+		// gVisor and a VM forget a container that has exited, but containerd asks until the task is deleted.
 		metrics = emptyMetrics()
 	}
 	if err := completeMetrics(metrics); err != nil {

@@ -2,9 +2,7 @@ package task
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -12,15 +10,14 @@ import (
 
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
-	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/stdio"
 )
 
-type status = tasktypes.Status
-
+// A process goes from created to running, back and forth between running and paused, and from any status to stopped.
 const (
 	created = tasktypes.Status_CREATED
 	running = tasktypes.Status_RUNNING
@@ -28,140 +25,166 @@ const (
 	stopped = tasktypes.Status_STOPPED
 )
 
-// allowedIn has the states in which each request is legal. A process goes from
-// created to running, between running and paused, and from any state to stopped.
-var allowedIn = map[string][]status{
-	"start":   {created},
-	"pause":   {running},
-	"resume":  {paused},
-	"update":  {created, running, paused},
-	"exec in": {created, running},
-	"delete":  {created, stopped},
+// operation is a request that is legal only in some statuses.
+type operation struct {
+	// verb completes the sentence "cannot ... a stopped process".
+	verb      string
+	allowedIn []tasktypes.Status
 }
 
-func statusName(s status) string { return strings.ToLower(s.String()) }
+var (
+	opStart  = operation{"start", []tasktypes.Status{created}}
+	opPause  = operation{"pause", []tasktypes.Status{running}}
+	opResume = operation{"resume", []tasktypes.Status{paused}}
+	opUpdate = operation{"update", []tasktypes.Status{created, running, paused}}
+	opExec   = operation{"exec in", []tasktypes.Status{created, running}}
+	opDelete = operation{"delete", []tasktypes.Status{created, stopped}}
+)
 
-// errFinished is in the words that Docker and CRI take to mean that a kill is not needed.
-var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
-
-// process is a container's first process, or an exec.
+// process is a container's init, or an exec.
 type process struct {
-	// execID and spec are set for an exec.
+	// execID is empty for init.
 	execID string
-	spec   *specs.Process
-	// paths is the stdio as the client named it, and checked as it is opened.
-	paths, checked stdio.Config
+	// streams holds the stdio paths as the client gave them.
+	streams stdio.Config
+	// admitted is set for an exec, before Exec releases the transition lock.
+	admitted sandbox.AdmittedExec
 
-	// turn is held across each change of state and the event that tells of it.
-	// A short process can end before Start returns; its exit then waits here,
-	// so that the exit event follows the start event.
-	turn chan struct{}
-	// done is closed when the process has stopped.
+	// transition is the transition lock. It is held across each change of status and the event that reports it.
+	// A short-lived process can exit before Start has returned. Its exit then waits for this lock, so the exit event
+	// follows the start event. It is a channel so that a request can stop waiting at its deadline.
+	transition chan struct{}
+	// done is closed when the status becomes stopped.
 	done chan struct{}
 
-	// mu is never held across a call, so State, Kill and Wait work whatever hangs.
+	// mu guards the fields below. It is never held across a call to the backend, so State, Kill and Wait work even
+	// while another request hangs.
 	mu          sync.Mutex
-	status      status
-	handle      backends.Process
-	io          *stdio.IO
-	exit        backends.Exit
+	current     processState
 	stdinClosed bool
 }
 
-func newProcess(paths stdio.Config) *process {
-	return &process{paths: paths, status: created, turn: make(chan struct{}, 1), done: make(chan struct{})}
+// processState is a copy of a process's state at one moment.
+type processState struct {
+	status tasktypes.Status
+	// handle and io are nil for an exec that has not started.
+	handle backends.Process
+	io     *stdio.IO
+	exit   backends.Exit
 }
 
-// begin takes the turn for a request, if it is legal. The caller must call end.
-func (p *process) begin(ctx context.Context, request string) error {
+func (s processState) pid() uint32 {
+	if s.handle == nil {
+		return 0
+	}
+	return toUint32(s.handle.Pid())
+}
+
+func (s processState) exitStatus() uint32 {
+	return toUint32(s.exit.Status)
+}
+
+func (s processState) exitedAt() *timestamppb.Timestamp {
+	return timestamppb.New(s.exit.At)
+}
+
+func newProcess(execID string, streams stdio.Config) *process {
+	return &process{
+		execID:     execID,
+		streams:    streams,
+		transition: make(chan struct{}, 1),
+		done:       make(chan struct{}),
+		current:    processState{status: created},
+	}
+}
+
+// lock takes the transition lock, however long that takes.
+func (p *process) lock() {
+	p.transition <- struct{}{}
+}
+
+// lockFor takes the transition lock if op is legal by then. If it succeeds, the caller must call unlock.
+func (p *process) lockFor(ctx context.Context, op operation) error {
 	select {
-	case p.turn <- struct{}{}:
+	case p.transition <- struct{}{}:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if err := p.allows(request); err != nil {
-		p.end()
+	if err := p.checkAllowed(op); err != nil {
+		p.unlock()
 		return err
 	}
 	return nil
 }
 
-func (p *process) end() { <-p.turn }
+func (p *process) unlock() {
+	<-p.transition
+}
 
-func (p *process) allows(request string) error {
-	if current := p.snapshot().status; !slices.Contains(allowedIn[request], current) {
-		return fmt.Errorf("cannot %s a %s process: %w", request, statusName(current), errdefs.ErrFailedPrecondition)
+func (p *process) checkAllowed(op operation) error {
+	status := p.state().status
+	if slices.Contains(op.allowedIn, status) {
+		return nil
 	}
-	return nil
+	return fmt.Errorf("cannot %s a %s process: %w", op.verb, strings.ToLower(status.String()), errdefs.ErrFailedPrecondition)
 }
 
-func (p *process) set(s status) {
+func (p *process) state() processState {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.status = s
+	return p.current
 }
 
-// attach gives the process what the backend made for it.
+// setStatus changes the status to running or paused. The caller must hold the transition lock.
+func (p *process) setStatus(status tasktypes.Status) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.current.status = status
+}
+
+// setStopped changes the status to stopped, and wakes every Wait. The caller must hold the transition lock.
+func (p *process) setStopped(exit backends.Exit) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.current.status = stopped
+	p.current.exit = exit
+	close(p.done)
+}
+
+// attach stores the backend's process, and connects its terminal to the client.
 func (p *process) attach(handle backends.Process, io *stdio.IO) {
-	io.Attach(handle.Console())
+	io.AttachConsole(handle.Console())
+
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.handle, p.io = handle, io
+	p.current.handle = handle
+	p.current.io = io
 	if p.stdinClosed {
 		io.CloseStdin()
 	}
 }
 
-func (p *process) stop(exit backends.Exit) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.status, p.exit = stopped, exit
-	close(p.done)
-}
-
-// closeStdin is remembered for an exec that has not started.
+// closeStdin ends the process's input. For an exec that has not started, it takes effect in attach.
 func (p *process) closeStdin() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.stdinClosed = true; p.io != nil {
-		p.io.CloseStdin()
+	p.stdinClosed = true
+	if p.current.io != nil {
+		p.current.io.CloseStdin()
 	}
 }
 
-// snapshot is a process at one moment.
-type snapshot struct {
-	status     status
-	handle     backends.Process
-	io         *stdio.IO
-	pid        uint32
-	exitStatus uint32
-	exitedAt   *timestamppb.Timestamp
-}
-
-func (p *process) snapshot() snapshot {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := snapshot{status: p.status, handle: p.handle, io: p.io, exitStatus: wire(p.exit.Status), exitedAt: timestamppb.New(p.exit.At)}
-	if p.handle != nil {
-		s.pid = wire(p.handle.Pid())
-	}
-	return s
-}
-
-// awaitStop waits a while for the process to stop.
-func (p *process) awaitStop(ctx context.Context, patience time.Duration) bool {
+// waitStopped returns when the status is stopped, or with ctx's error.
+func (p *process) waitStopped(ctx context.Context) error {
 	select {
 	case <-p.done:
-		return true
+		return nil
 	case <-ctx.Done():
-	case <-time.After(patience):
+		return ctx.Err()
 	}
-	return false
 }
 
-func finishedIfDone(err error) error {
-	if errors.Is(err, os.ErrProcessDone) {
-		return errFinished
-	}
-	return err
+// neverRan returns the exit of a process that could not be started.
+func neverRan() backends.Exit {
+	return backends.Exit{Status: sandbox.StatusNeverRan, At: time.Now()}
 }

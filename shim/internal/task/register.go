@@ -8,7 +8,7 @@ import (
 	"github.com/containerd/ttrpc"
 )
 
-// Register serves s as versions 2 and 3 of the task API, whose messages are the same on the wire.
+// Register serves s as versions 2 and 3 of the task API, whose messages have the same protobuf encoding.
 func (s *Service) Register(server *ttrpc.Server) {
 	methods := map[string]ttrpc.Method{
 		"Checkpoint": method(s.Checkpoint),
@@ -34,6 +34,7 @@ func (s *Service) Register(server *ttrpc.Server) {
 	}
 }
 
+// method adapts a handler to ttrpc, and translates its errdefs errors to gRPC status codes.
 func method[Request, Response any](call func(context.Context, *Request) (*Response, error)) ttrpc.Method {
 	return func(ctx context.Context, unmarshal func(any) error) (any, error) {
 		var request Request

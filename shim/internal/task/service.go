@@ -1,5 +1,7 @@
-// Package task is containerd's task API over any backend. It owns the states
-// of containers and processes, the order of their events, and their audit records.
+// Package task implements containerd's task API on top of package sandbox.
+//
+// It owns the state of each process, its stdio, and the order of its events. What a container may do, and what is
+// written to the audit log, is decided in package sandbox.
 package task
 
 import (
@@ -11,67 +13,58 @@ import (
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	"github.com/containerd/errdefs"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/events"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
-// Every call to a backend has one of these deadlines.
 const (
-	// setUpTimeout covers the hooks that wire a network, and the boot of a sandbox.
+	// setUpTimeout is the deadline for Create and Start. It covers the hooks that set up a network, and a VM's boot.
 	setUpTimeout = 5 * time.Minute
-	callTimeout  = 30 * time.Second
+	// flushTimeout is how long the last events may delay Shutdown. containerd waits 3 s for that call.
+	flushTimeout = 2 * time.Second
 )
 
-// A shim with no container ends by itself, even while containerd is connected:
-// that sends no Shutdown after a Create or a Delete that its client cancelled.
-const (
-	createTimeout   = 2 * time.Minute
-	shutdownTimeout = 5 * time.Second
-)
+// Publisher delivers task events to containerd, in the order of the calls to Publish.
+type Publisher interface {
+	// Publish queues an event, and never blocks.
+	Publish(topic string, event proto.Message)
+	// Flush returns when the queued events have been delivered, or when ctx is done.
+	Flush(ctx context.Context)
+}
 
-// Config is what a Service needs.
+// Config holds a Service's dependencies.
 type Config struct {
-	// Containerd is the daemon's address, and Socket the shim's.
-	Containerd, Socket string
-	Namespace          string
-	// Runtime is the name that the shim was called by.
-	Runtime string
-	// Sockets are containerd's and the shim's, which no workload may mount.
-	Sockets  []string
-	Backends []backends.Backend
-	Events   *events.Publisher
-	// Stop is called once, when the shim has no more to do. From its return on,
-	// no new client may reach the shim.
+	Sandboxes *sandbox.Manager
+	Events    Publisher
+	// SetBusy is called with true when the Service gets its first container, and with false when it loses its last.
+	// It must not call the Service.
+	SetBusy func(busy bool)
+	// Stop is called once, when the shim has nothing more to do. After it returns, no new client may reach the shim.
 	Stop func()
 }
 
-// Service is the tasks of one container, or of one pod.
+// Service serves the tasks of one container, or of one pod.
 type Service struct {
-	Config
+	config Config
 
 	mu sync.Mutex
-	// containers has nil for one that is being created.
+	// containers holds nil for a container whose Create is still running.
 	containers map[string]*container
-	// loggedInPod has how much of monitor.max_log each container of the pod has used, by its name.
-	loggedInPod map[string]int64
-	idle        *time.Timer
-	stopped     bool
+	stopped    bool
 }
 
-// New returns a Service with no containers.
+// New returns a Service that has no containers.
 func New(config Config) *Service {
-	config.Backends = withEnforcedLimits(config.Backends)
-	s := &Service{Config: config, containers: map[string]*container{}, loggedInPod: map[string]int64{}}
-	s.idle = time.AfterFunc(createTimeout, func() { s.StopIfIdle(context.Background()) })
-	return s
+	return &Service{config: config, containers: map[string]*container{}}
 }
 
-// reserve holds a container's ID, and keeps the shim alive, while it is created.
-func (s *Service) reserve(id string) error {
+// reserveID keeps a second Create from using the ID, and keeps the shim from stopping, until removeContainer.
+func (s *Service) reserveID(id string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+
 	if s.stopped {
 		return fmt.Errorf("the shim is shutting down: %w", errdefs.ErrUnavailable)
 	}
@@ -79,83 +72,91 @@ func (s *Service) reserve(id string) error {
 		return fmt.Errorf("container %s: %w", id, errdefs.ErrAlreadyExists)
 	}
 	s.containers[id] = nil
-	s.idle.Stop()
+	if len(s.containers) == 1 {
+		s.config.SetBusy(true)
+	}
 	return nil
 }
 
-func (s *Service) add(c *container) {
-	if c.pod != nil {
-		c.pod.addMember(c)
-	}
+func (s *Service) addContainer(c *container) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.containers[c.id] = c
 }
 
-func (s *Service) remove(id string) {
+func (s *Service) removeContainer(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if delete(s.containers, id); len(s.containers) == 0 {
-		s.idle.Reset(shutdownTimeout)
+
+	delete(s.containers, id)
+	if len(s.containers) == 0 {
+		s.config.SetBusy(false)
 	}
 }
 
-func (s *Service) container(id string) (*container, error) {
+func (s *Service) findContainer(id string) (*container, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c := s.containers[id]; c != nil {
-		return c, nil
+
+	c := s.containers[id]
+	if c == nil {
+		return nil, fmt.Errorf("container %s: %w", id, errdefs.ErrNotFound)
 	}
-	return nil, fmt.Errorf("container %s: %w", id, errdefs.ErrNotFound)
+	return c, nil
 }
 
-// process returns an exec, or with no execID the container's first process.
-func (s *Service) process(id, execID string) (*container, *process, error) {
-	c, err := s.container(id)
+// findProcess returns an exec, or the container's init if execID is empty.
+func (s *Service) findProcess(id, execID string) (*container, *process, error) {
+	c, err := s.findContainer(id)
 	if err != nil {
 		return nil, nil, err
 	}
 	if execID == "" {
 		return c, c.init, nil
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if p := c.execs[execID]; p != nil {
-		return c, p, nil
-	}
-	return nil, nil, fmt.Errorf("process %s: %w", execID, errdefs.ErrNotFound)
+	p, err := c.findExec(execID)
+	return c, p, err
 }
 
-// StopIfIdle ends the shim unless it has a container.
+// StopIfIdle stops the shim, unless it has a container.
 func (s *Service) StopIfIdle(ctx context.Context) {
-	s.mu.Lock()
-	stop := len(s.containers) == 0 && !s.stopped
-	s.stopped = s.stopped || stop
-	s.mu.Unlock()
-	if !stop {
+	if !s.markStopped() {
 		return
 	}
-	// containerd waits 3 s for Shutdown.
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
 	defer cancel()
-	s.Events.Flush(ctx)
-	s.Stop()
+	s.config.Events.Flush(ctx)
+	s.config.Stop()
 }
 
-// Shutdown follows the Delete of every container, though its pod may have others.
+// markStopped returns true at most once, and only while there is no container. Every later Create fails.
+func (s *Service) markStopped() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+
+	if s.stopped || len(s.containers) > 0 {
+		return false
+	}
+	s.stopped = true
+	return true
+}
+
+// Shutdown stops the shim if it has no container. containerd calls it after each Delete, even if the pod has others.
 func (s *Service) Shutdown(ctx context.Context, _ *taskapi.ShutdownRequest) (*emptypb.Empty, error) {
 	s.StopIfIdle(ctx)
 	return &emptypb.Empty{}, nil
 }
 
-// Connect returns the PIDs of the shim and of the container.
+// Connect returns the PID of the shim, and that of the container if it exists.
 func (s *Service) Connect(_ context.Context, r *taskapi.ConnectRequest) (*taskapi.ConnectResponse, error) {
-	response := &taskapi.ConnectResponse{ShimPid: wire(os.Getpid())}
-	if c, err := s.container(r.GetID()); err == nil {
-		response.TaskPid = c.init.snapshot().pid
+	response := &taskapi.ConnectResponse{ShimPid: toUint32(os.Getpid())}
+	if c, err := s.findContainer(r.GetID()); err == nil {
+		response.TaskPid = c.init.state().pid()
 	}
 	return response, nil
 }
 
-// wire returns a PID or an exit status as the API carries it.
-func wire(n int) uint32 { return uint32(n) } //nolint:gosec // Neither is ever negative.
+// toUint32 converts a PID or an exit status to its type in the task API.
+func toUint32(n int) uint32 {
+	return uint32(n) //nolint:gosec // Neither is ever negative.
+}

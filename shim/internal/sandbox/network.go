@@ -1,0 +1,162 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"os"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
+)
+
+// memberExitTimeout is how long the deletion of a pause container waits for the members that it has killed.
+const memberExitTimeout = 10 * time.Second
+
+// networkState is what bulkhead has set up in one network namespace.
+type networkState struct {
+	// gateway is nil if the namespace needs none.
+	gateway Gateway
+	// portForward is set for a pod whose backend has its own network stack.
+	portForward io.Closer
+}
+
+// setUpNetwork must succeed before any process runs in the container. It does its work once.
+//
+// It is not part of Create, because a client may add interfaces to the namespace right up to Start.
+func (c *Container) setUpNetwork(ctx context.Context) error {
+	c.networkOnce.Do(func() {
+		defer c.resolvConf.Close()
+		used, err := c.joinOrCreateNetwork(ctx)
+		if err == nil {
+			err = c.resolvConf.Fill(used.gateway != nil)
+		}
+		c.networkErr = err
+	})
+	return c.networkErr
+}
+
+// joinOrCreateNetwork returns the network that the container uses, once its egress rules are in force.
+func (c *Container) joinOrCreateNetwork(ctx context.Context) (*networkState, error) {
+	root := c.sandbox.root
+	switch {
+	case c.isRoot():
+		c.ownNetwork = &c.sandbox.network
+	case sameNetworkNamespace(root.handle.Pid(), c.handle.Pid()):
+		return &c.sandbox.network, root.setUpNetwork(ctx)
+	default:
+		c.ownNetwork = &networkState{}
+	}
+
+	if err := c.startGateway(ctx); err != nil {
+		return nil, err
+	}
+	warn(ctx, "set up port-forwarding", c.startPortForward())
+	return c.ownNetwork, nil
+}
+
+func sameNetworkNamespace(pid, otherPid int) bool {
+	first, firstErr := os.Stat(mounts.NamespaceLink(pid, "net"))
+	second, secondErr := os.Stat(mounts.NamespaceLink(otherPid, "net"))
+	return firstErr == nil && secondErr == nil && os.SameFile(first, second)
+}
+
+// startGateway starts a gateway if the container needs one. The sandbox is killed if that gateway ever exits.
+func (c *Container) startGateway(ctx context.Context) error {
+	config := network.Plan(c.prepared, c.handle.Pid(), network.ParseResolvConf(c.resolvConf.Text()))
+	if config == nil {
+		return nil
+	}
+	gateway, err := c.manager.config.Host.StartGateway(ctx, config, c.handle.Pid(), GatewayCallbacks{
+		Started: func(process proc.Identity) error {
+			return c.updateRecord(func(r *state.Record) { r.Gateway = process })
+		},
+		Attempt: func(attempt network.Attempt) {
+			c.appendAudit(ctx, audit.Record{Event: audit.Egress, Attempt: attempt})
+		},
+		Blocked: c.monitor.Blocked,
+	})
+	if err != nil {
+		return err
+	}
+	c.ownNetwork.gateway = gateway
+
+	go func() {
+		gateway.Wait()
+		// Deleting a member that has its own network stops its gateway, and that is no reason to end the pod.
+		if c.isRoot() || c.status() != state.Stopped {
+			c.sandbox.Kill(context.WithoutCancel(ctx), reasonGatewayEnded)
+		}
+	}()
+	return nil
+}
+
+// startPortForward makes `kubectl port-forward` work for a pod whose backend has its own network stack. CRI connects to
+// localhost in the pod's network namespace, where nothing of that stack listens.
+func (c *Container) startPortForward() error {
+	dialer, ownStack := c.handle.(backends.Dialer)
+	isPause := c.Record().Pod == c.id
+	if !ownStack || !isPause || c.plan.HostNetwork {
+		return nil
+	}
+	for _, ns := range c.prepared.Spec.Linux.Namespaces {
+		if ns.Type != specs.NetworkNamespace {
+			continue
+		}
+		// For a pod with a user namespace, CRI gives no path, and lets the runtime create the network namespace.
+		path := cmp.Or(ns.Path, mounts.NamespaceLink(c.handle.Pid(), "net"))
+		forwarder, err := c.manager.config.Host.ForwardLocalhost(path, dialer)
+		if err != nil {
+			return err
+		}
+		c.ownNetwork.portForward = forwarder
+	}
+	return nil
+}
+
+// killGatewayUsers kills the members before the sandbox's gateway is stopped, and waits for them to exit. The client
+// gets its interfaces back only if no process is left that could use them unfiltered.
+func (s *Sandbox) killGatewayUsers(ctx context.Context) {
+	if s.root.Record().Gateway.Pid == 0 {
+		return
+	}
+	killed := s.killAll(context.WithoutCancel(ctx), reasonGatewayEnded)
+
+	ctx, cancel := context.WithTimeout(ctx, memberExitTimeout)
+	defer cancel()
+	for _, member := range killed {
+		select {
+		case <-member.stopped:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// closeNetwork is called after the gateway has been stopped. It waits for the gateway's last audit records, and
+// restores the client's interfaces.
+func (c *Container) closeNetwork(ctx context.Context) {
+	// This waits for a set-up that is under way. If there has been none, a later one must not pass for a success.
+	c.networkOnce.Do(func() {
+		c.resolvConf.Close()
+		c.networkErr = StoppedError("join the network of")
+	})
+	if c.ownNetwork == nil {
+		return
+	}
+
+	if gateway := c.ownNetwork.gateway; gateway != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), CallTimeout)
+		defer cancel()
+		warn(ctx, "give the client its interfaces back", gateway.Close(ctx))
+	}
+	if forwarder := c.ownNetwork.portForward; forwarder != nil {
+		_ = forwarder.Close()
+	}
+}
