@@ -9,10 +9,12 @@ import (
 	"strings"
 	"testing"
 	"time"
-	"unicode/utf16"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/encoding/unicode/utf32"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -63,22 +65,43 @@ func TestTheDefaultTextIsTheDefaultPolicy(t *testing.T) {
 	assert.Len(t, parse(t, regexp.MustCompile(`(?m)^# (\[|[a-z.]+ = )`).ReplaceAllString(policy.DefaultText, "$1")).Backends(), 2)
 }
 
+func encoded(t *testing.T, e encoding.Encoding, text string) string {
+	text, err := e.NewEncoder().String(text)
+	require.NoError(t, err)
+	return text
+}
+
 func TestAPolicyMeansTheSameHoweverItIsSaved(t *testing.T) {
-	utf16LE := []byte{0xff, 0xfe}
-	for _, unit := range utf16.Encode([]rune(sample)) {
-		utf16LE = append(utf16LE, byte(unit), byte(unit>>8))
-	}
+	replaced := func(pairs ...string) string { return strings.NewReplacer(pairs...).Replace(sample) }
 	want := parse(t, sample)
 	for name, text := range map[string]string{
-		"BOM":    "\ufeff" + sample,
-		"CRLF":   strings.ReplaceAll(sample, "\n", "\r\n"),
-		"CR":     strings.ReplaceAll(sample, "\n", "\r"),
-		"UTF-16": string(utf16LE),
-		"case":   strings.NewReplacer(`"gvisor"`, `"gVisor"`, "ephemeral", "Ephemeral", `= "trusted"`, `= "Trusted"`, "pypi", "PyPI", "rootfs", "RootFS").Replace(sample),
-		"spaces": strings.NewReplacer(`["`, `[" `, `"]`, ` "]`, `"ci"`, `" ci "`, "2GiB", "2 GiB").Replace(sample),
-		"quotes": strings.NewReplacer("= 1", `= "1"`, "512", `"512"`, `["generated-code"]`, `"generated-code"`, "cpus = 2", `cpus = "2000m"`).Replace(sample),
+		"BOM":      "\ufeff" + sample,
+		"CRLF":     replaced("\n", "\r\n"),
+		"CR":       replaced("\n", "\r"),
+		"UTF-16LE": encoded(t, unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), replaced("\n", "\r\n")),
+		"UTF-16BE": encoded(t, unicode.UTF16(unicode.BigEndian, unicode.UseBOM), sample),
+		"case": replaced(`"gvisor"`, `"gVisor"`, "ephemeral", "Ephemeral", `= "trusted"`, `= "Trusted"`,
+			"pypi", "PyPI", "rootfs", "RootFS"),
+		"spaces": replaced(`["`, `[" `, `"]`, ` "]`, `"ci"`, `" ci "`, "2GiB", "2 GiB"),
+		"quotes": replaced("= 1", `= "1"`, "512", `"512"`, `["generated-code"]`, `"generated-code"`,
+			"cpus = 2", `cpus = "2000m"`),
 	} {
 		assert.Equal(t, want, parse(t, text), name)
+	}
+}
+
+func TestAnUnsupportedEncodingIsNamedAsTheCause(t *testing.T) {
+	utf16 := encoded(t, unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), sample)
+	for name, text := range map[string]string{
+		"Latin-1 in a path":    strings.Replace(sample, "/srv/work", "/srv/caf\xe9", 1),
+		"Latin-1 in a comment": "# caf\xe9\n" + sample,
+		"UTF-16LE with no BOM": utf16[2:],
+		"UTF-16BE with no BOM": encoded(t, unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM), sample),
+		"UTF-16 cut short":     utf16[:len(utf16)-1],
+		"UTF-32":               encoded(t, utf32.UTF32(utf32.LittleEndian, utf32.UseBOM), sample),
+	} {
+		_, err := policy.Parse([]byte(text))
+		assert.ErrorContains(t, err, "save it as UTF-8", name)
 	}
 }
 

@@ -57,9 +57,9 @@ type builder struct {
 
 // Parse returns the document's root table.
 func Parse(data []byte) (*Node, *Error) {
-	data, encErr := toUTF8(data)
-	if encErr != nil {
-		return nil, encErr
+	data, err := decode(data)
+	if err != nil {
+		return nil, &Error{Line: 1, Message: fmt.Sprintf("the file cannot be decoded (%v); save it as UTF-8", err)}
 	}
 	b := builder{line: 1}
 	b.parser.Reset(data)
@@ -104,10 +104,13 @@ func (b *builder) syntaxError(err error) *Error {
 func syntaxHint(line []byte) string {
 	_, value, assigns := bytes.Cut(line, []byte{'='})
 	switch {
+	case bytes.ContainsAny(line, "\x00\ufffd"):
+		// U+FFFD also matches invalid UTF-8. NUL bytes come from UTF-32, or from UTF-16 with no byte order mark.
+		return "the file is in another encoding, or is cut short; save it as UTF-8"
 	case bytes.ContainsAny(line, "“”‘’"):
 		return "replace the curly quotes with straight ones"
 	case bytes.ContainsAny(line, "\u00a0\u200b\ufeff"):
-		return "retype the line, which holds an invisible character"
+		return "retype the line, which contains an invisible character"
 	case assigns && !bytes.ContainsAny(value, `"'`):
 		return "put quotes around a value that is text, such as '2GiB'"
 	case !assigns && bytes.ContainsRune(line, ':'):
