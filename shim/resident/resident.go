@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
@@ -31,13 +32,14 @@ func Main(all ...backends.Backend) int {
 		return 2
 	}
 	config := sandbox.Config{
-		Namespace:  flags.Namespace,
-		Runtime:    flags.Runtime,
-		Containerd: flags.Address,
-		Socket:     flags.Socket,
-		Backends:   all,
-		Store:      state.NewStore(backends.DefaultDirs()),
-		Host:       sandbox.LinuxHost{},
+		Namespace:       flags.Namespace,
+		Runtime:         flags.Runtime,
+		Containerd:      flags.Address,
+		Socket:          flags.Socket,
+		DefaultAuditLog: policy.DefaultAuditPath,
+		Backends:        all,
+		Store:           state.NewStore(backends.DefaultDirs()),
+		Host:            sandbox.LinuxHost{},
 	}
 	if err := run(context.Background(), flags, config); err != nil {
 		logrus.WithError(err).Error("bulkhead's shim failed")

@@ -89,7 +89,7 @@ func (m *Manager) newContainer(r *taskapi.CreateTaskRequest) (*Container, error)
 	})
 	record.Status = state.Creating
 	record.Created = time.Now().UTC()
-	record.AuditPath = policy.DefaultAuditPath
+	record.AuditPath = m.config.DefaultAuditLog
 	record.Shim = proc.Identify(os.Getpid())
 	record.Session, _ = unix.Getsid(0)
 	record.Socket = m.config.Socket

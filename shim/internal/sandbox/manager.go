@@ -39,6 +39,8 @@ type Config struct {
 	Containerd, Socket string
 	// ProtectedSockets are containerd's and the shim's sockets, which no workload may mount.
 	ProtectedSockets []string
+	// DefaultAuditLog receives the refusal of a container whose policy cannot be read.
+	DefaultAuditLog string
 
 	Backends []backends.Backend
 	Store    state.Store

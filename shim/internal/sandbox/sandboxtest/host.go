@@ -1,0 +1,145 @@
+package sandboxtest
+
+import (
+	"context"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/containerd/containerd/api/types"
+
+	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
+)
+
+// gatewayPid is above the kernel's limit, so no real process has it.
+const gatewayPid = 1 << 24
+
+// Host implements sandbox.Host. It changes nothing, and only notes what would be on the host now.
+type Host struct {
+	mu       sync.Mutex
+	failures map[string]error
+	mounted  map[string]bool
+	gateways []*Gateway
+	forwards int
+}
+
+func newHost() *Host {
+	return &Host{failures: map[string]error{}, mounted: map[string]bool{}}
+}
+
+// Fail makes each later call of a method fail with err. A nil err makes it work again.
+func (h *Host) Fail(method string, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.failures[method] = err
+}
+
+func (h *Host) failure(method string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.failures[method]
+}
+
+// Leftovers describes the mounts, gateways and port-forwards that exist now.
+func (h *Host) Leftovers() []string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+
+	var leftovers []string
+	for dir := range h.mounted {
+		leftovers = append(leftovers, "a mount on "+dir)
+	}
+	for _, gateway := range h.gateways {
+		if !gateway.closed.Load() {
+			leftovers = append(leftovers, "a gateway")
+		}
+	}
+	for range h.forwards {
+		leftovers = append(leftovers, "a port-forward")
+	}
+	return leftovers
+}
+
+// Gateways returns every gateway that has been started.
+func (h *Host) Gateways() []*Gateway {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.gateways)
+}
+
+// MountRootfs implements sandbox.Host. Like the real one, it can fail after it has mounted something.
+func (h *Host) MountRootfs(_ []*types.Mount, dir string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.mounted[dir] = true
+	return h.failures["MountRootfs"]
+}
+
+// UnmountRootfs implements sandbox.Host.
+func (h *Host) UnmountRootfs(dir string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err := h.failures["UnmountRootfs"]; err != nil {
+		return err
+	}
+	delete(h.mounted, dir)
+	return nil
+}
+
+// ReleasePins implements sandbox.Host.
+func (h *Host) ReleasePins(_, _ string) error {
+	return h.failure("ReleasePins")
+}
+
+// Unpin implements sandbox.Host.
+func (h *Host) Unpin(string) error {
+	return h.failure("Unpin")
+}
+
+// JoinCgroup implements sandbox.Host.
+func (h *Host) JoinCgroup(string) error {
+	return h.failure("JoinCgroup")
+}
+
+// StartGateway implements sandbox.Host.
+func (h *Host) StartGateway(
+	_ context.Context, config *network.Config, _ int, callbacks sandbox.GatewayCallbacks,
+) (sandbox.Gateway, error) {
+	if err := h.failure("StartGateway"); err != nil {
+		return nil, err
+	}
+	gateway := &Gateway{Config: config, Callbacks: callbacks, exited: make(chan struct{})}
+
+	h.mu.Lock()
+	process := proc.Identity{Pid: gatewayPid + len(h.gateways)}
+	h.gateways = append(h.gateways, gateway)
+	h.mu.Unlock()
+	return gateway, callbacks.Started(process)
+}
+
+// StopGateway implements sandbox.Host.
+func (h *Host) StopGateway(gateway proc.Identity) {
+	h.Gateways()[gateway.Pid-gatewayPid].Exit()
+}
+
+// ForwardLocalhost implements sandbox.Host.
+func (h *Host) ForwardLocalhost(string, backends.Dialer) (io.Closer, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.forwards++
+	return portForward{h}, nil
+}
+
+type portForward struct {
+	host *Host
+}
+
+func (f portForward) Close() error {
+	f.host.mu.Lock()
+	defer f.host.mu.Unlock()
+	f.host.forwards--
+	return nil
+}
