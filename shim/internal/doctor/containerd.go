@@ -12,53 +12,91 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
 
-// examineContainerd returns bulkhead's runtimes in the configuration, and what it makes of them.
-func examineContainerd(file string) (ours []ctdconfig.Runtime, findings []Finding) {
-	config, err := ctdconfig.Load(file)
+// examineContainerd checks bulkhead's runtime handlers in containerd's configuration, and returns them too.
+func examineContainerd(configPath string) (handlers []ctdconfig.Runtime, findings []Finding) {
+	const subject = "containerd"
+	config, err := ctdconfig.Load(configPath)
 	if err != nil {
-		return nil, []Finding{{"containerd", Problem, err.Error(), "correct the file, or name another with --containerd-config"}}
+		const fix = "correct the file, or name another with --containerd-config"
+		return nil, []Finding{problem(subject, err.Error(), fix)}
 	}
+
 	for _, name := range slices.Sorted(maps.Keys(config.Runtimes)) {
-		if r := config.Runtimes[name]; strings.Contains(r.Type, "bulkhead") {
-			ours, findings = append(ours, r), append(findings, examineRuntime(name, r)...)
+		handler := config.Runtimes[name]
+		if strings.Contains(handler.Type, "bulkhead") {
+			handlers = append(handlers, handler)
+			findings = append(findings, examineHandler(name, handler)...)
 		}
 	}
+
 	switch {
-	case len(ours) > 0 && config.CRIOff:
-		findings = append(findings, Finding{"containerd", Warning, "CRI is turned off, so Kubernetes cannot use any runtime", "remove it from disabled_plugins in " + file})
-	case len(ours) == 0:
-		findings = append(findings, Finding{"containerd", Warning, "bulkhead is not among CRI's runtimes; ctr, nerdctl and Docker do not need that, but Kubernetes does",
-			fmt.Sprintf("run bulkhead install, or add this to %s; then restart containerd:\n%s\nruntime_type = %q\n%s",
-				file, ctdconfig.RuntimeTable(ctdconfig.Plugin(config.Version), "bulkhead"), invocation.RuntimeName, ctdconfig.AnnotationsLine)})
+	case len(handlers) == 0:
+		findings = append(findings, warning(subject,
+			"bulkhead is not among CRI's runtimes; ctr, nerdctl and Docker do not need that, but Kubernetes does",
+			missingHandlerFix(configPath, config.Version)))
+	case config.CRIOff:
+		findings = append(findings, warning(subject,
+			"CRI is turned off, so Kubernetes cannot use any runtime",
+			"remove it from disabled_plugins in "+configPath))
 	}
-	return ours, findings
+	return handlers, findings
 }
 
-func examineRuntime(name string, r ctdconfig.Runtime) (findings []Finding) {
+// missingHandlerFix returns an instruction, followed by the TOML that registers bulkhead.
+func missingHandlerFix(configPath string, version int) string {
+	return strings.Join([]string{
+		"run bulkhead install, or add this to " + configPath + "; then restart containerd:",
+		ctdconfig.RuntimeTable(ctdconfig.Plugin(version), "bulkhead"),
+		fmt.Sprintf("runtime_type = %q", invocation.RuntimeName),
+		ctdconfig.AnnotationsLine,
+	}, "\n")
+}
+
+func examineHandler(name string, handler ctdconfig.Runtime) []Finding {
 	subject := "containerd runtime " + name
-	passes := func(key string) bool {
-		return slices.ContainsFunc(r.PodAnnotations, func(pattern string) bool {
-			ok, _ := path.Match(pattern, key)
-			return ok
-		})
+	var findings []Finding
+	if !strings.HasPrefix(handler.Type, "io.containerd.") || !strings.HasSuffix(handler.Type, ".v1") {
+		findings = append(findings, problem(subject,
+			handler.Type+" is not a runtime name",
+			fmt.Sprintf("set runtime_type = %q", invocation.RuntimeName)))
 	}
-	setList := "set " + ctdconfig.AnnotationsLine + " under " + r.Table + ", and restart containerd"
-	if !strings.HasPrefix(r.Type, "io.containerd.") || !strings.HasSuffix(r.Type, ".v1") {
-		findings = append(findings, Finding{subject, Problem, r.Type + " is not a runtime name", fmt.Sprintf("set runtime_type = %q", invocation.RuntimeName)})
+	findings = append(findings, examinePodAnnotations(subject, handler)...)
+	if handler.Options != nil {
+		findings = append(findings, warning(subject,
+			"with an options table, containerd cannot start pods with hostUsers: false",
+			"remove the table, and keep the policy in /etc/bulkhead/policy.toml"))
 	}
-	if dropped := slices.DeleteFunc([]string{policy.AnnotationBackend, policy.AnnotationTraits, policy.AnnotationEgress}, passes); len(dropped) > 0 {
-		findings = append(findings, Finding{subject, Problem, "containerd drops " + strings.Join(dropped, ", ") + ", so a pod that asks for more isolation does not get it", setList})
-	} else if !passes("io.bulkhead.mistyped") {
-		findings = append(findings, Finding{subject, Warning, "containerd drops a mistyped io.bulkhead annotation before bulkhead can refuse it", setList})
-	} else if passes("example") {
-		findings = append(findings, Finding{subject, Warning, "containerd passes on every annotation, so a pod's author can meet any rule that matches one", setList})
-	}
-	if r.Options != nil {
-		findings = append(findings, Finding{subject, Warning, "with an options table, containerd cannot start pods with hostUsers: false",
-			"remove the table, and keep the policy in /etc/bulkhead/policy.toml"})
-	}
-	if findings == nil {
-		return []Finding{{Subject: subject, Status: OK, Message: r.Type + ", with bulkhead's annotations"}}
+
+	if len(findings) == 0 {
+		return []Finding{passed(subject, handler.Type+", with bulkhead's annotations")}
 	}
 	return findings
+}
+
+// examinePodAnnotations checks that the handler's pod_annotations passes every io.bulkhead.* annotation to the shim,
+// and is not a catch-all. It returns at most one finding.
+func examinePodAnnotations(subject string, handler ctdconfig.Runtime) []Finding {
+	passes := func(key string) bool {
+		return slices.ContainsFunc(handler.PodAnnotations, func(pattern string) bool {
+			matched, _ := path.Match(pattern, key)
+			return matched
+		})
+	}
+	required := []string{policy.AnnotationBackend, policy.AnnotationTraits, policy.AnnotationEgress}
+	dropped := slices.DeleteFunc(required, passes)
+	fix := "set " + ctdconfig.AnnotationsLine + " under " + handler.Table + ", and restart containerd"
+
+	switch {
+	case len(dropped) > 0:
+		message := "containerd drops " + strings.Join(dropped, ", ") +
+			", so a pod that asks for more isolation does not get it"
+		return []Finding{problem(subject, message, fix)}
+	case !passes("io.bulkhead.mistyped"):
+		const message = "containerd drops a mistyped io.bulkhead annotation before bulkhead can refuse it"
+		return []Finding{warning(subject, message, fix)}
+	case passes("example"):
+		const message = "containerd passes on every annotation, so a pod's author can meet any rule that matches one"
+		return []Finding{warning(subject, message, fix)}
+	}
+	return nil
 }

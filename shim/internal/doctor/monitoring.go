@@ -1,28 +1,28 @@
 package doctor
 
-import (
-	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/policy"
-)
+import "github.com/bulkhead-runtime/bulkhead/policy"
 
-// hostMonitor is a backend whose monitoring depends on the host's kernel.
+// hostMonitor is a backend whose monitoring depends on features of the host's kernel.
 type hostMonitor interface {
-	// MonitorShortfall says what is lost, and after a semicolon how to get it back. It is empty if nothing is.
+	// MonitorShortfall says what monitoring cannot do on this host and, after a semicolon, how to fix that.
+	// It returns "" if monitoring works fully.
 	MonitorShortfall() string
 }
 
-// examineMonitoring tries the monitor of each such backend on which the policy has events watched.
-func examineMonitoring(p *policy.Policy, all []backends.Backend) (findings []Finding) {
-	for _, backend := range all {
-		monitor, dependsOnHost := backend.(hostMonitor)
-		if !dependsOnHost || !p.Monitors(backend.Name()) {
+// examineMonitoring checks each hostMonitor on which the policy monitors events.
+func (o Options) examineMonitoring(p *policy.Policy) []Finding {
+	var findings []Finding
+	for _, backend := range o.Backends {
+		monitor, ok := backend.(hostMonitor)
+		if !ok || !p.Monitors(backend.Name()) {
 			continue
 		}
 		subject := "monitoring on " + backend.Name()
-		if shortfall := monitor.MonitorShortfall(); shortfall != "" {
-			findings = append(findings, failure(subject, Warning, shortfall))
+		shortfall := monitor.MonitorShortfall()
+		if shortfall == "" {
+			findings = append(findings, passed(subject, "eBPF"))
 		} else {
-			findings = append(findings, Finding{Subject: subject, Status: OK, Message: "eBPF"})
+			findings = append(findings, fromMessage(subject, Warning, shortfall))
 		}
 	}
 	return findings
