@@ -34,7 +34,7 @@ func TestCgroupNames(t *testing.T) {
 	}
 }
 
-func TestAProgramIsNotFoundThroughAProcesssRoot(t *testing.T) {
+func TestAProgramIsNotFoundThroughAMagicLinkToARoot(t *testing.T) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	program, err := describeProgram(fmt.Sprintf("/proc/%d/exe", os.Getpid()))
