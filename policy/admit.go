@@ -19,9 +19,9 @@ type admission struct {
 
 	overrides overrides
 	floors    floors
-	// process is the container's first process, or an exec.
+	// process is the container's init, or an exec.
 	process *specs.Process
-	// shared are the namespaces that the container would not have to itself.
+	// shared are the namespaces that the container would share with the host, or with a container outside its pod.
 	shared  []sharedNamespace
 	files   *fileView
 	program program
@@ -35,26 +35,31 @@ type admission struct {
 // Admit decides a request. It reports every check that refuses, not just the first.
 func (p *Policy) Admit(r *Request) *Decision {
 	d := &Decision{request: r, protected: p.protected}
-	a := &admission{Request: r, policy: p, profile: p.fallback, decision: d, verdict: &d.Verdict}
-	defer d.abridge()
+	a := &admission{Request: r, policy: p, profile: p.defaultProfile, decision: d, verdict: &d.Verdict}
+	defer d.truncate()
 	d.Profile = a.profile.Name
-	if a.checkShape(); !d.Admitted() {
+	a.checkShape()
+	if !d.Admitted() {
 		return d
 	}
-	a.profile, d.Rule = p.profileFor(r)
-	d.profile, d.Profile = a.profile, a.profile.Name
-	d.Ephemeral, d.Limits = a.profile.Ephemeral, a.profile.Limits
-	a.host, a.process = r.Host.complete(r), r.Spec.Process
 
-	// Find out what the request means, judge that, and only then tighten it:
-	// a floor that removes something must not hide that it was asked for.
+	a.profile, d.Rule = p.profileFor(r)
+	d.profile = a.profile
+	d.Profile = a.profile.Name
+	d.Ephemeral = a.profile.Ephemeral
+	d.Limits = a.profile.Limits
+	a.host = r.Host.withDefaults(r)
+	a.process = r.Spec.Process
+
+	// The request is resolved, then checked, and only then tightened. A floor that removes something from the spec
+	// must not hide from the checks that it was asked for.
 	a.readAnnotations()
-	a.addUpFloors()
+	a.combineTraits()
 	a.resolveNamespaces()
 	a.findGPUDevices()
 	a.resolveSources()
 	a.files = newFileView(r.Spec.Mounts, a.binds, a.host)
-	a.settleMonitor()
+	a.resolveMonitorRules()
 	for _, check := range createChecks {
 		check(a)
 	}
@@ -65,7 +70,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	}
 	spec := a.tighten()
 	if !d.Admitted() {
-		return d // its seccomp profile could not be narrowed
+		return d // Its seccomp profile could not be narrowed.
 	}
 	d.Spec = spec
 	a.finishNetwork()
@@ -75,12 +80,13 @@ func (p *Policy) Admit(r *Request) *Decision {
 	return d
 }
 
-// AdmitExec decides a further process for the admitted container. It returns
-// the process to run, which is nil unless it is admitted.
+// AdmitExec decides an exec in the admitted container. It returns the process to run, or nil if it is refused.
 func (d *Decision) AdmitExec(r *ExecRequest) (*specs.Process, Verdict) {
 	var verdict Verdict
 	a := d.followUp(&verdict)
-	a.Logs, a.process, a.host = r.Logs, r.Process, r.Host.complete(a.Request)
+	a.Logs = r.Logs
+	a.process = r.Process
+	a.host = r.Host.withDefaults(a.Request)
 	a.checkSize("process", reflect.ValueOf(r.Process))
 	if verdict.Admitted() {
 		a.checkProcessShape(r.Process)
@@ -92,7 +98,7 @@ func (d *Decision) AdmitExec(r *ExecRequest) (*specs.Process, Verdict) {
 	for _, check := range execChecks {
 		check(a)
 	}
-	verdict.abridge()
+	verdict.truncate()
 	if !verdict.Admitted() {
 		return nil, verdict
 	}
@@ -100,8 +106,8 @@ func (d *Decision) AdmitExec(r *ExecRequest) (*specs.Process, Verdict) {
 	return process, verdict
 }
 
-// AdmitUpdate decides new resources for the admitted container. It returns
-// those to apply, which are nil unless they are admitted.
+// AdmitUpdate decides an update of the admitted container's resources. It returns those to apply, or nil if the
+// update is refused.
 func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxResources, Verdict) {
 	var verdict Verdict
 	a := d.followUp(&verdict)
@@ -119,6 +125,7 @@ func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxRes
 	return updated, verdict
 }
 
+// followUp starts the admission of an exec or an update, under the profile and traits that the container got.
 func (d *Decision) followUp(verdict *Verdict) *admission {
 	request := *d.request
 	return &admission{Request: &request, profile: d.profile, decision: d, verdict: verdict, floors: floorsOf(d.Traits)}
@@ -134,6 +141,7 @@ func (a *admission) refuse(check, format string, args ...any) {
 	}
 }
 
+// changed records a difference between what was asked for and what will run.
 func (a *admission) changed(format string, args ...any) {
 	a.verdict.Changes = append(a.verdict.Changes, oneLine(shorten(fmt.Sprintf(format, args...))))
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
+// admit decides a real client's spec with the given edits, and checks that Admit leaves the request unchanged.
 func admit(t *testing.T, p *policy.Policy, name string, edits ...change) *policy.Decision {
 	r := request(t, name)
 	all(edits...)(r)
@@ -23,6 +24,7 @@ func admit(t *testing.T, p *policy.Policy, name string, edits ...change) *policy
 	return d
 }
 
+// without makes the named backends unavailable on the host.
 func without(missing ...string) change {
 	return func(r *policy.Request) {
 		host(r).Backend = func(b policy.Backend) policy.BackendStatus {
@@ -35,25 +37,29 @@ func without(missing ...string) change {
 }
 
 func TestChoiceOfBackend(t *testing.T) {
+	const withKata = "backends = ['gvisor', 'kata']\ntraits = ['multi-tenant']\n" +
+		"[backends.kata]\nshim = 'io.containerd.kata.v2'\nisolation = 'vm'"
 	gpu := device("/dev/nvidia0", "c", 195, 0)
 	for name, c := range map[string]struct {
 		profile string
 		edit    change
 		want    string
 	}{
-		"the first":                    {"backends = ['runc', 'gvisor']", nothing, "runc"},
-		"a step up":                    {"backends = ['runc', 'gvisor']", without("runc"), "gvisor"},
-		"no step down":                 {"backends = ['gvisor', 'runc']", without("gvisor"), ""},
-		"no step down from a VM":       {"backends = ['firecracker', 'gvisor']", without("firecracker"), ""},
-		"a weaker one by name":         {"backends = ['gvisor', 'runc']", annotate(policy.AnnotationBackend, "runc"), "runc"},
-		"only the one that is named":   {"", all(annotate(policy.AnnotationBackend, "gvisor"), without("gvisor")), ""},
-		"any trait rules out runc":     {"backends = ['runc', 'gvisor']", annotate(policy.AnnotationTraits, "multi-agent"), "gvisor"},
-		"even when it is named":        {"backends = ['runc', 'gvisor']\ntraits = ['generated-code']", annotate(policy.AnnotationBackend, "runc"), ""},
+		"the first":                  {"backends = ['runc', 'gvisor']", nothing, "runc"},
+		"a step up":                  {"backends = ['runc', 'gvisor']", without("runc"), "gvisor"},
+		"no step down":               {"backends = ['gvisor', 'runc']", without("gvisor"), ""},
+		"no step down from a VM":     {"backends = ['firecracker', 'gvisor']", without("firecracker"), ""},
+		"a weaker one by name":       {"backends = ['gvisor', 'runc']", annotate(policy.AnnotationBackend, "runc"), "runc"},
+		"only the one that is named": {"", all(annotate(policy.AnnotationBackend, "gvisor"), without("gvisor")), ""},
+		"any trait rules out runc": {"backends = ['runc', 'gvisor']", annotate(policy.AnnotationTraits, "multi-agent"),
+			"gvisor"},
+		"even when it is named": {"backends = ['runc', 'gvisor']\ntraits = ['generated-code']",
+			annotate(policy.AnnotationBackend, "runc"), ""},
 		"a VM for regulated data":      {"", annotate(policy.AnnotationTraits, "regulated-data"), "firecracker"},
 		"a GPU rules out Firecracker":  {"backends = ['firecracker']\ngpu = true", gpu, ""},
 		"a disk limit":                 {"limits.disk = '1GiB'", nothing, "firecracker"},
 		"a disk limit, ephemeral":      {"limits.disk = '1GiB'\nrootfs = 'ephemeral'", nothing, "gvisor"},
-		"another shim meets its floor": {"backends = ['gvisor', 'kata']\ntraits = ['multi-tenant']\n[backends.kata]\nshim = 'io.containerd.kata.v2'\nisolation = 'vm'", nothing, "kata"},
+		"another shim meets its floor": {withKata, nothing, "kata"},
 	} {
 		d := admit(t, withProfile(t, c.profile), "ctr-plain", c.edit)
 		assert.Equal(t, c.want, d.Backend.Name, name)
@@ -141,7 +147,7 @@ func TestHardeningFillsGapsOnRuncAlone(t *testing.T) {
 	assert.Len(t, d.Changes, 3)
 	assert.Empty(t, admit(t, withProfile(t, onRunc), "docker26-plain").Changes)
 	assert.Empty(t, admit(t, policy.Default(), "crictl-app").Changes)
-	assert.True(t, admit(t, withProfile(t, onRunc), "ctr-plain", linux(func(l *specs.Linux) { l.Seccomp = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow} })).DefaultSeccomp)
+	assert.True(t, admit(t, withProfile(t, onRunc), "ctr-plain", withSeccomp(specs.ActAllow)).DefaultSeccomp)
 
 	waived := admit(t, withProfile(t, onRunc+"\nwaive = ['harden.seccomp', 'harden.paths']"), "crictl-app")
 	assert.Empty(t, waived.Changes)
@@ -195,7 +201,8 @@ func TestUpdates(t *testing.T) {
 	d := admit(t, withProfile(t, "limits = { memory = '100MiB', cpus = 1, pids = 50 }"), "kubelet-volumes-app",
 		linux(func(l *specs.Linux) { l.Resources.Unified = map[string]string{"memory.max": "max", "memory.high": "1"} }))
 	r := d.Spec.Linux.Resources
-	assert.Equal(t, []int64{100 * mib, 100 * mib, 50_000, 50}, []int64{*r.Memory.Limit, *r.Memory.Swap, *r.CPU.Quota, *r.Pids.Limit})
+	assert.Equal(t, []int64{100 * mib, 100 * mib, 50_000, 50},
+		[]int64{*r.Memory.Limit, *r.Memory.Swap, *r.CPU.Quota, *r.Pids.Limit})
 	assert.Equal(t, map[string]string{"memory.high": "1"}, r.Unified)
 
 	// Each update, and what is applied. Nothing is, if it is refused.
@@ -237,7 +244,7 @@ func TestARefusalIsOneSafeLine(t *testing.T) {
 	assert.Less(t, len(d.Refusal()), 16<<10)
 }
 
-func TestAnExecCannotOutrankTheEgressMode(t *testing.T) {
+func TestAnExecCannotBypassTheEgressMode(t *testing.T) {
 	exec := &policy.ExecRequest{Process: readJSON[specs.Process](t, "exec/nerdctl-exec-privileged.json")}
 	for profile, want := range map[string]string{
 		"backends = ['runc']\nnetwork.egress = 'public'":   "floor.capability",

@@ -31,11 +31,11 @@ func (a *admission) readAnnotations() {
 		value := strings.ToLower(strings.TrimSpace(a.Spec.Annotations[key]))
 		switch key {
 		case AnnotationBackend:
-			a.readBackendWish(value)
+			a.readBackendOverride(value)
 		case AnnotationTraits:
-			a.readTraitsWish(value)
+			a.readTraitsOverride(value)
 		case AnnotationEgress:
-			a.readEgressWish(value)
+			a.readEgressOverride(value)
 		default:
 			if nearest, meant := meantForBulkhead(key); meant {
 				a.refuse("annotation.unknown", "%s is not a bulkhead annotation; did you mean %s?", key, nearest)
@@ -44,34 +44,42 @@ func (a *admission) readAnnotations() {
 	}
 }
 
-// meantForBulkhead also catches a slip in the prefix, which would otherwise
-// drop a trait in silence.
+// meantForBulkhead reports whether an unknown key looks like one of bulkhead's annotations, and which. It also catches
+// a typo in the prefix, which would otherwise drop a trait silently.
 func meantForBulkhead(key string) (nearest string, meant bool) {
-	folded := strings.ToLower(strings.TrimSpace(key))
-	inPrefix := strings.HasPrefix(folded, ownPrefix) || strings.HasPrefix(folded, "io.bulkhead/")
-	dot := strings.LastIndexAny(folded, "./")
-	if !inPrefix && (dot < 0 || !slices.Contains(ownAnnotations, ownPrefix+folded[dot+1:])) {
+	folded := foldKey(key)
+	if strings.HasPrefix(folded, ownPrefix) || strings.HasPrefix(folded, "io.bulkhead/") {
+		nearest, _ = suggest.Nearest(folded, ownAnnotations)
+		return nearest, true
+	}
+
+	separator := strings.LastIndexAny(folded, "./")
+	if separator < 0 || !slices.Contains(ownAnnotations, ownPrefix+folded[separator+1:]) {
 		return "", false
 	}
+	prefix := folded[:separator]
 	nearest, _ = suggest.Nearest(folded, ownAnnotations)
-	return nearest, inPrefix || folded[:dot] == "bulkhead" || folded[:dot] == "bulkhead.io" || suggest.Slip(folded[:dot]+".", ownPrefix)
+	return nearest, prefix == "bulkhead" || prefix == "bulkhead.io" || suggest.IsTypo(prefix+".", ownPrefix)
 }
 
-func (a *admission) readBackendWish(name string) {
+func (a *admission) readBackendOverride(name string) {
 	switch _, known := a.policy.backends[name]; {
 	case !known:
-		a.refuse("annotation.value", "%s=%s names no backend; %s", AnnotationBackend, name, suggest.Fix(name, a.policy.backendNames()))
+		a.refuse("annotation.value", "%s=%s names no backend; %s", AnnotationBackend, name,
+			suggest.Fix(name, a.policy.backendNames()))
 	case !slices.Contains(a.profile.Backends, name):
-		a.refuse("annotation.value", "%s=%s is not one of the backends of profile %s (%s); remove the annotation, or add %[2]s to that profile in the policy",
-			AnnotationBackend, name, a.profile.Name, listed(a.profile.Backends))
+		a.refuse("annotation.value", "%s=%s is not one of the backends of profile %s (%s); "+
+			"remove the annotation, or add %[2]s to that profile in the policy",
+			AnnotationBackend, name, a.profile.Name, shortList(a.profile.Backends))
 	default:
 		a.overrides.backend = name
 	}
 }
 
-func (a *admission) readTraitsWish(list string) {
+func (a *admission) readTraitsOverride(list string) {
 	for name := range strings.SplitSeq(list, ",") {
-		if name = strings.TrimSpace(name); name == "" {
+		name = strings.TrimSpace(name)
+		if name == "" {
 			continue
 		}
 		if known := traitNames(); !slices.Contains(known, name) {
@@ -82,19 +90,19 @@ func (a *admission) readTraitsWish(list string) {
 	}
 }
 
-func (a *admission) readEgressWish(name string) {
+func (a *admission) readEgressOverride(name string) {
 	switch mode := EgressMode(slices.Index(egressNames, name)); {
 	case mode < 0:
 		a.refuse("annotation.value", "%s=%s names no mode; %s", AnnotationEgress, name, suggest.Fix(name, egressNames))
 	case mode < a.profile.Egress:
-		a.refuse("annotation.value", "%s=%s is looser than the %s of profile %s; remove the annotation, or name a stricter mode",
-			AnnotationEgress, name, a.profile.Egress, a.profile.Name)
+		a.refuse("annotation.value", "%s=%s is looser than the %s of profile %s; "+
+			"remove the annotation, or name a stricter mode", AnnotationEgress, name, a.profile.Egress, a.profile.Name)
 	default:
 		a.overrides.egress = mode
 	}
 }
 
-// backendPrefixes start the annotations that are known to change a sandbox.
+// backendPrefixes are the prefixes of the annotations that are known to configure a runtime.
 var backendPrefixes = []string{
 	"dev.gvisor.", "io.katacontainers.", "org.systemd.property.", "run.oci.", "aws.firecracker.",
 	"io.kubernetes.cri-o.ContainerType", "io.kubernetes.cri-o.SandboxID", "io.containerd.runc.v2.group",
@@ -103,20 +111,23 @@ var backendPrefixes = []string{
 func (a *admission) checkBackendAnnotations() {
 	var found []string
 	for key := range a.Spec.Annotations {
-		if slices.ContainsFunc(backendPrefixes, func(p string) bool { return strings.HasPrefix(key, p) }) && !a.passesToBackend(key) {
+		configuresBackend := slices.ContainsFunc(backendPrefixes, func(p string) bool { return strings.HasPrefix(key, p) })
+		if configuresBackend && !a.passesToBackend(key) {
 			found = append(found, key)
 		}
 	}
-	if slices.Sort(found); len(found) > 0 {
-		a.refuse("annotation.backend", "%s would configure the backend; remove it, or list it in annotations.allow of profile %s", listed(found), a.profile.Name)
+	slices.Sort(found)
+	if len(found) > 0 {
+		a.refuse("annotation.backend", "%s would configure the backend; "+
+			"remove it, or list it in annotations.allow of profile %s", shortList(found), a.profile.Name)
 	}
 }
 
-// passesToBackend is the allow-list of what a backend, and so a hook, gets to see.
+// passesToBackend is the allow-list of annotations that a backend gets to see, and through it a hook.
 func (a *admission) passesToBackend(key string) bool {
 	switch {
 	case strings.HasPrefix(key, criPrefix):
-		// gVisor puts a container in another's sandbox on the word of these.
+		// gVisor trusts these to name the sandbox that a container joins, so only CRI may set them.
 		return a.PodID() != ""
 	case strings.HasPrefix(key, "io.kubernetes.cri-o."):
 		return false

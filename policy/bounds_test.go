@@ -106,13 +106,15 @@ func TestASpecIsAdmittedUpToEachBound(t *testing.T) {
 	}
 }
 
-func TestAFloodOfViolationsIsAbridgedAndHidesNoCheck(t *testing.T) {
+func TestAFloodOfViolationsIsTruncatedAndHidesNoCheck(t *testing.T) {
 	r := request(t, "ctr-plain")
 	for range 2000 {
 		bind("/etc/" + strings.Repeat("x", 4000))(r)
 	}
 	hook("poststop", specs.Hook{Path: "/bin/sh"})(r)
-	for _, found := range [][]policy.Violation{policy.Default().Admit(r).Violations, withProfile(t, "mode = 'audit'").Admit(r).Waived} {
+	refused := policy.Default().Admit(r).Violations
+	waived := withProfile(t, "mode = 'audit'").Admit(r).Waived
+	for _, found := range [][]policy.Violation{refused, waived} {
 		require.Len(t, found, 102)
 		assert.Contains(t, found[100].Message, "(and 1899 more of this check)")
 		assert.Equal(t, "hook.program", found[101].Check)
@@ -123,17 +125,20 @@ func TestAFloodOfViolationsIsAbridgedAndHidesNoCheck(t *testing.T) {
 func TestAPolicyPastABoundIsRefused(t *testing.T) {
 	const redact = "[profiles.sandboxed]\nmonitor.redact = "
 	for _, c := range []struct{ text, want string }{
-		{numbered(10_000, "[profiles.p#]\n") + numbered(10_000, "[[rules]]\nmatch.namespace = 'n#'\nprofile = 'q#'\n"), "there is no profile q0; define it"},
+		{numbered(10_000, "[profiles.p#]\n") + numbered(10_000, "[[rules]]\nmatch.namespace = 'n#'\nprofile = 'q#'\n"),
+			"there is no profile q0; define it"},
 		{redact + "'" + strings.Repeat("a?", 500_000) + "'", "has a value of 1000000 bytes and the limit is 16384"},
 		{redact + "[" + numbered(60_000, "'a{1000}#',") + "]", "past the limit of 250000 steps"},
 		{redact + "[" + numbered(100_000, "'#',") + "]", "past the limit of 250000 steps"},
 		{redact + "[" + numbered(10, `'^\pL{900}#',`) + "]", "past the limit of 250000 steps"},
 		{redact + "'" + strings.Repeat(`\pL|`, 4000) + "'", "past the limit of 250000 steps"},
 		{"[[rules]]\nmatch.annotations" + strings.Repeat(".a", 100_000) + " = 'x'", "keys nest more than 64 deep"},
-		{"[[rules]]\nprofile = 'sandboxed'\nmatch.annotations." + strings.Repeat("a", 513) + " = 'x'", "longer than the limit of 512 bytes"},
+		{"[[rules]]\nprofile = 'sandboxed'\nmatch.annotations." + strings.Repeat("a", 513) + " = 'x'",
+			"longer than the limit of 512 bytes"},
 		{numbered(253, "backends.b# = { shim = 'x', isolation = 'vm' }\n"), "more than 256 backends"},
 		{"profiles.a.annotations.allow = [" + numbered(4097, "'#',") + "]", "has 4097 entries and the limit is 4096"},
-		{"profiles.a.monitor.rules = [{ event = 'exec', action = 'log', args = [" + numbered(10_001, "'#',") + "] }]", "the limit is 10000"},
+		{"profiles.a.monitor.rules = [{ event = 'exec', action = 'log', args = [" + numbered(10_001, "'#',") + "] }]",
+			"the limit is 10000"},
 	} {
 		_, err := policy.Parse([]byte("version = 1\n" + c.text))
 		require.ErrorContains(t, err, c.want)

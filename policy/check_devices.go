@@ -33,7 +33,7 @@ func standardDevice(kind string, major, minor int64) bool {
 // nvidiaMajor is reserved for NVIDIA's GPUs. Its other devices get theirs when their driver loads.
 const nvidiaMajor = 195
 
-// isGPU goes by the driver that has the device's number, since a spec chooses its devices' names.
+// isGPU identifies a GPU by the driver that owns its major number, since a spec can give a device any name.
 func (a *admission) isGPU(d specs.LinuxDevice) bool {
 	if !strings.HasPrefix(d.Path, "/dev/nvidia") || d.Type != "c" {
 		return false
@@ -56,29 +56,36 @@ func (a *admission) wantsGPU() bool {
 		slices.ContainsFunc(a.hooks(), func(h stagedHook) bool { return slices.Contains(gpuHooks, path.Base(h.Path)) })
 }
 
-// isGPUFile reports whether b is one of the driver's files that CDI mounts.
-func (a *admission) isGPUFile(b bind) bool {
-	return a.profile.GPU && b.readOnly && (b.Type.IsRegular() || b.Type == fs.ModeSocket) &&
-		withinAny(b.Path, []string{"/usr", "/lib", "/lib64", "/run/nvidia", "/run/nvidia-persistenced", "/etc/vulkan", "/etc/OpenCL"}) &&
-		!withinAny(b.Path, sourceFolders) && breachByPattern(b.Origin) == "" &&
-		matchAny([]string{"*nvidia*", "*/libcuda*", "*/libnv*"}, b.Path) && a.wantsGPU()
+// gpuDriverDirs are where NVIDIA's driver keeps its libraries, programs, sockets and configuration.
+var gpuDriverDirs = []string{
+	"/usr", "/lib", "/lib64", "/run/nvidia", "/run/nvidia-persistenced", "/etc/vulkan", "/etc/OpenCL",
 }
 
-// mayBindDevice reports whether runc could fail to make a node at the given path. It then binds
-// whatever the host has there instead. mknod fails in a user namespace, and on filesystems such as mqueue.
+// isGPUFile reports whether b is one of the driver's files that the Container Device Interface (CDI) mounts.
+func (a *admission) isGPUFile(b bind) bool {
+	if !a.profile.GPU || !b.readOnly || !b.Type.IsRegular() && b.Type != fs.ModeSocket {
+		return false
+	}
+	if !withinAny(b.Path, gpuDriverDirs) || withinAny(b.Path, sourceCodeDirs) || exposureByPattern(b.Origin) != "" {
+		return false
+	}
+	return matchAny([]string{"*nvidia*", "*/libcuda*", "*/libnv*"}, b.Path) && a.wantsGPU()
+}
+
+// mayBindDevice reports whether runc could fail to create a device node at p. It then bind-mounts whatever the host
+// has at that path instead. mknod(2) fails in a user namespace, and on filesystems such as mqueue.
 func (a *admission) mayBindDevice(p string) bool {
-	isUser := func(ns specs.LinuxNamespace) bool { return ns.Type == specs.UserNamespace }
-	if a.host.InUserNamespace || slices.ContainsFunc(a.Spec.Linux.Namespaces, isUser) {
+	if a.host.InUserNamespace || hasUserNamespace(a.Spec) {
 		return true
 	}
-	node := a.files.resolve(p)
-	return node.err != nil || node.parent != RootFS && !is(a.Spec.Mounts[node.parent], "tmpfs")
+	file := a.files.resolve(p)
+	return file.err != nil || file.parent != RootFS && !mountsType(a.Spec.Mounts[file.parent], "tmpfs")
 }
 
 // bindsAnotherFile reports whether the container could get a file of the host in place of the device d.
 func (a *admission) bindsAnotherFile(d specs.LinuxDevice) bool {
 	if d.Path == "" || d.Path == "/dev/ptmx" || !a.mayBindDevice(d.Path) {
-		return false // runc makes no node for the first two
+		return false // runc creates no device node for an empty path or for /dev/ptmx.
 	}
 	// The runtime opens the path again, so it must be one that no workload can change.
 	if !within(d.Path, "/dev") || withinAny(d.Path, []string{"/dev/shm", "/dev/mqueue", "/dev/fd"}) ||
@@ -96,7 +103,7 @@ func (a *admission) checkDevices() {
 	var devices, gpus, bound []string
 	for _, d := range a.Spec.Linux.Devices {
 		switch {
-		case d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor) && !a.isGPU(d):
+		case isHostDevice(d) && !a.isGPU(d):
 			devices = append(devices, d.Path)
 		case a.isGPU(d) && !a.profile.GPU:
 			gpus = append(gpus, d.Path)
@@ -105,17 +112,20 @@ func (a *admission) checkDevices() {
 		}
 	}
 	if len(bound) > 0 {
-		a.refuse("device.host", "the runtime cannot make a device at %s, and would bind the host's file of that name instead; "+
-			"give the device the path that it has in the host's /dev", listed(bound))
+		a.refuse("device.host", "the runtime cannot make a device at %s, "+
+			"and would bind the host's file of that name instead; "+
+			"give the device the path that it has in the host's /dev", shortList(bound))
 	}
 	if len(devices) > 0 {
-		a.refuse("device.host", "the container asks for the node's %s; drop --device and --privileged", listed(devices))
+		a.refuse("device.host", "the container asks for the host's %s; drop --device and --privileged", shortList(devices))
 	}
 	if len(gpus) > 0 {
-		a.refuse("device.host", "the container asks for the GPU %s; set gpu = true in profile %s", listed(gpus), a.profile.Name)
+		a.refuse("device.host", "the container asks for the GPU %s; set gpu = true in profile %s",
+			shortList(gpus), a.profile.Name)
 	}
 	if nics := slices.Sorted(maps.Keys(a.Spec.Linux.NetDevices)); len(nics) > 0 {
-		a.refuse("device.host", "the container asks for the node's network interface %s; attach it to a network instead", listed(nics))
+		a.refuse("device.host", "the container asks for the host's network interface %s; attach it to a network instead",
+			shortList(nics))
 	}
 	if r := a.Spec.Linux.Resources; r != nil {
 		a.checkDeviceRules(r.Devices)
@@ -124,7 +134,8 @@ func (a *admission) checkDevices() {
 
 func (a *admission) checkDeviceRules(rules []specs.LinuxDeviceCgroup) {
 	if opened := a.devicesOpenedBy(rules); len(opened) > 0 {
-		a.refuse("device.rule", "a device rule opens %s; drop --device, --device-cgroup-rule and --privileged", listed(opened))
+		a.refuse("device.rule", "a device rule opens %s; drop --device, --device-cgroup-rule and --privileged",
+			shortList(opened))
 	}
 }
 
@@ -166,11 +177,4 @@ func (a *admission) findGPUDevices() {
 // isHostDevice reports whether d is a device of the host that containers do not get by default. Type "p" is a new FIFO.
 func isHostDevice(d specs.LinuxDevice) bool {
 	return d.Type != "p" && !standardDevice(d.Type, d.Major, d.Minor)
-}
-
-func valueOr[T any](p *T, fallback T) T {
-	if p == nil {
-		return fallback
-	}
-	return *p
 }

@@ -17,24 +17,25 @@ func (a *admission) checkUnsupported() {
 		name string
 		set  bool
 	}{
-		{"windows", filled(s.Windows)},
-		{"solaris", filled(s.Solaris)},
-		{"zos", filled(s.ZOS)},
-		{"freebsd", filled(s.FreeBSD)},
-		{"vm", filled(s.VM)},
+		{"windows", isSet(s.Windows)},
+		{"solaris", isSet(s.Solaris)},
+		{"zos", isSet(s.ZOS)},
+		{"freebsd", isSet(s.FreeBSD)},
+		{"vm", isSet(s.VM)},
 		{"linux.personality.flags", s.Linux.Personality != nil && len(s.Linux.Personality.Flags) > 0},
 	} {
 		if field.set {
-			a.refuse("spec.unsupported", "the spec sets %s, which bulkhead neither checks nor applies; remove it", field.name)
+			a.refuse("spec.unsupported", "the spec sets %s, which bulkhead neither checks nor applies; remove it",
+				field.name)
 		}
 	}
 }
 
-func filled[T any](block *T) bool { return block != nil && !reflect.ValueOf(*block).IsZero() }
+func isSet[T any](block *T) bool { return block != nil && !reflect.ValueOf(*block).IsZero() }
 
-// checkHiddenPaths matters because runc skips a masked path that is spelled like an earlier one once both are
-// cleaned. /link/../proc/kcore would mask some other file, and leave /proc/kcore open.
-func (a *admission) checkHiddenPaths() {
+// checkMaskedPaths refuses a relative path, and ".." in a masked one. runc skips a masked path that equals an earlier
+// one once both are cleaned, so /link/../proc/kcore would mask some other file and leave /proc/kcore open.
+func (a *admission) checkMaskedPaths() {
 	for _, p := range slices.Concat(a.Spec.Linux.MaskedPaths, a.Spec.Linux.ReadonlyPaths) {
 		if !path.IsAbs(p) {
 			a.refuse("spec.invalid", "the masked or read-only path '%s' is not absolute; start it with /", p)
@@ -43,21 +44,23 @@ func (a *admission) checkHiddenPaths() {
 	}
 	for _, p := range a.Spec.Linux.MaskedPaths {
 		if slices.Contains(strings.Split(p, "/"), "..") {
-			a.refuse("spec.invalid", "the masked path %s holds ..; write the path that it leads to", p)
+			a.refuse("spec.invalid", "the masked path %s contains ..; write the path that it leads to", p)
 			return
 		}
 	}
 }
 
-// checkMountLabel matters because the runtime quotes the label into each mount's options.
+// checkMountLabel refuses an SELinux label that could inject mount options. The runtime puts it, in quotes, into the
+// options of each mount.
 func (a *admission) checkMountLabel() {
 	if label := a.Spec.Linux.MountLabel; strings.ContainsAny(label, "\"\\\x00") {
-		a.refuse("spec.invalid", "the mount label %s holds a quote, a backslash or a NUL byte; give an SELinux context", label)
+		a.refuse("spec.invalid", "the mount label %s contains a quote, a backslash or a NUL byte; give an SELinux context",
+			label)
 	}
 }
 
 // mountFlags are the options that a runtime turns into flags of the mount, and does not pass to the filesystem.
-// Those that matter are judged by the checks on mounts.
+// Those that matter are checked by the checks on mounts.
 var mountFlags = strings.Fields(`
 	defaults remount ro rw rro rrw suid nosuid rsuid rnosuid dev nodev rdev rnodev exec noexec rexec rnoexec
 	atime noatime ratime rnoatime diratime nodiratime rdiratime rnodiratime relatime norelatime rrelatime rnorelatime
@@ -84,8 +87,8 @@ func (a *admission) checkMountOptions() {
 			return slices.Contains(mountFlags, option) || slices.Contains(known, name) && !strings.Contains(value, ",")
 		})
 		if len(unknown) > 0 {
-			a.refuse("mount.option", "the %s mount at %s has the option %s, which could reach beyond the container; remove it",
-				m.Type, m.Destination, listed(unknown))
+			a.refuse("mount.option", "the %s mount at %s has the option %s, which could reach beyond the container; "+
+				"remove it", m.Type, m.Destination, shortList(unknown))
 		}
 	}
 }

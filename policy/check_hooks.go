@@ -8,7 +8,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// Hooks and loggers run on the node, as root.
+// Hooks and loggers run on the host, as root.
 
 // The stages whose hooks run in the container's namespaces.
 const (
@@ -30,8 +30,8 @@ func hookStages(h *specs.Hooks) []hookStage {
 	return []hookStage{
 		{"prestart", &h.Prestart}, //nolint:staticcheck // Docker still uses it.
 		{"createRuntime", &h.CreateRuntime},
-		{"createContainer", &h.CreateContainer},
-		{"startContainer", &h.StartContainer},
+		{stageCreateContainer, &h.CreateContainer},
+		{stageStartContainer, &h.StartContainer},
 		{"poststart", &h.Poststart},
 		{"poststop", &h.Poststop},
 	}
@@ -54,29 +54,37 @@ func (a *admission) checkHooks() {
 		a.checkNerdctlAnnotations()
 	}
 	for _, h := range a.hooks() {
-		if why := a.distrust(h.Path, a.profile.Hooks, a.isClientHook(h)); why != "" {
-			a.refuse("hook.program", "the %s hook %s %s; remove it, or list it in hooks.allow of profile %s", h.stage, h.Path, why, a.profile.Name)
+		if why := a.untrustedReason(h.Path, a.profile.Hooks, a.isClientHook(h)); why != "" {
+			a.refuse("hook.program", "the %s hook %s %s; remove it, or list it in hooks.allow of profile %s",
+				h.stage, h.Path, why, a.profile.Name)
 		}
 		if isNerdctlHook(h) && !slices.Contains(a.profile.Hooks, h.Path) {
 			a.checkNerdctlHook(h)
 		}
-		env := h.Env
-		if h.stage == "createContainer" {
-			// It runs in the image's folder, and runc has passed it the container's environment.
-			env = slices.Concat(env, a.process.Env)
-		}
-		for _, variable := range env {
-			if name, value, _ := strings.Cut(variable, "="); value != "" && (name == "LD_PRELOAD" || name == "LD_AUDIT") {
-				a.refuse("hook.environment", "%s would load a library into the %s hook %s, on the node; unset it", name, h.stage, h.Path)
-				break
-			}
+		a.checkHookEnvironment(h)
+	}
+}
+
+// checkHookEnvironment refuses the variables that make the dynamic linker load a library (CVE-2025-23266).
+func (a *admission) checkHookEnvironment(h stagedHook) {
+	env := h.Env
+	if h.stage == stageCreateContainer {
+		// It runs with the rootfs as its working directory, and runc has passed it the container's environment.
+		env = slices.Concat(env, a.process.Env)
+	}
+	for _, variable := range env {
+		name, value, _ := strings.Cut(variable, "=")
+		if value != "" && (name == "LD_PRELOAD" || name == "LD_AUDIT") {
+			a.refuse("hook.environment", "%s would load a library into the %s hook %s, on the host; unset it",
+				name, h.stage, h.Path)
+			return
 		}
 	}
 }
 
-// isClientHook knows the clients' hooks by their shape.
+// isClientHook recognises the hooks of nerdctl, Docker and NVIDIA's toolkit by their programs and arguments.
 func (a *admission) isClientHook(h stagedHook) bool {
-	if h.stage == "startContainer" {
+	if h.stage == stageStartContainer {
 		return false
 	}
 	switch {
@@ -92,7 +100,8 @@ func (a *admission) isClientHook(h stagedHook) bool {
 // isGPUHook admits NVIDIA's programs only as hooks: their other commands write any file, and
 // some flags name a program to run or another container to act on.
 func (a *admission) isGPUHook(h stagedHook) bool {
-	name, args := path.Base(h.Path), h.Args[min(1, len(h.Args)):]
+	name := path.Base(h.Path)
+	args := h.Args[min(1, len(h.Args)):]
 	if !slices.Contains(gpuHooks, name) || name == "nvidia-ctk" && len(args) > 0 && args[0] != "hook" {
 		return false
 	}
@@ -113,21 +122,25 @@ func isProcExe(p string) bool {
 	return ok
 }
 
-// programFolders are protected from mounts, so no workload has put a file there.
-var programFolders = []string{"/usr", "/bin", "/sbin", "/snap", "/nix/store"}
+// programDirs are protected from mounts, so no workload has put a file there.
+var programDirs = []string{"/usr", "/bin", "/sbin", "/snap", "/nix/store"}
 
 // isInstalled reports whether p is, as written, in a directory of programs that no workload can change.
 func (a *admission) isInstalled(p string) bool {
 	if p != path.Clean(p) {
 		return false
 	}
-	return withinAny(p, programFolders) && !withinAny(p, sourceFolders) ||
-		slices.ContainsFunc(a.host.SearchPath, func(dir string) bool { return dir == path.Dir(p) || a.host.Locate(dir).Path == path.Dir(p) })
+	if withinAny(p, programDirs) && !withinAny(p, sourceCodeDirs) {
+		return true
+	}
+	return slices.ContainsFunc(a.host.SearchPath, func(dir string) bool {
+		return dir == path.Dir(p) || a.host.Locate(dir).Path == path.Dir(p)
+	})
 }
 
-// distrust says why a program of the node may not run. The name of a client is
-// not enough: a workload can leave a file with any name in one of its volumes.
-func (a *admission) distrust(name string, allowed []string, clientsOwn bool) string {
+// untrustedReason says why a program of the host may not run, or returns "" if it may. A client's name is not enough,
+// because a workload can leave a file with any name in one of its volumes.
+func (a *admission) untrustedReason(name string, allowed []string, clientsOwn bool) string {
 	if !path.IsAbs(name) {
 		return "is not an absolute path"
 	}
@@ -147,5 +160,5 @@ func (a *admission) distrust(name string, allowed []string, clientsOwn bool) str
 		// The runtime resolves the name again, so a symlink on the way must be out of reach too.
 		return ""
 	}
-	return "is neither in a system folder nor on containerd's PATH"
+	return "is neither in a system directory nor on containerd's PATH"
 }

@@ -23,7 +23,8 @@ func (a *admission) checkLogs() {
 		case err == nil && uri.Scheme == "file" && path.IsAbs(uri.Path):
 			a.checkWrite("log.uri", "the log file", uri.Path)
 		default:
-			a.refuse("log.uri", "the log URI %s is not one that bulkhead knows; use a FIFO, file:///PATH or binary:///PATH", log)
+			a.refuse("log.uri", "the log URI %s is not one that bulkhead knows; use a FIFO, file:///PATH or binary:///PATH",
+				log)
 		}
 	}
 }
@@ -31,47 +32,48 @@ func (a *admission) checkLogs() {
 func (a *admission) checkLogger(uri *url.URL) {
 	query := uri.Query()
 	nerdctl := path.Base(uri.Path) == "nerdctl" && len(query) == 1 && query.Has(nerdctlLoggerKey)
-	if why := a.distrust(uri.Path, a.profile.Loggers, nerdctl); why != "" {
-		a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s", uri.Path, why, a.profile.Name)
+	if why := a.untrustedReason(uri.Path, a.profile.Loggers, nerdctl); why != "" {
+		a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s",
+			uri.Path, why, a.profile.Name)
 	} else if nerdctl {
 		a.checkNerdctlLogger(uri.Path, query.Get(nerdctlLoggerKey))
 	}
 }
 
-// checkFIFO leaves a client free to make its FIFOs in its state, or in any directory that is not protected.
-// One that is named by a URI is a log that someone chose, and is judged as a log file is.
+// checkFIFO lets a client create its FIFOs in its state directory, or in any directory that is not protected.
+// A FIFO that is named by a fifo:// URI was chosen by a user, so it is also checked as a log file.
 func (a *admission) checkFIFO(name string, byURI bool) {
 	fifo := a.host.Locate(name)
-	if breach := a.clientStateBreach(fifo); breach != "" {
-		a.refuse("log.uri", "the FIFO %s%s; make it elsewhere", describePath(name, fifo.Path), breach)
+	if exposure := a.clientStateExposure(fifo); exposure != "" {
+		a.refuse("log.uri", "the FIFO %s%s; make it elsewhere", describePath(name, fifo.Path), exposure)
 	} else if byURI {
 		a.checkWrite("log.uri", "the FIFO", name)
 	}
 }
 
-// checkWrite judges a path that is written to on the container's behalf as it would judge a writable mount.
+// checkWrite applies the rules for a writable mount to a path that is written to on the container's behalf.
 func (a *admission) checkWrite(check, what, name string) {
 	if !path.IsAbs(name) {
 		a.refuse(check, "%s %s is not an absolute path; start it with /", what, name)
 		return
 	}
 	b := bind{Source: Source{Location: a.host.Locate(name)}, written: name}
-	b.stack = a.unstack(b)
+	b.layerFindings = a.inspectLayers(b)
 	subject := what + " " + b.describe()
-	breach := cmp.Or(a.sourceBreach(b), b.breach)
+	exposure := cmp.Or(a.sourceExposure(b), b.exposure)
 	file, err := a.host.File(b.Path)
 	listed := a.allowListed(b)
 	switch {
-	case breach != "":
-		a.refuse(check, "%s%s; write it elsewhere", subject, breach)
+	case exposure != "":
+		a.refuse(check, "%s%s; write it elsewhere", subject, exposure)
 	case err == nil && !file.Type.IsDir() && file.Links > 1:
 		a.refuse(check, "%s has another hard link, which could be a protected file; name a new file", subject)
 	case !listed && a.profile.Mounts != nil:
-		a.refuse(check, "%s%s is outside mounts.allow of profile %s; write it to a directory of that list, or add its directory",
-			subject, b.unlisted, a.profile.Name)
+		a.refuse(check, "%s%s is outside mounts.allow of profile %s; "+
+			"write it to a directory of that list, or add its directory", subject, b.unlisted, a.profile.Name)
 	}
 	if !listed && a.floors.listedMounts {
-		a.refuse("floor.mounts", "trait tool-authority rules out %s%s; write it to a directory in mounts.allow of profile %s",
-			subject, b.unlisted, a.profile.Name)
+		a.refuse("floor.mounts", "trait tool-authority rules out %s%s; "+
+			"write it to a directory in mounts.allow of profile %s", subject, b.unlisted, a.profile.Name)
 	}
 }

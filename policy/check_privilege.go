@@ -8,8 +8,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// ordinaryCapabilities are the default of ctr, nerdctl, Docker and CRI.
-var ordinaryCapabilities = []string{
+// defaultCapabilities are the default of ctr, nerdctl, Docker and CRI.
+var defaultCapabilities = []string{
 	"CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL", "CAP_MKNOD",
 	"CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
 }
@@ -26,7 +26,10 @@ func capabilitySets(c *specs.LinuxCapabilities) []*[]string {
 	return []*[]string{&c.Bounding, &c.Effective, &c.Permitted, &c.Inheritable, &c.Ambient}
 }
 
-// capabilitiesBeyond returns those in any set of c that are not in allowed.
+// heldCapabilities returns the capabilities that are in any set of c.
+func heldCapabilities(c *specs.LinuxCapabilities) []string { return capabilitiesBeyond(c, nil) }
+
+// capabilitiesBeyond returns the capabilities that are in any set of c and not in allowed.
 func capabilitiesBeyond(c *specs.LinuxCapabilities, allowed []string) []string {
 	var extra []string
 	for _, set := range capabilitySets(c) {
@@ -42,19 +45,24 @@ func capabilitiesBeyond(c *specs.LinuxCapabilities, allowed []string) []string {
 
 func (a *admission) checkCapabilities() {
 	if a.process.Capabilities == nil {
-		a.refuse("capability.absent", "the spec has no process.capabilities, so it would keep them all; add the block, which may be empty")
+		a.refuse("capability.absent", "the spec has no process.capabilities, so it would keep them all; "+
+			"add the block, which may be empty")
 		return
 	}
-	if extra := capabilitiesBeyond(a.process.Capabilities, slices.Concat(ordinaryCapabilities, a.profile.Capabilities)); len(extra) > 0 {
-		a.refuse("capability.dangerous", "the container asks for %s; drop --privileged and added capabilities, or list them in capabilities.allow of profile %s", listed(extra), a.profile.Name)
+	allowed := slices.Concat(defaultCapabilities, a.profile.Capabilities)
+	if extra := capabilitiesBeyond(a.process.Capabilities, allowed); len(extra) > 0 {
+		a.refuse("capability.dangerous", "the container asks for %s; "+
+			"drop --privileged and added capabilities, or list them in capabilities.allow of profile %s",
+			shortList(extra), a.profile.Name)
 	}
 }
 
 func (a *admission) checkExecPrivilege() {
 	container := a.Spec.Process
 	if a.process.Capabilities != nil && container.Capabilities != nil {
-		if extra := capabilitiesBeyond(a.process.Capabilities, capabilitiesBeyond(container.Capabilities, nil)); len(extra) > 0 {
-			a.refuse("exec.privilege", "the exec asks for %s, which its container lacks; run it without --privileged", listed(extra))
+		if extra := capabilitiesBeyond(a.process.Capabilities, heldCapabilities(container.Capabilities)); len(extra) > 0 {
+			a.refuse("exec.privilege", "the exec asks for %s, which its container lacks; run it without --privileged",
+				shortList(extra))
 		}
 	}
 	for _, label := range []struct{ kind, exec, container string }{
@@ -62,39 +70,46 @@ func (a *admission) checkExecPrivilege() {
 		{"SELinux label", a.process.SelinuxLabel, container.SelinuxLabel},
 	} {
 		if label.exec != "" && label.container != "" && label.exec != label.container {
-			a.refuse("exec.privilege", "the exec asks for the %s %s and its container has %s; use the container's", label.kind, label.exec, label.container)
+			a.refuse("exec.privilege", "the exec asks for the %s %s and its container has %s; use the container's",
+				label.kind, label.exec, label.container)
 		}
 	}
 }
 
-func (a *admission) checkSysctls() {
-	host := func(t specs.LinuxNamespaceType) bool {
-		return slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == t && ns.Host })
+// sysctlNamespace returns the type of namespace that confines a sysctl, or "" if the sysctl applies to the whole host.
+func sysctlNamespace(key string) specs.LinuxNamespaceType {
+	name := strings.ReplaceAll(key, "/", ".")
+	switch {
+	case strings.Contains(name, ".."):
+		return "" // The runtime makes a path under /proc/sys of the key, so ".." could lead to any other sysctl.
+	case strings.HasPrefix(name, "net."):
+		return specs.NetworkNamespace
+	case matchAny([]string{"kernel.shm*", "kernel.msg*", "kernel.sem", "fs.mqueue.*"}, name):
+		return specs.IPCNamespace
+	case name == "kernel.domainname" || name == "kernel.hostname":
+		return specs.UTSNamespace
 	}
+	return ""
+}
+
+func (a *admission) checkSysctls() {
 	var found []string
 	for _, key := range slices.Sorted(maps.Keys(a.Spec.Linux.Sysctl)) {
-		name := strings.ReplaceAll(key, "/", ".")
-		var scope specs.LinuxNamespaceType
-		switch {
-		case strings.Contains(name, ".."):
-		case strings.HasPrefix(name, "net."):
-			scope = specs.NetworkNamespace
-		case matchAny([]string{"kernel.shm*", "kernel.msg*", "kernel.sem", "fs.mqueue.*"}, name):
-			scope = specs.IPCNamespace
-		case name == "kernel.domainname" || name == "kernel.hostname":
-			scope = specs.UTSNamespace
-		}
-		if scope == "" || host(scope) {
+		kind := sysctlNamespace(key)
+		sharedWithHost := slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == kind && ns.Host })
+		if kind == "" || sharedWithHost {
 			found = append(found, key)
 		}
 	}
 	if len(found) > 0 {
-		a.refuse("sysctl.host", "the sysctl %s would change the whole node; set it on the node instead", listed(found))
+		a.refuse("sysctl.host", "the sysctl %s would change the whole host; set it on the host instead", shortList(found))
 	}
 }
 
+// checkSeccompListener refuses seccomp user notification, for which the runtime connects to a socket of the host as root.
 func (a *admission) checkSeccompListener() {
 	if s := a.Spec.Linux.Seccomp; s != nil && s.ListenerPath != "" {
-		a.refuse("seccomp.listener", "the seccomp profile would have the runtime connect to %s on the node; remove its listenerPath", s.ListenerPath)
+		a.refuse("seccomp.listener", "the seccomp profile would have the runtime connect to %s on the host; "+
+			"remove its listenerPath", s.ListenerPath)
 	}
 }

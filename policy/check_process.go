@@ -9,35 +9,41 @@ import (
 )
 
 const (
+	// maxSearchPath bounds the directories in PATH.
 	maxSearchPath = 256
 	// maxInterpreters is the kernel's limit on scripts that name scripts.
 	maxInterpreters = 5
 )
 
-// While a runtime sets a process up, /proc/self is the runtime: its
-// descriptors are folders of the node, and its exe is the node's runc.
+// While a runtime sets a process up, /proc/self is the runtime. Its magic links lead out of the container: those in fd
+// to directories of the host (CVE-2024-21626), and exe to the host's runc (CVE-2019-5736).
 
 func (a *admission) checkCwd() {
-	switch cwd := a.files.resolve(a.process.Cwd); {
-	case cwd.magic():
-		a.refuse("process.cwd", "the working directory %s reaches %s, which can lead out to the node; use a folder of the image", a.process.Cwd, cwd.path)
+	cwd := a.files.resolve(a.process.Cwd)
+	switch {
+	case cwd.isMagicLink():
+		a.refuse("process.cwd", "the working directory %s reaches %s, which can lead out to the host; "+
+			"use a directory of the image", a.process.Cwd, cwd.path)
 	case cwd.err != nil:
-		a.refuse("path.unresolved", "the working directory %s cannot be resolved (%v); mend the symlinks on the way to it", a.process.Cwd, cwd.err)
+		a.refuse("path.unresolved", "the working directory %s cannot be resolved (%v); fix the symlinks on the way to it",
+			a.process.Cwd, cwd.err)
 	}
 }
 
-// checkProgram tries every folder of PATH, because which of them the runtime
-// stops at depends on the user's rights. A program that is missing is the
-// runtime's to report, since clients know its words for that.
+// checkProgram tries every directory of PATH, because the one that the runtime stops at depends on the user's
+// permissions. It leaves a missing program for the runtime to report, since clients match the runtime's error text.
 func (a *admission) checkProgram() {
 	name := a.process.Args[0]
 	for _, candidate := range programPaths(a.process) {
-		switch program := a.followScripts(candidate); {
-		case program.magic():
-			a.refuse("process.program", "the program %s reaches %s, which can be the node's runtime; run a file of the image", name, program.path)
+		program := a.followScripts(candidate)
+		switch {
+		case program.isMagicLink():
+			a.refuse("process.program", "the program %s reaches %s, which can be the host's runtime; "+
+				"run a file of the image", name, program.path)
 			return
 		case program.err != nil:
-			a.refuse("path.unresolved", "the program %s cannot be resolved (%v); mend the symlinks on the way to it", name, program.err)
+			a.refuse("path.unresolved", "the program %s cannot be resolved (%v); fix the symlinks on the way to it",
+				name, program.err)
 			return
 		}
 	}
@@ -59,6 +65,7 @@ func (a *admission) followScripts(name string) resolution {
 	return program
 }
 
+// fromCwd resolves name, which may be relative to the process's working directory.
 func (a *admission) fromCwd(name string) resolution {
 	if !path.IsAbs(name) {
 		name = a.process.Cwd + "/" + name
@@ -72,9 +79,10 @@ func programPaths(p *specs.Process) []string {
 	if strings.Contains(name, "/") {
 		return []string{name}
 	}
-	return mapped(strings.Split(searchPath(p), ":"), func(dir string) string { return cmp.Or(dir, ".") + "/" + name })
+	return mapStrings(strings.Split(searchPath(p), ":"), func(dir string) string { return cmp.Or(dir, ".") + "/" + name })
 }
 
+// searchPath returns the process's PATH. The last assignment wins.
 func searchPath(p *specs.Process) (dirs string) {
 	for _, env := range p.Env {
 		if value, ok := strings.CutPrefix(env, "PATH="); ok {

@@ -33,17 +33,17 @@ func (a *admission) checkResources() {
 	}
 }
 
-// checkCgroupSettings judges the resources of a spec or of an update.
+// checkCgroupSettings checks the resources of a spec or of an update.
 func (a *admission) checkCgroupSettings(r *specs.LinuxResources) {
 	files := slices.DeleteFunc(slices.Sorted(maps.Keys(r.Unified)), func(file string) bool {
 		return slices.Contains(ownCgroupFiles, file) || hugetlbFile.MatchString(file)
 	})
 	if len(files) > 0 {
 		a.refuse("cgroup.setting", "the cgroup file %s is not a limit on the container alone; "+
-			"remove it from --cgroup-conf or linux.resources.unified", listed(files))
+			"remove it from --cgroup-conf or linux.resources.unified", shortList(files))
 	}
 	for _, limit := range r.HugepageLimits {
-		// The runtime makes a file's path of the size, so one with slashes would write to any other limit.
+		// The runtime puts the size into a cgroup file's path, so a size with slashes could write to any other limit.
 		if !pageSize.MatchString(limit.Pagesize) {
 			a.refuse("spec.invalid", "the huge page size '%s' is not a size; write one like 2MB or 1GB", limit.Pagesize)
 			break
@@ -94,7 +94,7 @@ func (a *admission) checkPriority() {
 		}
 	}
 	if io := a.process.IOPriority; io != nil {
-		// The runtime puts the level in the same word as the class, so a large one would change the class.
+		// ioprio_set(2) takes the class and the level in one integer, so a large level would change the class.
 		const lowestLevel = 7
 		if io.Class == specs.IOPRIO_CLASS_RT || io.Priority < 0 || io.Priority > lowestLevel {
 			a.refusePriority(false, "the I/O priority %s %d", string(io.Class), io.Priority)
@@ -118,8 +118,8 @@ func (a *admission) refusePriority(realtime bool, format string, args ...any) {
 	asked := safeLine(format, args...)
 	switch {
 	case realtime && a.profile.Limits.CPUs > 0:
-		a.refuse("resource.priority", "%s is for realtime scheduling, which limits.cpus of profile %s cannot hold; remove it",
-			asked, a.profile.Name)
+		a.refuse("resource.priority", "%s is for realtime scheduling, which limits.cpus of profile %s cannot restrict; "+
+			"remove it", asked, a.profile.Name)
 	case !slices.Contains(a.profile.Capabilities, "CAP_SYS_NICE"):
 		a.refuse("resource.priority", "%s would put the process ahead of others on the host; "+
 			"remove it, or list SYS_NICE in capabilities.allow of profile %s", asked, a.profile.Name)
@@ -130,7 +130,7 @@ func (a *admission) refusePriority(realtime bool, format string, args ...any) {
 func (a *admission) checkOOMScore() {
 	const unkillable = -1000
 	if score := valueOr(a.process.OOMScoreAdj, 0); score <= unkillable {
-		a.refuse("resource.oom", "the OOM score adjustment %d would have the kernel kill other processes for this one's memory; "+
-			"use -999 or more", score)
+		a.refuse("resource.oom", "the OOM score adjustment %d would have the kernel kill other processes "+
+			"for this one's memory; use -999 or more", score)
 	}
 }

@@ -10,8 +10,8 @@ import (
 
 const errnoInvalid = 22 // EINVAL
 
-// checkSeccompErrors matters because, without no-new-privileges, runc loads the filter before it drops
-// capabilities. A filter that makes those calls seem to succeed leaves the process with all of them.
+// checkSeccompErrors refuses a filter that fakes success. Without no_new_privs, runc loads the filter before it drops
+// capabilities, so a filter that answers those calls with errno 0 leaves the process with all of them.
 // runc also takes EINVAL from PR_CAPBSET_DROP to mean that the kernel has no such capability.
 func (a *admission) checkSeccompErrors() {
 	profile := a.Spec.Linux.Seccomp
@@ -33,19 +33,21 @@ func (a *admission) checkSeccompErrors() {
 	}
 	if len(found) > 0 {
 		a.refuse("seccomp.errno", "the seccomp profile answers %s with a result that the runtime would take for success "+
-			"while it drops privileges; use the errnoRet 1 (EPERM) or 38 (ENOSYS)", listed(found))
+			"while it drops privileges; use the errnoRet 1 (EPERM) or 38 (ENOSYS)", shortList(found))
 	}
 }
 
-// hardenSeccomp sees to it that a container on the host's kernel has at least the default profile's protection.
+// hardenSeccomp ensures that a container on the host's kernel has at least the default profile's protection.
 func (a *admission) hardenSeccomp(spec *specs.Spec) {
 	own := spec.Linux.Seccomp
-	// runc takes a profile with no action and no rule for none.
+	// runc loads no filter for a profile that has no action and no rule.
 	if own == nil || len(own.Syscalls) == 0 && (own.DefaultAction == specs.ActAllow || own.DefaultAction == "") {
-		if !a.skips("harden.seccomp", "the container has no seccomp profile") {
-			a.decision.DefaultSeccomp = true
-			a.changed("added the default seccomp profile")
+		if a.waives("harden.seccomp") {
+			a.recordSkipped("harden.seccomp", "the container has no seccomp profile")
+			return
 		}
+		a.decision.DefaultSeccomp = true
+		a.changed("added the default seccomp profile")
 		return
 	}
 	narrowed, err := seccomp.Narrow(own, valueOr(spec.Process.Capabilities, specs.LinuxCapabilities{}).Bounding)
@@ -57,11 +59,13 @@ func (a *admission) hardenSeccomp(spec *specs.Spec) {
 	if narrowed == nil {
 		return
 	}
-	excess := listed(narrowed.Calls)
+	excess := shortList(narrowed.Calls)
 	if narrowed.Unnamed {
 		excess = "every call that it does not name"
 	}
-	if a.skips("harden.seccomp", oneLine(shorten("the container's seccomp profile goes beyond the default one for "+excess))) {
+	if a.waives("harden.seccomp") {
+		gap := "the container's seccomp profile goes beyond the default one for " + excess
+		a.recordSkipped("harden.seccomp", oneLine(shorten(gap)))
 		return
 	}
 	spec.Linux.Seccomp = narrowed.Profile

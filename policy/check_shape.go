@@ -31,14 +31,17 @@ func (a *admission) checkShape() {
 	var seen []specs.LinuxNamespaceType
 	for _, ns := range s.Linux.Namespaces {
 		if !slices.Contains(namespaceTypes, ns.Type) || slices.Contains(seen, ns.Type) {
-			a.refuse("spec.invalid", "the namespace type %s is unknown or listed twice; list each type once", string(ns.Type))
+			a.refuse("spec.invalid", "the namespace type %s is unknown or listed twice; list each type once",
+				string(ns.Type))
 			return
 		}
 		seen = append(seen, ns.Type)
 		a.checkPathShape(ns.Path)
 	}
+	// The pause container has the pod's ID, and no other container does.
 	if pod := a.PodID(); pod != "" && a.ID != "" && a.joinsPod() == (pod == a.ID) {
-		a.refuse("spec.invalid", "%s does not agree with %s %s; leave these annotations to CRI", criContainerType, criPodID, pod)
+		a.refuse("spec.invalid", "%s does not agree with %s %s; leave these annotations to CRI",
+			criContainerType, criPodID, pod)
 	}
 }
 
@@ -52,15 +55,16 @@ func (a *admission) checkProcessShape(p *specs.Process) {
 		a.checkPathShape(p.Cwd)
 		a.checkPathShape(p.Args[0])
 		if n := strings.Count(searchPath(p), ":"); n > maxSearchPath {
-			a.refuse("spec.limit", "PATH has %d folders and the limit is %d; shorten it", n+1, maxSearchPath)
+			a.refuse("spec.limit", "PATH has %d directories and the limit is %d; shorten it", n+1, maxSearchPath)
 		}
 	}
 }
 
 func (a *admission) checkPathShape(p string) {
 	if len(p) > MaxPathLength {
-		a.refuse("spec.limit", "the path %s has %d bytes and the limit is %d; shorten it", p[:64]+"...", len(p), MaxPathLength)
+		a.refuse("spec.limit", "the path %s has %d bytes and the limit is %d; shorten it",
+			p[:64]+"...", len(p), MaxPathLength)
 	} else if strings.ContainsRune(p, 0) {
-		a.refuse("spec.invalid", "the path %s holds a NUL byte; remove it", p)
+		a.refuse("spec.invalid", "the path %s contains a NUL byte; remove it", p)
 	}
 }

@@ -12,7 +12,7 @@ import (
 
 // Bounds on the parts of a spec, an exec's process and an update. docs/checks.md states them.
 const (
-	// maxItems and maxText hold for each list, map and string that has no bound of its own in sizeBounds.
+	// maxItems and maxText apply to each list, map and string that has no bound of its own in sizeBounds.
 	maxItems = 4096
 	maxText  = MaxPathLength
 
@@ -24,7 +24,7 @@ const (
 
 type sizeBound struct{ items, text int }
 
-// sizeBounds are by a field's name in JSON. The size of the request bounds the text of those that have no other.
+// sizeBounds are keyed by a field's JSON name. Where text is math.MaxInt, only the size of the request bounds it.
 var sizeBounds = map[string]sizeBound{
 	"mounts":         {MaxMounts, maxText},
 	"annotations":    {MaxAnnotations, math.MaxInt},
@@ -44,17 +44,17 @@ var sizeBounds = map[string]sizeBound{
 // checkSize refuses the first list, map or string in v that is past its bound. It walks the Go types, so that a
 // field that a later runtime spec adds is bounded too. name is where v is in a spec.
 func (a *admission) checkSize(name string, v reflect.Value) {
-	at, fault := oversize(v, sizeBound{maxItems, maxText})
+	at, fault := findOversize(v, sizeBound{maxItems, maxText})
 	if fault != "" {
 		a.refuse("spec.limit", "%s %s", strings.TrimPrefix(name+at, "."), fault)
 	}
 }
 
-// oversize returns the path below v of what is too large, and the rest of a sentence about it.
-func oversize(v reflect.Value, bound sizeBound) (at, fault string) {
+// findOversize returns the path below v of what is too large, and the rest of a sentence about it.
+func findOversize(v reflect.Value, bound sizeBound) (at, fault string) {
 	switch v.Kind() {
 	case reflect.Pointer:
-		return oversize(v.Elem(), bound)
+		return findOversize(v.Elem(), bound)
 	case reflect.String:
 		if v.Len() > bound.text {
 			return "", fmt.Sprintf("has a value of %d bytes and the limit is %d; shorten it", v.Len(), bound.text)
@@ -63,14 +63,14 @@ func oversize(v reflect.Value, bound sizeBound) (at, fault string) {
 		if v.Len() > bound.items {
 			return "", fmt.Sprintf("has %d entries and the limit is %d; merge or remove some", v.Len(), bound.items)
 		}
-		return oversizeItem(v, bound)
+		return findOversizeItem(v, bound)
 	case reflect.Struct:
 		for i := range v.NumField() {
 			if v.Field(i).IsZero() {
 				continue
 			}
 			name, _, _ := strings.Cut(v.Type().Field(i).Tag.Get("json"), ",")
-			at, fault = oversize(v.Field(i), cmp.Or(sizeBounds[name], sizeBound{maxItems, maxText}))
+			at, fault = findOversize(v.Field(i), cmp.Or(sizeBounds[name], sizeBound{maxItems, maxText}))
 			if fault != "" {
 				return "." + name + at, fault
 			}
@@ -79,11 +79,11 @@ func oversize(v reflect.Value, bound sizeBound) (at, fault string) {
 	return "", ""
 }
 
-// oversizeItem is oversize for the items of a list or a map.
-func oversizeItem(v reflect.Value, bound sizeBound) (at, fault string) {
+// findOversizeItem is findOversize for the items of a list or a map.
+func findOversizeItem(v reflect.Value, bound sizeBound) (at, fault string) {
 	if v.Kind() == reflect.Slice {
 		for i := 0; i < v.Len() && fault == ""; i++ {
-			at, fault = oversize(v.Index(i), bound)
+			at, fault = findOversize(v.Index(i), bound)
 		}
 		return at, fault
 	}
@@ -91,7 +91,7 @@ func oversizeItem(v reflect.Value, bound sizeBound) (at, fault string) {
 		if size := entry.Key().Len(); size > maxKey {
 			return "", fmt.Sprintf("has a key of %d bytes and the limit is %d; shorten it", size, maxKey)
 		}
-		at, fault = oversize(entry.Value(), bound)
+		at, fault = findOversize(entry.Value(), bound)
 	}
 	return at, fault
 }
@@ -106,7 +106,8 @@ func (a *admission) checkTotals() {
 		terms += max(1, len(rule.Names)) * max(1, len(rule.Args))
 	}
 	if terms > maxSeccompTerms {
-		a.refuse("spec.limit", "the seccomp profile has %d names and conditions and the limit is %d; remove some", terms, maxSeccompTerms)
+		a.refuse("spec.limit", "the seccomp profile has %d names and conditions and the limit is %d; remove some",
+			terms, maxSeccompTerms)
 	}
 }
 

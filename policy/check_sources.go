@@ -12,17 +12,24 @@ import (
 // bind is a bind mount, or the root, with its source resolved.
 type bind struct {
 	Source
-	index    int
+	// index is the mount's position in the spec, or [RootFS].
+	index int
+	// written is the source as the spec gives it.
 	written  string
 	readOnly bool
-	// own is the container's folder in its client's state that the source lies in.
+	// own is the container's directory in its client's state, if the source is inside that.
 	own *Location
-	// ownRoot is whether it is the root that containerd or Docker prepared, and init whether it is what --init adds.
-	ownRoot, init bool
-	// stack has what its overlays are made of.
-	stack
+	// isPreparedRoot is whether it is the rootfs that containerd or Docker prepared.
+	isPreparedRoot bool
+	// isInit is whether it is the program that --init adds.
+	isInit bool
+	layerFindings
+	// protected is whether checkProtectedSources has found that it exposes a protected path.
 	protected bool
 }
+
+// isImage reports whether b is a prepared rootfs that consists only of the image's layers and allowed directories.
+func (b bind) isImage() bool { return b.isPreparedRoot && b.unlisted == "" }
 
 func (b bind) describe() string { return describePath(b.written, b.Path) }
 
@@ -53,39 +60,39 @@ func (a *admission) resolveSource(index int, m specs.Mount) {
 		a.refuse("path.unresolved", "the source %s cannot be opened (%v); create it, or correct the path", m.Source, err)
 		return
 	}
-	a.client.ownFolder(source.Path) // for the root that it notes
+	a.client.ownDir(source.Path) // This records the client's data root, if the source is inside one.
 	a.binds = append(a.binds, bind{Source: source, index: index, written: m.Source, readOnly: ReadOnly(m)})
 }
 
-// identifySource finds out whose files b has, and what they are made of.
+// identifySource finds out whether b belongs to the container's client, and which layers are beneath it.
 func (a *admission) identifySource(b *bind) {
 	if b.index == RootFS {
-		b.ownRoot = a.isOwnRoot(*b)
+		b.isPreparedRoot = a.runtimePreparedRoot(*b)
 	} else {
-		b.own = a.verifiedFolder(b.Path)
+		b.own = a.verifiedOwnDir(b.Path)
 	}
-	b.init = b.readOnly && b.Type.IsRegular() && b.Origin == b.Path &&
+	b.isInit = b.readOnly && b.Type.IsRegular() && b.Origin == b.Path &&
 		slices.Contains(initPrograms, path.Base(b.Path)) && a.isInstalled(b.Path)
-	b.stack = a.unstack(*b)
+	b.layerFindings = a.inspectLayers(*b)
 }
 
-// inOwnFolder reports whether l really is one of the container's files, and
+// inOwnDir reports whether l really is one of the container's files, and
 // not something else that is bound there.
-func (b bind) inOwnFolder(l Location) bool {
+func (b bind) inOwnDir(l Location) bool {
 	return b.own != nil && (l.in(*b.own) || within(l.Origin, b.own.Path) && !slices.Contains(kernelFilesystems, l.FSType))
 }
 
-// clientOwns reports whether the client made b for this container. A disk that
-// it mounted counts; a volume that is a bind of some folder of the node does not.
+// clientOwns reports whether the client created b for this container. A disk that the client mounted counts.
+// A volume that is a bind mount of some other directory of the host does not.
 func (a *admission) clientOwns(b bind) bool {
 	if b.own == nil || b.unlisted != "" || !a.isClientFile(b, b.Location) {
 		return false
 	}
-	return !slices.ContainsFunc(b.Submounts, func(sub Location) bool { return !a.isClientFile(b, sub) && !a.inAllowedDir(sub) })
+	return every(b.Submounts, func(sub Location) bool { return a.isClientFile(b, sub) || a.inAllowedDir(sub) })
 }
 
 func (a *admission) isClientFile(b bind, l Location) bool {
-	return b.inOwnFolder(l) || l.Device != b.own.Device && withinAny(l.Origin, a.client.roots)
+	return b.inOwnDir(l) || l.Device != b.own.Device && withinAny(l.Origin, a.client.roots)
 }
 
 // safeReadOnlyMounts are harmless to read, and commonly mounted.
@@ -99,28 +106,30 @@ var safeReadOnlyMounts = []string{
 
 var initPrograms = []string{"docker-init", "tini", "tini-static", "catatonit", "dumb-init"}
 
-// isInit reports whether b is the program that --init adds.
-func (b bind) isInit() bool { return b.init }
-
+// isSafeMount reports whether b is harmless although its source is protected, or is outside mounts.allow.
 func (a *admission) isSafeMount(b bind) bool {
 	switch {
 	case b.index == RootFS:
 		return false
 	case slices.Contains([]string{"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}, b.Path):
 		return b.Type&^fs.ModeDevice&^fs.ModeCharDevice == 0
-	case b.isInit() || a.isGPUFile(b):
+	case b.isInit || a.isGPUFile(b):
 		return true
 	}
 	return b.readOnly && b.own == nil && len(b.Submounts) == 0 &&
-		slices.ContainsFunc(safeReadOnlyMounts, func(habit string) bool { return within(b.Path, a.host.Locate(habit).Path) })
+		slices.ContainsFunc(safeReadOnlyMounts, func(safe string) bool { return within(b.Path, a.host.Locate(safe).Path) })
 }
 
-// isOwnRoot reports whether the root is the one that containerd or Docker prepared.
-func (a *admission) isOwnRoot(b bind) bool {
+// runtimePreparedRoot reports whether the root is the one that containerd or Docker prepared.
+func (a *admission) runtimePreparedRoot(b bind) bool {
 	if b.written == "rootfs" {
-		return a.Bundle == "" || b.Path == path.Join(a.Bundle, "rootfs") || b.Path == path.Join(a.host.Locate(a.Bundle).Path, "rootfs")
+		return a.Bundle == "" ||
+			b.Path == path.Join(a.Bundle, "rootfs") ||
+			b.Path == path.Join(a.host.Locate(a.Bundle).Path, "rootfs")
 	}
-	return a.dockerRoot() == path.Dir(path.Dir(path.Dir(b.Path))) && a.clientStateBreach(a.host.Locate(path.Dir(b.Path))) == ""
+	// Each pattern in dockerLayers is three levels below Docker's data root.
+	parent := path.Dir(b.Path)
+	return a.dockerRoot() == path.Dir(path.Dir(parent)) && a.clientStateExposure(a.host.Locate(parent)) == ""
 }
 
 func (a *admission) checkProtectedSources() {
@@ -128,27 +137,28 @@ func (a *admission) checkProtectedSources() {
 		if a.isSafeMount(b) {
 			continue
 		}
-		breach := b.breach
-		if !b.ownRoot {
-			breach = cmp.Or(a.sourceBreach(b), breach)
+		exposure := b.exposure
+		if !b.isPreparedRoot {
+			exposure = cmp.Or(a.sourceExposure(b), exposure)
 		}
-		if breach == "" {
+		if exposure == "" {
 			continue
 		}
 		a.binds[i].protected = true
 		switch {
-		case b.opaque && breach == b.breach:
+		case b.opaque && exposure == b.exposure:
 			check := "mount.protected"
 			if b.index == RootFS {
 				check = "rootfs.protected"
 			}
-			a.refuse(check, "%s%s; mount it again as an overlay whose layers are named by their absolute paths, outside its mount point", b.named(), breach)
+			a.refuse(check, "%s%s; mount it again as an overlay whose layers are named by their absolute paths, "+
+				"outside its mount point", b.named(), exposure)
 		case b.index == RootFS:
-			a.refuse("rootfs.protected", "the root %s%s; use an image, or a folder made for it", b.describe(), breach)
+			a.refuse("rootfs.protected", "the root %s%s; use an image, or a directory made for it", b.describe(), exposure)
 		case !b.readOnly && withinAny(path.Clean(b.written), safeReadOnlyMounts):
-			a.refuse("mount.protected", "%s%s; mount it read-only", b.named(), breach)
+			a.refuse("mount.protected", "%s%s; mount it read-only", b.named(), exposure)
 		default:
-			a.refuse("mount.protected", "%s%s; mount a narrower path", b.named(), breach)
+			a.refuse("mount.protected", "%s%s; mount a narrower path", b.named(), exposure)
 		}
 	}
 }
@@ -164,21 +174,22 @@ func (b bind) named() string {
 	return b.describe()
 }
 
-func (a *admission) sourceBreach(b bind) string {
-	if !b.inOwnFolder(b.Location) {
-		if breach := a.protectedPaths().breach(b.Location, b.own); breach != "" {
-			return breach
+// sourceExposure is [guardSet.exposure] for a source and all the mounts below it.
+func (a *admission) sourceExposure(b bind) string {
+	if !b.inOwnDir(b.Location) {
+		if exposure := a.protectedPaths().exposure(b.Location, b.own); exposure != "" {
+			return exposure
 		}
 	}
 	if b.Type&fs.ModeDevice != 0 {
 		return ", a device"
 	}
 	for _, sub := range b.Submounts {
-		if b.inOwnFolder(sub) {
+		if b.inOwnDir(sub) {
 			continue
 		}
-		if breach := a.protectedPaths().breach(sub, b.own); breach != "" {
-			return ", which holds the mount " + sub.Path + breach
+		if exposure := a.protectedPaths().exposure(sub, b.own); exposure != "" {
+			return ", which holds the mount " + sub.Path + exposure
 		}
 	}
 	return ""
@@ -201,10 +212,11 @@ func (a *admission) checkAllowedSources() {
 		return
 	}
 	for _, b := range a.binds {
-		if b.protected || b.ownRoot && b.unlisted == "" || a.clientOwns(b) || a.isSafeMount(b) || a.allowListed(b) {
+		if b.protected || b.isImage() || a.clientOwns(b) || a.isSafeMount(b) || a.allowListed(b) {
 			continue
 		}
-		a.refuse("mount.allow", "%s, outside mounts.allow of profile %s (%s); move the files there, or add the folder to that list",
-			b.subject(), a.profile.Name, cmp.Or(listed(a.profile.Mounts), "empty"))
+		a.refuse("mount.allow", "%s, outside mounts.allow of profile %s (%s); "+
+			"move the files there, or add the directory to that list",
+			b.subject(), a.profile.Name, cmp.Or(shortList(a.profile.Mounts), "empty"))
 	}
 }

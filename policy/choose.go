@@ -41,7 +41,10 @@ func (a *admission) chooseBackend() {
 	}
 
 	// Each reason has been shortened already. refuse would shorten the list again, and cut some of them out.
-	reasons := mapped(a.decision.PassedOver, func(p PassedOver) string { return "(" + p.Backend + ": " + p.Reason + ")" })
+	var reasons []string
+	for _, p := range a.decision.PassedOver {
+		reasons = append(reasons, "("+p.Backend+": "+p.Reason+")")
+	}
 	message := "no backend of profile " + a.profile.Name + " can run this " + strings.Join(reasons, " ")
 	a.verdict.Violations = append(a.verdict.Violations, Violation{Check: "backend.none", Message: oneLine(message)})
 }
@@ -79,8 +82,8 @@ func (a *admission) unsupportedOnHost(status BackendStatus) string {
 		return status.Problem
 	}
 	if egress := a.decision.Egress; egress != EgressOpen && !slices.Contains(status.Egress, egress) {
-		modes := mapped(append([]EgressMode{EgressOpen}, status.Egress...), EgressMode.String)
-		return fmt.Sprintf("it cannot enforce egress %s; it has the modes %s", egress, listed(modes))
+		modes := mapStrings(append([]EgressMode{EgressOpen}, status.Egress...), EgressMode.String)
+		return fmt.Sprintf("it cannot enforce egress %s; it has the modes %s", egress, shortList(modes))
 	}
 	for _, event := range a.profile.Monitor.Reported() {
 		if !slices.Contains(status.Events, event) {

@@ -8,45 +8,48 @@ import (
 )
 
 const (
-	criFolder  = "io.containerd.grpc.v1.cri"
-	taskFolder = "io.containerd.runtime.v2.task"
+	criStateDir  = "io.containerd.grpc.v1.cri"
+	taskStateDir = "io.containerd.runtime.v2.task"
 )
 
-// client is what a spec shows of the program that wrote it. Each client binds
-// files from its own state, which is protected, and can keep that anywhere.
+// client is what a spec reveals about the program that wrote it: the kubelet, Docker or nerdctl. Each of them
+// bind-mounts files from its own state directory, which is otherwise protected, and which can be anywhere.
 type client struct {
-	// roots are the client's data roots, as far as they show.
+	// roots are the client's data roots, as far as the spec reveals them.
 	roots []string
 	// layouts match the paths of this container's own files.
 	layouts []layout
-	// nerdctlStore is nerdctl's state for this containerd, if more than an annotation says so.
+	// nerdctlStore is nerdctl's state directory for this containerd. It is empty if only an annotation names it.
 	nerdctlStore string
-	// ordinary are directories in the roots whose contents are judged as any other path of the host is.
+	// ordinary are directories in the roots whose contents are checked as any other path of the host is.
 	ordinary []string
 }
 
-// A layout is one kind of file in a client's state: the root, then the folder
-// that belongs to the container, then one of its entries.
+// A layout matches one kind of file in a client's state, at ROOT/DIR/ENTRY. DIR belongs to the container.
 type layout struct {
-	// root is empty if the folder's name is proof enough, as when it holds the
+	// root is empty if the directory's name is proof enough, as when it holds the
 	// container's ID. Otherwise it must be the client's.
 	root string
-	// folder has one element for each part of the path. An empty one matches any.
-	folder  []string
+	// dir has one element for each part of the path. An empty one matches any.
+	dir []string
+	// entries are the names in dir that may be mounted. Nil allows any.
 	entries []string
 }
 
-// match returns the root and the container's folder in the clean path p.
-func (l layout) match(p string) (root, folder string, ok bool) {
-	if !strings.Contains(p, "/"+l.folder[0]+"/") {
+// match returns the root and the container's directory in the clean path p.
+func (l layout) match(p string) (root, dir string, ok bool) {
+	if !strings.Contains(p, "/"+l.dir[0]+"/") {
 		return "", "", false
 	}
+	matchesPart := func(want, got string) bool { return want == "" || want == got }
 	parts := strings.Split(p, "/")
-	for start := 1; start+len(l.folder) < len(parts); start++ {
-		end := start + len(l.folder)
-		matches := slices.EqualFunc(l.folder, parts[start:end], func(want, got string) bool { return want == "" || want == got })
+	for start := 1; start+len(l.dir) < len(parts); start++ {
+		end := start + len(l.dir)
 		root = cmp.Or(strings.Join(parts[:start], "/"), "/")
-		if matches && (l.entries == nil || slices.Contains(l.entries, parts[end])) && (l.root == "" || l.root == root) {
+		rootMatches := l.root == "" || l.root == root
+		dirMatches := slices.EqualFunc(l.dir, parts[start:end], matchesPart)
+		entryMatches := l.entries == nil || slices.Contains(l.entries, parts[end])
+		if rootMatches && dirMatches && entryMatches {
 			return root, strings.Join(parts[:end], "/"), true
 		}
 	}
@@ -56,57 +59,82 @@ func (l layout) match(p string) (root, folder string, ok bool) {
 var networkFiles = []string{"hostname", "hosts", "resolv.conf"}
 
 func (a *admission) identifyClient() *client {
-	c := &client{}
-	// add ignores a layout that an empty name would turn into a wildcard.
-	add := func(name string, l layout) {
-		if name != "" {
-			c.layouts = append(c.layouts, l)
-		}
-	}
 	switch {
 	case a.PodID() != "":
-		pod, uid := a.PodID(), a.cri(criPodUID)
-		add(uid, layout{folder: []string{"pods", uid}, entries: []string{"etc-hosts", "containers", "volumes", "volume-subpaths"}})
-		add(pod, layout{folder: []string{criFolder, "sandboxes", pod}, entries: append([]string{"shm"}, networkFiles...)})
-		add(pod, layout{folder: []string{criFolder, "image-volumes", pod}})
-		add(a.ID, layout{folder: []string{criFolder, "containers", a.ID}, entries: []string{"volumes"}})
+		return a.criClient()
 	case a.FromDocker():
-		add(a.ID, layout{folder: []string{"containers", a.ID}, entries: append([]string{"mounts"}, networkFiles...)})
-		root := a.dockerRoot()
-		add(root, layout{root: root, folder: []string{"volumes", ""}, entries: []string{"_data"}})
-		for _, id := range a.neighbours() {
-			add(root, layout{root: root, folder: []string{"containers", id}, entries: append([]string{"mounts"}, networkFiles...)})
-		}
-		c.roots = append(c.roots, root)
-	default:
-		root, ok := strings.CutSuffix(a.Spec.Annotations[nerdctlStateDir], "/containers/"+a.Namespace+"/"+a.ID)
-		if !ok || !path.IsAbs(root) || a.ID == "" {
-			break
-		}
-		root = a.host.Locate(root).Path
-		c.roots = append(c.roots, root)
-		if !a.isNerdctlStore(root) {
-			// The annotation alone earns no exemption.
-			for _, dir := range []string{"volumes", "containers", "etchosts"} {
-				c.ordinary = append(c.ordinary, path.Join(root, dir, a.Namespace))
-			}
-			break
-		}
-		c.nerdctlStore = root
-		add(root, layout{root: root, folder: []string{"volumes", a.Namespace, ""}, entries: []string{"_data"}})
-		for _, id := range append(a.neighbours(), a.ID) {
-			add(root, layout{root: root, folder: []string{"containers", a.Namespace, id}, entries: append([]string{"shm"}, networkFiles...)})
-			add(root, layout{root: root, folder: []string{"etchosts", a.Namespace, id}, entries: networkFiles})
-		}
+		return a.dockerClient()
+	}
+	return a.nerdctlClient()
+}
+
+// addLayout ignores the layout if the name that identifies it is empty, since it would then match any container's files.
+func (c *client) addLayout(name string, l layout) {
+	if name != "" {
+		c.layouts = append(c.layouts, l)
+	}
+}
+
+// criClient describes the files of the kubelet and of containerd's CRI plugin.
+func (a *admission) criClient() *client {
+	pod := a.PodID()
+	uid := a.cri(criPodUID)
+	kubeletFiles := []string{"etc-hosts", "containers", "volumes", "volume-subpaths"}
+	sandboxFiles := append([]string{"shm"}, networkFiles...)
+
+	c := &client{}
+	c.addLayout(uid, layout{dir: []string{"pods", uid}, entries: kubeletFiles})
+	c.addLayout(pod, layout{dir: []string{criStateDir, "sandboxes", pod}, entries: sandboxFiles})
+	c.addLayout(pod, layout{dir: []string{criStateDir, "image-volumes", pod}})
+	c.addLayout(a.ID, layout{dir: []string{criStateDir, "containers", a.ID}, entries: []string{"volumes"}})
+	return c
+}
+
+func (a *admission) dockerClient() *client {
+	root := a.dockerRoot()
+	containerFiles := append([]string{"mounts"}, networkFiles...)
+
+	c := &client{roots: []string{root}}
+	c.addLayout(a.ID, layout{dir: []string{"containers", a.ID}, entries: containerFiles})
+	c.addLayout(root, layout{root: root, dir: []string{"volumes", ""}, entries: []string{"_data"}})
+	for _, id := range a.namespacePeers() {
+		c.addLayout(root, layout{root: root, dir: []string{"containers", id}, entries: containerFiles})
 	}
 	return c
 }
 
-// neighbours returns the containers whose namespaces this one joins, and whose
-// hosts and resolv.conf it therefore gets. Without a node to ask, that is any.
-func (a *admission) neighbours() (ids []string) {
+// nerdctlClient returns a client with no files if the spec is not nerdctl's, as with ctr.
+func (a *admission) nerdctlClient() *client {
+	root, ok := strings.CutSuffix(a.Spec.Annotations[nerdctlStateDir], "/containers/"+a.Namespace+"/"+a.ID)
+	if !ok || !path.IsAbs(root) || a.ID == "" {
+		return &client{}
+	}
+	root = a.host.Locate(root).Path
+
+	c := &client{roots: []string{root}}
+	if !a.isNerdctlStore(root) {
+		// A workload's author can write the annotation, so it earns no exemption by itself.
+		for _, dir := range []string{"volumes", "containers", "etchosts"} {
+			c.ordinary = append(c.ordinary, path.Join(root, dir, a.Namespace))
+		}
+		return c
+	}
+
+	c.nerdctlStore = root
+	containerFiles := append([]string{"shm"}, networkFiles...)
+	c.addLayout(root, layout{root: root, dir: []string{"volumes", a.Namespace, ""}, entries: []string{"_data"}})
+	for _, id := range append(a.namespacePeers(), a.ID) {
+		c.addLayout(root, layout{root: root, dir: []string{"containers", a.Namespace, id}, entries: containerFiles})
+		c.addLayout(root, layout{root: root, dir: []string{"etchosts", a.Namespace, id}, entries: networkFiles})
+	}
+	return c
+}
+
+// namespacePeers returns the IDs of the containers whose namespaces this one joins, and whose hosts and resolv.conf it
+// therefore gets. Without a host to ask, it returns the empty ID, which matches any container in a layout.
+func (a *admission) namespacePeers() (ids []string) {
 	for _, ns := range a.shared {
-		if !ns.Host && (a.Host == nil || a.Host.Namespace == nil) {
+		if !ns.Host && !a.canInspectNamespaces() {
 			return []string{""}
 		}
 		for _, user := range ns.Users {
@@ -136,15 +164,18 @@ func (a *admission) dockerRoot() string {
 	return ""
 }
 
-// ownFolder returns the folder of this container's that p lies in, and notes its root.
-func (c *client) ownFolder(p string) string {
+// ownDir returns the container's directory that contains p, or "" if there is none. It adds the data root that the
+// directory is in to c.roots.
+func (c *client) ownDir(p string) string {
 	for _, l := range c.layouts {
-		if root, folder, ok := l.match(p); ok {
-			if !slices.Contains(c.roots, root) {
-				c.roots = append(c.roots, root)
-			}
-			return folder
+		root, dir, ok := l.match(p)
+		if !ok {
+			continue
 		}
+		if !slices.Contains(c.roots, root) {
+			c.roots = append(c.roots, root)
+		}
+		return dir
 	}
 	return ""
 }
@@ -154,30 +185,31 @@ var usualClientDirs = []string{
 	"/var/lib/kubelet", "/var/lib/docker", nerdctlDataRoot, "/var/lib/containerd", "/run/docker", "/run/containerd",
 }
 
-// clientStateBreach finishes a sentence about l if no client would keep its state there. A path's shape
-// lifts the protection of runtimes' state, and of the system directories that runtimes are installed
-// into. It lifts no other, so nothing under ~/.ssh or /etc passes for a client's.
-func (a *admission) clientStateBreach(l Location) string {
+// clientStateExposure is [guardSet.exposure] for a path that looks like a client's state. Matching a layout lifts the
+// protection of runtimes' state, and of the system directories that runtimes are installed into. It lifts no other,
+// so nothing under ~/.ssh or /etc passes for a client's.
+func (a *admission) clientStateExposure(l Location) string {
 	if withinAny(l.Path, usualClientDirs) || a.inContainerd(l) {
 		return ""
 	}
 	return a.protectedPaths().without(func(g locatedGuard) bool {
 		return g.what == runtimeState || g.path == "/var/snap" || g.path == "/run/user" ||
 			g.path == "/usr" && within(l.Path, "/usr/local")
-	}).breach(l, nil)
+	}).exposure(l, nil)
 }
 
 func (a *admission) inContainerd(l Location) bool { return a.inAny(l, a.host.ContainerdDirs) }
 
-// verifiedFolder returns where the container's folder that p lies in is, if a client could have made it.
-func (a *admission) verifiedFolder(p string) *Location {
-	name := a.client.ownFolder(p)
+// verifiedOwnDir locates the container's directory that contains p. It returns nil if there is none, or if it is in a
+// place where no client would keep its state.
+func (a *admission) verifiedOwnDir(p string) *Location {
+	name := a.client.ownDir(p)
 	if name == "" {
 		return nil
 	}
-	folder := a.host.Locate(name)
-	if a.clientStateBreach(folder) != "" {
+	dir := a.host.Locate(name)
+	if a.clientStateExposure(dir) != "" {
 		return nil
 	}
-	return &folder
+	return &dir
 }

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
@@ -27,19 +25,6 @@ func Violationf(check, format string, args ...any) Violation {
 	return Violation{check, safeLine(format, args...)}
 }
 
-// safeLine formats one short line that is safe to show.
-func safeLine(format string, args ...any) string {
-	for i, arg := range args {
-		switch arg := arg.(type) {
-		case string:
-			args[i] = shorten(arg)
-		case error:
-			args[i] = shorten(arg.Error())
-		}
-	}
-	return oneLine(fmt.Sprintf(format, args...))
-}
-
 // Verdict is the part of a decision that says yes or no.
 type Verdict struct {
 	// Violations refuse the request.
@@ -56,14 +41,14 @@ func (v *Verdict) Admitted() bool { return len(v.Violations) == 0 }
 // maxViolations is how many violations a verdict lists in full, and how many waived ones.
 const maxViolations = 100
 
-// abridge bounds the verdict, and so its audit record.
-func (v *Verdict) abridge() {
-	v.Violations = abridged(v.Violations)
-	v.Waived = abridged(v.Waived)
+// truncate bounds the verdict, and so its audit record.
+func (v *Verdict) truncate() {
+	v.Violations = truncated(v.Violations)
+	v.Waived = truncated(v.Waived)
 }
 
-// abridged keeps one entry for each check past maxViolations, so that a flood of one kind cannot hide another.
-func abridged(all []Violation) []Violation {
+// truncated keeps one entry for each check past maxViolations, so that a flood of one kind cannot hide another.
+func truncated(all []Violation) []Violation {
 	if len(all) <= maxViolations {
 		return all
 	}
@@ -101,7 +86,7 @@ func (v *Verdict) Refusal() string {
 	return line.String()
 }
 
-// Floor is the least that a trait demands.
+// Floor is the minimum protection that a trait requires.
 type Floor struct {
 	Trait    string `json:"trait"`
 	Requires string `json:"requires"`
@@ -135,15 +120,15 @@ type Decision struct {
 	// path in the container. It is empty for a pod's pause container.
 	Module string
 	// DefaultSeccomp asks the caller to give Spec a default seccomp profile,
-	// which depends on the node's kernel.
+	// which depends on the host's kernel.
 	DefaultSeccomp bool
 	Egress         EgressMode
 	Network        Network
 	Monitor        Monitor
-	// HostNetwork is whether the spec has the node's network namespace.
+	// HostNetwork is whether the spec has the host's network namespace.
 	HostNetwork bool
 	Ephemeral   bool
-	// GPU is whether the sandbox must be able to reach the node's GPUs.
+	// GPU is whether the sandbox must be able to reach the host's GPUs.
 	GPU    bool
 	Limits Limits
 
@@ -154,14 +139,18 @@ type Decision struct {
 	gpuDevices []DeviceNumber
 }
 
-// Fingerprint is equal for containers that run under the same terms, and may
-// therefore share a namespace.
+// Fingerprint is equal for containers that have the same profile, backend, traits and egress mode, and may therefore
+// share a namespace.
 func (d *Decision) Fingerprint() string {
-	var terms profile
+	var terms ProfileSettings
 	if d.profile != nil {
-		terms = *d.profile
-		terms.line = 0
+		terms = d.profile.ProfileSettings
 	}
+	auditOnly := ""
+	if terms.AuditOnly {
+		auditOnly = "true"
+	}
+
 	hash := sha256.New()
 	// Only what is set counts, so that a release that adds a setting still
 	// agrees with the containers that an earlier one started.
@@ -170,54 +159,14 @@ func (d *Decision) Fingerprint() string {
 		{"backend", d.Backend.Name},
 		{"traits", strings.Join(d.Traits, ",")},
 		{"egress", d.Egress.String()},
-		{"allow", strings.Join(mapped(terms.Allow, Destination.String), ",")},
+		{"allow", strings.Join(mapStrings(terms.Allow, Destination.String), ",")},
 		{"waive", strings.Join(terms.Waive, ",")},
 		{"capabilities", strings.Join(terms.Capabilities, ",")},
-		{"audit", strings.TrimPrefix(fmt.Sprint(terms.AuditOnly), "false")},
+		{"audit", auditOnly},
 	} {
 		if term.value != "" {
 			fmt.Fprintf(hash, "%s=%s\n", term.name, term.value)
 		}
 	}
 	return hex.EncodeToString(hash.Sum(nil)[:8])
-}
-
-func mapped[T any](values []T, f func(T) string) []string {
-	texts := make([]string, len(values))
-	for i, v := range values {
-		texts[i] = f(v)
-	}
-	return texts
-}
-
-// shorten keeps a hostile value from burying the fix that follows it.
-func shorten(s string) string {
-	const keep = 600
-	if len(s) <= keep {
-		return s
-	}
-	return s[:keep/2] + "..." + s[len(s)-keep/2:]
-}
-
-// oneLine makes text safe for a terminal, a log line and nerdctl, which
-// escapes double quotes.
-func oneLine(s string) string {
-	return strings.Map(func(r rune) rune {
-		switch {
-		case r == '"':
-			return '\''
-		case r == utf8.RuneError || !unicode.IsPrint(r):
-			return '?'
-		}
-		return r
-	}, s)
-}
-
-// listed joins the first few of many values.
-func listed(values []string) string {
-	const maxListed = 6
-	if more := len(values) - maxListed; more > 0 {
-		return fmt.Sprintf("%s and %d more", strings.Join(values[:maxListed], ", "), more)
-	}
-	return strings.Join(values, ", ")
 }

@@ -17,7 +17,7 @@ type node = tomltree.Node
 type decoder struct {
 	policy   *Policy
 	problems []Problem
-	// patterns has each regular expression that is compiled so far, and patternCost their size together.
+	// patterns has the regular expressions that have been compiled so far, and patternCost is their total size.
 	patterns    map[string]*regexp.Regexp
 	patternCost int
 }
@@ -38,7 +38,8 @@ func (d *decoder) fail(n *node, format string, args ...any) {
 	}
 }
 
-func (d *decoder) isTable(n *node) bool {
+// requireTable reports whether n is a table, and records a problem if it is not.
+func (d *decoder) requireTable(n *node) bool {
 	if n.Kind != tomltree.Table {
 		d.fail(n, "%s is a table; write %[1]s.KEY = VALUE", n.Key)
 	}
@@ -51,7 +52,7 @@ func foldKey(key string) string { return strings.ToLower(strings.TrimSpace(key))
 // named yields a table's fields by their lower-case names.
 func (d *decoder) named(table *node) iter.Seq2[string, *node] {
 	return func(yield func(string, *node) bool) {
-		if table == nil || !d.isTable(table) {
+		if table == nil || !d.requireTable(table) {
 			return
 		}
 		lines := make(map[string]int, len(table.Children))
@@ -124,8 +125,9 @@ func (d *decoder) words(n *node, known []string) []string {
 			break
 		}
 		before := len(d.problems)
-		if w := known[d.choice(item, known...)]; len(d.problems) == before && !slices.Contains(words, w) {
-			words = append(words, w)
+		word := known[d.choice(item, known...)]
+		if len(d.problems) == before && !slices.Contains(words, word) {
+			words = append(words, word)
 		}
 	}
 	return words
@@ -144,6 +146,7 @@ func items(n *node) []*node {
 	return []*node{n}
 }
 
+// parseOne returns the parsed value of n, or the zero value if the key is absent. It records a failure as a problem.
 func parseOne[T any](d *decoder, n *node, parse func(string) (T, error)) (value T) {
 	if n == nil {
 		return value
@@ -159,6 +162,7 @@ func parseOne[T any](d *decoder, n *node, parse func(string) (T, error)) (value 
 	return value
 }
 
+// parseEach is parseOne for each item of a list.
 func parseEach[T any](d *decoder, n *node, parse func(string) (T, error)) (values []T) {
 	for _, item := range items(n) {
 		values = append(values, parseOne(d, item, parse))

@@ -17,18 +17,21 @@ type Destination struct {
 	Port uint16
 }
 
-var errDestination = errors.New("is not a destination; write a name, *.name, an address or a CIDR, then :PORT if you wish, with no scheme or path")
+var errDestination = errors.New("is not a destination; " +
+	"write a name, *.name, an address or a CIDR, then :PORT if you wish, with no scheme or path")
 
 func parseDestination(s string) (Destination, error) {
 	var dest Destination
 	host := strings.ToLower(s)
 	// A bare IPv6 address has several colons; with a port it has brackets or a /bits.
-	if i := strings.LastIndexByte(host, ':'); i >= 0 && (strings.Count(host, ":") == 1 || strings.ContainsAny(host[:i], "]/")) {
+	i := strings.LastIndexByte(host, ':')
+	if i >= 0 && (strings.Count(host, ":") == 1 || strings.ContainsAny(host[:i], "]/")) {
 		port, err := strconv.ParseUint(host[i+1:], 10, 16)
 		if err != nil || port == 0 {
 			return dest, errDestination
 		}
-		host, dest.Port = host[:i], uint16(port)
+		host = host[:i]
+		dest.Port = uint16(port)
 	}
 	if strings.HasPrefix(host, "[") {
 		host = strings.Replace(host[1:], "]", "", 1)
@@ -36,9 +39,14 @@ func parseDestination(s string) (Destination, error) {
 	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
 		addr = addr.Unmap()
 		dest.Prefix = netip.PrefixFrom(addr, addr.BitLen())
-	} else if prefix, err := netip.ParsePrefix(host); err == nil {
+		return dest, nil
+	}
+	if prefix, err := netip.ParsePrefix(host); err == nil {
 		dest.Prefix = prefix.Masked()
-	} else if dest.Name = strings.TrimSuffix(host, "."); !IsHostName(strings.TrimPrefix(dest.Name, "*.")) {
+		return dest, nil
+	}
+	dest.Name = strings.TrimSuffix(host, ".")
+	if !IsHostName(strings.TrimPrefix(dest.Name, "*.")) {
 		return dest, errDestination
 	}
 	return dest, nil

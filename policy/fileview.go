@@ -23,11 +23,12 @@ const (
 var (
 	errMagicLink = errors.New("reaches a process's links in /proc")
 	errSymlinks  = fmt.Errorf("more than %d symlinks", MaxSymlinks)
-	errLookups   = fmt.Errorf("the spec's paths need more than %d lookups, or %d MiB of them", maxLookups, maxLookupBytes>>20)
+	errLookups   = fmt.Errorf("the spec's paths need more than %d lookups, or %d MiB of them",
+		maxLookups, maxLookupBytes>>20)
 )
 
-// fileView is the files that a container would see: its root with its mounts
-// on top, none of which has been made yet.
+// fileView simulates the mount namespace that a container would get: its rootfs with its mounts on top. None of the
+// mounts exists yet.
 type fileView struct {
 	host   *Host
 	mounts []specs.Mount
@@ -58,7 +59,8 @@ func (t *mountTree) add(destination string, mount int) {
 		}
 		t = t.children[name]
 	}
-	t.mounted, t.mount = true, mount
+	t.mounted = true
+	t.mount = mount
 }
 
 // charge counts work against the bounds.
@@ -78,13 +80,14 @@ type resolution struct {
 	err  error
 	// parent is the mount that path lies in.
 	parent int
-	// leftVolume is where a volume is mounted, if a symlink in it led elsewhere.
-	leftVolume string
+	// escapedVolume is the destination of a volume, if a symlink in that volume led the path out of it.
+	escapedVolume string
 }
 
-func (r resolution) magic() bool { return errors.Is(r.err, errMagicLink) }
+// isMagicLink reports whether the path goes through one of procfs's magic links, such as /proc/self/exe.
+func (r resolution) isMagicLink() bool { return errors.Is(r.err, errMagicLink) }
 
-// newFileView lays the mounts in order, since each changes where the next one lands.
+// newFileView applies the mounts in order, since each can change where the next one's destination resolves to.
 func newFileView(mounts []specs.Mount, binds []bind, host *Host) *fileView {
 	v := &fileView{host: host, mounts: mounts, opened: make(map[int]bool, len(binds))}
 	for _, b := range binds {
@@ -100,13 +103,13 @@ func newFileView(mounts []specs.Mount, binds []bind, host *Host) *fileView {
 	return v
 }
 
-// newRunningFileView is for a container whose mounts are in place, so that the
-// Host's RootFS shows all there is. Only /proc and /dev's links are laid over it.
+// newRunningFileView is for a container whose mounts are in place, so that the Host's RootFS shows all its files.
+// Only procfs and the symlinks in /dev are simulated.
 func newRunningFileView(mounts []specs.Mount, host *Host) *fileView {
 	v := &fileView{host: host, mounts: mounts, opened: map[int]bool{RootFS: true}}
 	for i, m := range mounts {
-		if is(m, "proc") {
-			v.layers.add(written(m), i)
+		if mountsType(m, "proc") {
+			v.layers.add(writtenDestination(m), i)
 		}
 	}
 	return v
@@ -132,15 +135,19 @@ func (v *fileView) layerOf(p string) (mount int, inner string) {
 
 // runtimeLinks are the symlinks that a runtime adds to /dev.
 var runtimeLinks = map[string]string{
-	"/dev/fd": "/proc/self/fd", "/dev/stdin": "/proc/self/fd/0", "/dev/stdout": "/proc/self/fd/1", "/dev/stderr": "/proc/self/fd/2",
+	"/dev/fd":     "/proc/self/fd",
+	"/dev/stdin":  "/proc/self/fd/0",
+	"/dev/stdout": "/proc/self/fd/1",
+	"/dev/stderr": "/proc/self/fd/2",
 }
 
+// entry is lstat(2) in the view. It also returns the mount that p is in.
 func (v *fileView) entry(p string) (Entry, int, error) {
 	mount, inner := v.layerOf(p)
 	switch {
 	case runtimeLinks[p] != "":
 		return Entry{Mode: fs.ModeSymlink, Target: runtimeLinks[p]}, mount, nil
-	case mount != RootFS && is(v.mounts[mount], "proc"):
+	case mount != RootFS && mountsType(v.mounts[mount], "proc"):
 		return procEntry(inner, mount)
 	case !v.opened[mount]:
 		return Entry{}, mount, fs.ErrNotExist
@@ -149,7 +156,7 @@ func (v *fileView) entry(p string) (Entry, int, error) {
 	return e, mount, err
 }
 
-// procEntry knows procfs's own symlinks, since .. after one does not undo it.
+// procEntry simulates procfs. Its ordinary symlinks matter, because ".." after one leads to the target's parent.
 func procEntry(inner string, mount int) (Entry, int, error) {
 	switch inner {
 	case "/thread-self":
@@ -166,7 +173,7 @@ func procEntry(inner string, mount int) (Entry, int, error) {
 }
 
 // resolve follows p as the kernel would for a process in the container.
-// Parts that do not exist are taken for folders, which the runtime makes.
+// Parts that do not exist are taken for directories, which the runtime makes.
 func (v *fileView) resolve(p string) resolution {
 	if err := v.charge(0, len(p)); err != nil {
 		return resolution{path: "/", err: err, parent: RootFS}
@@ -180,7 +187,7 @@ func (v *fileView) resolve(p string) resolution {
 	r.parent, _ = v.layerOf(resolved)
 	for _, volume := range w.volumes {
 		if dir := v.destinations[volume].path; !within(resolved, dir) {
-			r.leftVolume = dir
+			r.escapedVolume = dir
 		}
 	}
 	return r
@@ -193,7 +200,7 @@ func (v *fileView) interpreter(p string) string {
 	return ""
 }
 
-// walk is one path's way through a fileView, in the form that securejoin asks for.
+// walk is the state of one path's resolution in a fileView. It implements securejoin.VFS.
 type walk struct {
 	view  *fileView
 	at    string
@@ -215,7 +222,8 @@ func (w *walk) Lstat(name string) (_ fs.FileInfo, err error) {
 
 // Readlink is called right after Lstat, for the same name.
 func (w *walk) Readlink(string) (string, error) {
-	if w.links++; w.links > MaxSymlinks {
+	w.links++
+	if w.links > MaxSymlinks {
 		return "", errSymlinks
 	}
 	if w.mount != RootFS && w.view.opened[w.mount] {
@@ -225,7 +233,7 @@ func (w *walk) Readlink(string) (string, error) {
 	return w.entry.Target, w.view.charge(0, len(w.entry.Target))
 }
 
-// modeInfo answers the one question that securejoin asks of a file.
+// modeInfo is an fs.FileInfo that implements only Mode, which is all that securejoin calls.
 type modeInfo struct {
 	fs.FileInfo
 	mode fs.FileMode

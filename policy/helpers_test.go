@@ -27,7 +27,12 @@ func readJSON[T any](t testing.TB, file string) *T {
 // request returns a real client's spec, as the shim would get it.
 func request(t testing.TB, name string) *policy.Request {
 	spec := readJSON[specs.Spec](t, "specs/"+strings.TrimSuffix(name, ".json")+".json")
-	r := &policy.Request{Namespace: "default", ID: path.Base(spec.Linux.CgroupsPath), Runtime: "io.containerd.bulkhead.v1", Spec: spec}
+	r := &policy.Request{
+		Namespace: "default",
+		ID:        path.Base(spec.Linux.CgroupsPath),
+		Runtime:   "io.containerd.bulkhead.v1",
+		Spec:      spec,
+	}
 	switch {
 	case strings.HasPrefix(name, "kubelet"), strings.HasPrefix(name, "crictl"):
 		r.Namespace = "k8s.io"
@@ -76,7 +81,8 @@ func host(r *policy.Request) *policy.Host {
 
 func mount(fsType, source, destination string, options ...string) change {
 	return func(r *policy.Request) {
-		r.Spec.Mounts = append(r.Spec.Mounts, specs.Mount{Type: fsType, Source: source, Destination: destination, Options: options})
+		m := specs.Mount{Type: fsType, Source: source, Destination: destination, Options: options}
+		r.Spec.Mounts = append(r.Spec.Mounts, m)
 	}
 }
 
@@ -128,7 +134,7 @@ func files(contents map[string]string) change {
 	}
 }
 
-// source makes the last mount's source what the node would say it is.
+// source makes the last mount's source what the host would say it is.
 func source(s policy.Source, err error) change {
 	return func(r *policy.Request) {
 		last := len(r.Spec.Mounts) - 1
@@ -143,7 +149,7 @@ func source(s policy.Source, err error) change {
 
 func at(p string) policy.Location { return policy.Location{Path: p, Inner: p, Origin: p} }
 
-// boundFrom makes the last mount's source a bind mount of another folder of the same disk.
+// boundFrom makes the last mount's source a bind mount of another directory of the same disk.
 func boundFrom(origin string) change {
 	return func(r *policy.Request) {
 		l := at(origin)
@@ -156,7 +162,8 @@ func boundFrom(origin string) change {
 func onDisk(fsType, origin string) change {
 	return func(r *policy.Request) {
 		p := r.Spec.Mounts[len(r.Spec.Mounts)-1].Source
-		source(policy.Source{Location: policy.Location{Path: p, Device: "9:9", Inner: "/", FSType: fsType, Origin: cmp.Or(origin, p)}}, nil)(r)
+		l := policy.Location{Path: p, Device: "9:9", Inner: "/", FSType: fsType, Origin: cmp.Or(origin, p)}
+		source(policy.Source{Location: l}, nil)(r)
 	}
 }
 

@@ -12,26 +12,26 @@ import (
 // index of one of the spec's mounts.
 const RootFS = -1
 
-// Host is how admission learns about the node. A function that is nil answers
-// as if paths held no symlinks and everything worked.
+// Host is how admission learns about the machine that the container would run on. A nil function answers as if paths
+// contained no symlinks and everything worked.
 type Host struct {
 	// Source resolves the source of a bind mount, or root.path. The caller must
-	// see to it that the container gets the very file described.
+	// ensure that the container gets the very file described, even if the path changes afterwards.
 	Source func(mount int) (Source, error)
-	// Entry looks at a path in that source, following no symlink on the way.
+	// Entry is lstat(2) on a path in that source. It must follow no symlink on the way.
 	Entry func(mount int, path string) (Entry, error)
 	// Interpreter returns the program named by the #! line of a file in that
 	// source, or nothing.
 	Interpreter func(mount int, path string) string
 	// Module reports whether a file in that source is a WebAssembly module.
 	Module func(mount int, path string) bool
-	// Locate resolves a path of the node, which need not exist.
+	// Locate resolves a path of the host, which need not exist.
 	Locate func(path string) Location
-	// Program describes a program of the node.
+	// Program describes a program of the host.
 	Program func(path string) (Program, error)
 	// Namespace describes the namespace at a path that the spec joins.
 	Namespace func(ns specs.LinuxNamespace) (Namespace, error)
-	// Backend says whether a backend works on the node, and what it can do.
+	// Backend says whether a backend works on the host, and what it can do.
 	Backend func(Backend) BackendStatus
 	// Layers returns the directories that a stacked filesystem, such as an
 	// overlay, is made of. It returns none for a file on any other filesystem.
@@ -53,13 +53,13 @@ type Host struct {
 	// container, or nothing. It fails if that file is no longer there.
 	DeniedBefore func(program string) (string, error)
 
-	// Protected are closed to mounts, besides the paths that are on every node.
+	// Protected cannot be mounted, in addition to the paths that are protected on every host.
 	Protected []ProtectedPath
-	// Homes are the users' home folders, which hold credentials.
+	// Homes are the users' home directories, which hold credentials.
 	Homes []string
 	// SearchPath is containerd's PATH.
 	SearchPath []string
-	// GPU is whether the node has one.
+	// GPU is whether the host has one.
 	GPU bool
 	// ContainerdDirs are containerd's root and state directories.
 	ContainerdDirs []string
@@ -77,7 +77,7 @@ type ProtectedPath struct {
 // Location is where a file really is. Two paths lead to the same file, even
 // through a bind mount, when their Device and Inner are equal.
 type Location struct {
-	// Path is the file's path on the node, with no symlink in it.
+	// Path is the file's path on the host, with no symlink in it.
 	Path string
 	// Device names the filesystem, and Inner is the path from its own root.
 	Device, Inner string
@@ -128,7 +128,7 @@ type Entry struct {
 	Target string
 }
 
-// Program is a program of the node that a spec asks to have run.
+// Program is a program of the host that a spec asks to have run.
 type Program struct {
 	// Path has no symlink in it.
 	Path string
@@ -136,9 +136,9 @@ type Program struct {
 	RootOnly bool
 }
 
-// Namespace is a namespace that exists on the node.
+// Namespace is a namespace that exists on the host.
 type Namespace struct {
-	// Host is whether it is the node's own.
+	// Host is whether it is the host's own.
 	Host bool
 	// Users are the running bulkhead containers that are in it.
 	Users []NamespaceUser
@@ -153,9 +153,9 @@ type NamespaceUser struct {
 	Fingerprint string
 }
 
-// BackendStatus is what a backend can do on the node.
+// BackendStatus is what a backend can do on the host.
 type BackendStatus struct {
-	// Problem says why the backend does not work, and how to mend that.
+	// Problem says why the backend does not work, and how to fix that.
 	Problem string
 	// Version is that of the backend's program, if it is known.
 	Version string
@@ -165,8 +165,9 @@ type BackendStatus struct {
 	Events []string
 }
 
-// complete returns a copy of h in which every function is set.
-func (h *Host) complete(r *Request) *Host {
+// withDefaults returns a copy of h in which nil functions have their defaults. Drivers and NerdctlLogConfig stay nil,
+// because their callers fall back on the spec.
+func (h *Host) withDefaults(r *Request) *Host {
 	var c Host
 	if h != nil {
 		c = *h
@@ -214,14 +215,14 @@ func (h *Host) complete(r *Request) *Host {
 		c.Backend = func(Backend) BackendStatus {
 			return BackendStatus{
 				Egress: []EgressMode{EgressPublic, EgressAllowlist, EgressNone},
-				Events: []string{"exec", "connect", "write"},
+				Events: []string{EventExec, EventConnect, EventWrite},
 			}
 		}
 	}
 	return &c
 }
 
-// SourcePath returns the path on the node that a bind mount, or [RootFS], names.
+// SourcePath returns the path on the host that a bind mount, or [RootFS], names.
 // It is not cleaned: only the kernel knows where .. after a symlink leads.
 func (r *Request) SourcePath(mount int) string {
 	source := r.Spec.Root.Path
@@ -232,36 +233,24 @@ func (r *Request) SourcePath(mount int) string {
 		return source
 	}
 	if r.Bundle == "" {
-		return path.Join("/run/containerd", taskFolder, r.Namespace, r.ID) + "/" + source
+		return path.Join("/run/containerd", taskStateDir, r.Namespace, r.ID) + "/" + source
 	}
 	return r.Bundle + "/" + source
 }
 
 func locateAsWritten(p string) Location {
-	if p = path.Clean(p); within(p, "/var/run") {
+	p = path.Clean(p)
+	if within(p, "/var/run") { // It is a symlink to /run.
 		p = strings.TrimPrefix(p, "/var")
 	}
 	return Location{Path: p, Inner: p, Origin: p}
 }
 
-// namespaceAsWritten knows the names that clients give the node's namespaces.
+// namespaceAsWritten recognises the host's namespaces by the paths that clients use for them.
 func namespaceAsWritten(ns specs.LinuxNamespace) (Namespace, error) {
 	p := path.Clean(ns.Path)
-	return Namespace{Host: withinAny(p, []string{"/proc/1", "/proc/self", "/proc/thread-self"}) || strings.HasSuffix(p, "/netns/default")}, nil
-}
-
-// within reports whether the clean path p is dir or lies under it.
-func within(p, dir string) bool {
-	return strings.HasPrefix(p, dir) && (len(p) == len(dir) || dir == "/" || p[len(dir)] == '/')
-}
-
-func withinAny(p string, dirs []string) bool {
-	for _, dir := range dirs {
-		if within(p, dir) {
-			return true
-		}
-	}
-	return false
+	ofHostProcess := withinAny(p, []string{"/proc/1", "/proc/self", "/proc/thread-self"})
+	return Namespace{Host: ofHostProcess || strings.HasSuffix(p, "/netns/default")}, nil
 }
 
 // in reports whether l is dir or lies under it, by whatever mount either was reached.

@@ -49,12 +49,14 @@ func TestAClientsShapeOrNameAloneEarnsNoExemption(t *testing.T) {
 	configured := func(r *policy.Request) { host(r).NerdctlDataRoot = func() string { return "/data/n" } }
 	assertVerdicts(t, []verdictCase{
 		{"nerdctl's state", "nerdctl-volume", toolAuthority, nothing, ""},
-		{"moved by its flag", "nerdctl-volume", toolAuthority, all(moved(root, "/data/n"), nerdctlFlag("--data-root=/data/n")), ""},
+		{"moved by its flag", "nerdctl-volume", toolAuthority,
+			all(moved(root, "/data/n"), nerdctlFlag("--data-root=/data/n")), ""},
 		{"moved by its configuration", "nerdctl-volume", toolAuthority, all(moved(root, "/data/n"), configured), ""},
 		{"moved by the annotation", "nerdctl-volume", onlyWork, moved(root, "/data/n"), "hook.program,mount.allow"},
 		{"moved into credentials", "nerdctl-volume", "",
 			all(moved(root, "/home/dev/.ssh"), nerdctlFlag("--data-root=/home/dev/.ssh")), "hook.program,mount.protected"},
-		{"Docker in credentials", "docker26-volume", "", moved("/var/lib/docker", "/root/.aws"), "mount.protected,rootfs.protected"},
+		{"Docker in credentials", "docker26-volume", "", moved("/var/lib/docker", "/root/.aws"),
+			"mount.protected,rootfs.protected"},
 		{"Docker in its snap", "docker26-volume", onlyWork, moved("/var/lib/docker", "/var/snap/docker/common/docker"), ""},
 		{"a kubelet in /etc", "kubelet-volumes-app", "", moved("/var/lib/kubelet", "/etc/kubernetes"), "mount.protected"},
 
@@ -65,18 +67,22 @@ func TestAClientsShapeOrNameAloneEarnsNoExemption(t *testing.T) {
 	})
 }
 
-func TestAClientsHookAndLoggerAreJudgedByWhatTheyAreToldToDo(t *testing.T) {
+func TestAClientsHookAndLoggerAreCheckedByTheirSettings(t *testing.T) {
 	gpuHook := func(args ...string) change {
 		return hook("createContainer", specs.Hook{Path: "/usr/bin/nvidia-ctk", Args: append([]string{"nvidia-ctk"}, args...)})
 	}
 	linkedToSystem := func(r *policy.Request) {
-		host(r).Program = func(string) (policy.Program, error) { return policy.Program{Path: "/usr/bin/sh", RootOnly: true}, nil }
+		host(r).Program = func(string) (policy.Program, error) {
+			return policy.Program{Path: "/usr/bin/sh", RootOnly: true}, nil
+		}
 	}
 	logger := logTo("binary:///usr/bin" + nerdctlLogger)
 	logPath := func(file string) change { return annotate("nerdctl/log-config", `{"opts":{"log-path":"`+file+`"}}`) }
 	storedLogPath := func(file string) change {
 		return func(r *policy.Request) {
-			host(r).NerdctlLogConfig = func(string) ([]byte, error) { return []byte(`{"opts":{"log-path":"` + file + `"}}`), nil }
+			host(r).NerdctlLogConfig = func(string) ([]byte, error) {
+				return []byte(`{"opts":{"log-path":"` + file + `"}}`), nil
+			}
 		}
 	}
 	noMounts := func(r *policy.Request) { r.Spec.Mounts = slices.DeleteFunc(r.Spec.Mounts, policy.IsBind) }
@@ -84,26 +90,37 @@ func TestAClientsHookAndLoggerAreJudgedByWhatTheyAreToldToDo(t *testing.T) {
 	assertVerdicts(t, []verdictCase{
 		{"a PID file", "nerdctl-plain", onlyWork, annotate("nerdctl/pid-file", "/srv/work/pid"), ""},
 		{"a protected PID file", "nerdctl-plain", "", annotate("nerdctl/pid-file", "/etc/nologin"), "hook.program"},
-		{"another network namespace", "nerdctl-plain", "", annotate("nerdctl/network-namespace", "/proc/1/ns/net"), "hook.program"},
+		{"another network namespace", "nerdctl-plain", "", annotate("nerdctl/network-namespace", "/proc/1/ns/net"),
+			"hook.program"},
 		{"a namespace that is a path", "nerdctl-plain", "", annotate("nerdctl/namespace", "../../etc"), "hook.program"},
-		{"installed CNI plugins", "nerdctl-plain", onlyWork, all(nerdctlFlag("--cni-path=/usr/lib/cni"), nerdctlFlag("--cni-netconfpath=/etc/cni/net.d")), ""},
+		{"installed CNI plugins", "nerdctl-plain", onlyWork,
+			all(nerdctlFlag("--cni-path=/usr/lib/cni"), nerdctlFlag("--cni-netconfpath=/etc/cni/net.d")), ""},
 		{"a workload's CNI plugins", "nerdctl-plain", "", nerdctlFlag("--cni-path=/srv/work"), "hook.program"},
-		{"the same, with nerdctl listed", "nerdctl-plain", "hooks.allow = ['/usr/local/bin/nerdctl']", nerdctlFlag("--cni-path=/srv/work"), ""},
+		{"the same, with nerdctl listed", "nerdctl-plain", "hooks.allow = ['/usr/local/bin/nerdctl']",
+			nerdctlFlag("--cni-path=/srv/work"), ""},
 		{"the hook's own log", "nerdctl-plain", "", nerdctlFlag("--log-file=/root/.bashrc"), "hook.program"},
-		{"a symlink with a client's name", "ctr-plain", "", all(nerdctlHook("/srv/work/nerdctl"), linkedToSystem), "hook.program"},
+		{"a symlink with a client's name", "ctr-plain", "", all(nerdctlHook("/srv/work/nerdctl"), linkedToSystem),
+			"hook.program"},
 
 		{"a log path", "nerdctl-plain", onlyWork, all(logger, logPath("/srv/work/log")), ""},
 		{"a protected log path", "nerdctl-plain", "", all(logger, logPath("/etc/cron.d/x")), "log.uri"},
-		{"a log path that the annotation hides", "nerdctl-plain", "", all(logger, logPath("/srv/work/log"), storedLogPath("/etc/cron.d/x")), "log.uri"},
-		{"logger settings in a volume", "nerdctl-plain", "", logTo("binary:///usr/bin/nerdctl?_NERDCTL_INTERNAL_LOGGING=" + volume), "log.uri"},
-		{"a state directory in a volume", "nerdctl-hardened", "", all(annotate("nerdctl/state-dir", volume), noMounts), "hook.program"},
+		{"a log path that the annotation hides", "nerdctl-plain", "",
+			all(logger, logPath("/srv/work/log"), storedLogPath("/etc/cron.d/x")), "log.uri"},
+		{"logger settings in a volume", "nerdctl-plain", "",
+			logTo("binary:///usr/bin/nerdctl?_NERDCTL_INTERNAL_LOGGING=" + volume), "log.uri"},
+		{"a state directory in a volume", "nerdctl-hardened", "", all(annotate("nerdctl/state-dir", volume), noMounts),
+			"hook.program"},
 		{"a workload's networks", "nerdctl-plain", onlyWork, nerdctlFlag("--cni-netconfpath=/srv/work/net"), "hook.program"},
-		{"networks by way of a symlink", "nerdctl-plain", "", nerdctlFlag("--cni-netconfpath=/srv/link/../../etc/cni"), "hook.program"},
-		{"a workload's logger settings", "nerdctl-plain", "", logTo("binary:///usr/bin/nerdctl?_NERDCTL_INTERNAL_LOGGING=/srv/work"), "log.uri"},
+		{"networks by way of a symlink", "nerdctl-plain", "", nerdctlFlag("--cni-netconfpath=/srv/link/../../etc/cni"),
+			"hook.program"},
+		{"a workload's logger settings", "nerdctl-plain", "",
+			logTo("binary:///usr/bin/nerdctl?_NERDCTL_INTERNAL_LOGGING=/srv/work"), "log.uri"},
 
-		{"NVIDIA's hook", "ctr-plain", "gpu = true", gpuHook("hook", "update-ldcache", "--ldconfig-path", "/sbin/ldconfig"), ""},
+		{"NVIDIA's hook", "ctr-plain", "gpu = true", gpuHook("hook", "update-ldcache", "--ldconfig-path", "/sbin/ldconfig"),
+			""},
 		{"another of its commands", "ctr-plain", "gpu = true", gpuHook("cdi", "generate", "--output=/etc/x"), "hook.program"},
-		{"a workload's ldconfig", "ctr-plain", "gpu = true", gpuHook("hook", "update-ldcache", "--ldconfig-path=/srv/work/x"), "hook.program"},
+		{"a workload's ldconfig", "ctr-plain", "gpu = true",
+			gpuHook("hook", "update-ldcache", "--ldconfig-path=/srv/work/x"), "hook.program"},
 	})
 }
 
@@ -117,9 +134,12 @@ func TestAGPUIsKnownByItsDriver(t *testing.T) {
 		return specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: &major, Minor: new(int64(0)), Access: "rw"}
 	}
 	assertVerdicts(t, []verdictCase{
-		{"a dynamic major", "ctr-plain", "gpu = true", all(drivers, device("/dev/nvidia-uvm", "c", 510, 0), deviceRule(opens(510))), ""},
-		{"a disk's", "ctr-plain", "gpu = true", all(drivers, device("/dev/nvidia-uvm", "c", 243, 0), deviceRule(opens(243))), "device.host,device.rule"},
-		{"one that is still free", "ctr-plain", "gpu = true", all(drivers, device("/dev/nvidia-uvm", "c", 244, 0)), "device.host"},
+		{"a dynamic major", "ctr-plain", "gpu = true",
+			all(drivers, device("/dev/nvidia-uvm", "c", 510, 0), deviceRule(opens(510))), ""},
+		{"a disk's", "ctr-plain", "gpu = true",
+			all(drivers, device("/dev/nvidia-uvm", "c", 243, 0), deviceRule(opens(243))), "device.host,device.rule"},
+		{"one that is still free", "ctr-plain", "gpu = true", all(drivers, device("/dev/nvidia-uvm", "c", 244, 0)),
+			"device.host"},
 		{"offline, a dynamic major", "ctr-plain", "gpu = true", device("/dev/nvidia-uvm", "c", 243, 0), ""},
 		{"offline, a GPU with one", "ctr-plain", "gpu = true", device("/dev/nvidia9", "c", 243, 0), "device.host"},
 	})
@@ -173,11 +193,15 @@ func TestTheOverlaysOfHostsAndRuntimesPass(t *testing.T) {
 		{"a host that is a container", "docker26-volume", onlyWork, all(overlayAt("/", dockerLayer), bind("/srv/work")), ""},
 		{"Docker's root", "docker26-plain", onlyWork, overlayAt(dockerRoot, dockerLayer, "l/ABC234"), ""},
 		{"Docker's root from containerd's images", "docker26-plain", onlyWork, overlayAt(dockerRoot, snapshot, "8/fs"), ""},
-		{"a root of that shape from credentials", "docker26-plain", "", overlayAt(dockerRoot, dockerLayer, "/root/.ssh"), "rootfs.protected"},
+		{"a root of that shape from credentials", "docker26-plain", "", overlayAt(dockerRoot, dockerLayer, "/root/.ssh"),
+			"rootfs.protected"},
 		{"or from a relative name", "docker26-plain", "", overlayAt(dockerRoot, ".ssh"), "rootfs.protected"},
-		{"an image volume", "kubelet-plain-app", toolAuthority, all(overlayAt(imageVolume, snapshot), bind(imageVolume, "ro")), ""},
-		{"a volume of other volumes", "docker26-plain", toolAuthority, all(overlayAt(volume, "/var/lib/docker/volumes/base/_data"), bind(volume)), ""},
-		{"a volume of another container's layer", "docker26-plain", "", all(overlayAt(volume, dockerLayer), bind(volume)), "mount.protected"},
+		{"an image volume", "kubelet-plain-app", toolAuthority,
+			all(overlayAt(imageVolume, snapshot), bind(imageVolume, "ro")), ""},
+		{"a volume of other volumes", "docker26-plain", toolAuthority,
+			all(overlayAt(volume, "/var/lib/docker/volumes/base/_data"), bind(volume)), ""},
+		{"a volume of another container's layer", "docker26-plain", "", all(overlayAt(volume, dockerLayer), bind(volume)),
+			"mount.protected"},
 		{"a volume of a snapshot", "docker26-plain", "", all(overlayAt(volume, snapshot), bind(volume)), "mount.protected"},
 	})
 }

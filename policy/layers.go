@@ -13,61 +13,61 @@ import (
 // maxStackDepth is above the kernel's limit on filesystems that stack on one another, which is 2.
 const maxStackDepth = 4
 
-// stack is the verdict on what lies beneath a source: the layers of the
-// overlays that it is on or holds, and the layers of those layers.
-type stack struct {
-	// breach finishes a sentence about the source if a layer is protected, or cannot be identified.
-	breach string
-	// opaque is whether breach is of the second kind.
+// layerFindings describe what is beneath a source: the layers of each overlay that it is on or contains, and the layers
+// of those layers. An overlay shows the files of its layers, so it could expose a protected path under another name.
+type layerFindings struct {
+	// exposure finishes a sentence about the source if a layer is protected, or cannot be identified.
+	exposure string
+	// opaque is whether exposure is of the second kind.
 	opaque bool
-	// unlisted finishes one if a layer is neither the client's own nor in mounts.allow.
+	// unlisted finishes a sentence about the source if a layer is neither the client's own nor in mounts.allow.
 	unlisted string
 }
 
-// stackWalk descends through the layers of one source.
-type stackWalk struct {
+// layerWalk descends through the layers of one source.
+type layerWalk struct {
 	*admission
-	stack
+	layerFindings
 	// image is whether a runtime mounted the source, and so may have made it of an image's layers.
 	image bool
-	// own is the container's folder that the source lies in, if any.
+	// own is the container's directory that the source lies in, if any.
 	own *Location
 }
 
-// unstack judges all that b is made of.
-func (a *admission) unstack(b bind) stack {
-	w := &stackWalk{admission: a, own: b.own, image: b.ownRoot || a.PodID() != "" && b.inOwnFolder(b.Location)}
-	if b.ownRoot {
-		w.judgeInRoot(b.Location, b, ", a bind of "+b.Origin)
+// inspectLayers checks every layer beneath b and its submounts.
+func (a *admission) inspectLayers(b bind) layerFindings {
+	w := &layerWalk{admission: a, own: b.own, image: b.isPreparedRoot || a.PodID() != "" && b.inOwnDir(b.Location)}
+	if b.isPreparedRoot {
+		w.checkMountInRoot(b.Location, b, ", a bind of "+b.Origin)
 	}
 	w.descend(b.Location, "", 0)
 	for _, sub := range b.Submounts {
 		holds := ", which holds the mount " + sub.Path
-		if b.ownRoot {
-			w.judgeInRoot(sub, b, holds)
+		if b.isPreparedRoot {
+			w.checkMountInRoot(sub, b, holds)
 		}
 		w.descend(sub, holds, 0)
 	}
-	return w.stack
+	return w.layerFindings
 }
 
-// judgeInRoot judges a mount in a runtime's own root by where it comes from. The root's place is
-// the runtime's, but some snapshotters bind a directory there, and a client can name any.
-func (w *stackWalk) judgeInRoot(l Location, root bind, how string) {
+// checkMountInRoot checks a mount in a prepared rootfs by its origin. The runtime chooses the rootfs's path, but some
+// snapshotters bind-mount a directory there, and a client can name any directory for that.
+func (w *layerWalk) checkMountInRoot(l Location, root bind, how string) {
 	madeThere := l.Origin == l.Path || within(l.Origin, w.host.Locate(path.Dir(root.Path)).Origin)
 	if !madeThere || slices.Contains(kernelFilesystems, l.FSType) {
 		l.Path = l.Origin
-		w.judge(l, how)
+		w.checkLayer(l, how)
 	}
 }
 
-// descend judges the layers of the filesystem that l is on. how is the sentence so far.
-func (w *stackWalk) descend(l Location, how string, depth int) {
+// descend checks the layers of the filesystem that l is on. how is the start of the message, which says how l was reached.
+func (w *layerWalk) descend(l Location, how string, depth int) {
 	layers, err := w.host.Layers(l)
 	if len(layers) == 0 && err == nil {
 		return
 	}
-	if w.isHosts(l, depth) {
+	if w.isHostFilesystem(l, depth) {
 		return
 	}
 	if err != nil || depth == maxStackDepth {
@@ -86,57 +86,58 @@ func (w *stackWalk) descend(l Location, how string, depth int) {
 	if vouched {
 		w.unlisted = unlisted
 	}
-	if w.breach == "" && !w.image {
+	if w.exposure == "" && !w.image {
 		if err := w.host.VerifyLayers(l); err != nil {
 			w.cannotIdentify(how+", an overlay", err)
 		}
 	}
 }
 
-// isHosts reports whether l is on a filesystem that the host keeps its own files or the client's state on.
-// Such a one is judged by the protected paths on it. If the host is a container, its layers are not even visible.
-func (w *stackWalk) isHosts(l Location, depth int) bool {
+// isHostFilesystem reports whether l is on a filesystem that has the host's own files or the client's state. The
+// protected paths cover such a filesystem directly. If the host is itself a container, its layers are not even visible.
+func (w *layerWalk) isHostFilesystem(l Location, depth int) bool {
 	if w.image && depth == 0 && l.Inner == "/" && l.Origin == l.Path {
-		return false // the runtime has just mounted it, so there is no need to locate the protected paths
+		return false // The runtime has just mounted it, so there is no need to locate the protected paths.
 	}
 	return w.own != nil && l.Device == w.own.Device || w.protectedPaths().liesOn(l)
 }
 
-func (w *stackWalk) visit(layer Layer, how string, depth int) {
+func (w *layerWalk) visit(layer Layer, how string, depth int) {
 	switch {
 	case layer.Err == nil:
-		w.judge(layer.Location, how)
+		w.checkLayer(layer.Location, how)
 		w.descend(layer.Location, how, depth+1)
 	case w.image && errors.Is(layer.Err, fs.ErrNotExist):
 		// containerd unmounts the ID-mapped copies of layers once the overlay has them.
-		w.judge(w.host.Locate(layer.Path), how)
+		w.checkLayer(w.host.Locate(layer.Path), how)
 	case !w.image || !compactLayer.MatchString(layer.Path):
 		w.cannotIdentify(how, layer.Err)
 	}
 }
 
-func (w *stackWalk) cannotIdentify(how string, err error) {
-	if w.breach == "" {
-		w.breach, w.opaque = how+", whose files cannot be identified", true
+func (w *layerWalk) cannotIdentify(how string, err error) {
+	if w.exposure == "" {
+		w.opaque = true
+		w.exposure = how + ", whose files cannot be identified"
 		if err != nil {
-			w.breach += " (" + err.Error() + ")"
+			w.exposure += " (" + err.Error() + ")"
 		}
 	}
 	w.unlisted = cmp.Or(w.unlisted, how)
 }
 
-// judge holds a directory that the source shows to the rules for a source.
-func (w *stackWalk) judge(l Location, how string) {
+// checkLayer applies the rules for a mount's source to a directory whose files the source shows.
+func (w *layerWalk) checkLayer(l Location, how string) {
 	if w.image && w.isImageLayer(l) {
 		return
 	}
 	layer := bind{Source: Source{Location: l}}
 	if w.client != nil {
-		layer.own = w.verifiedFolder(l.Path)
+		layer.own = w.verifiedOwnDir(l.Path)
 	}
-	if w.breach == "" {
-		if breach := w.sourceBreach(layer); breach != "" {
-			w.breach = how + breach
+	if w.exposure == "" {
+		if exposure := w.sourceExposure(layer); exposure != "" {
+			w.exposure = how + exposure
 		}
 	}
 	if !w.clientOwns(layer) && !w.inAllowedDir(l) {
@@ -155,11 +156,14 @@ var (
 // isImageLayer reports whether l is where a snapshotter, or Docker's storage driver, keeps a layer.
 func (a *admission) isImageLayer(l Location) bool {
 	p := l.Path
-	if a.inContainerd(l) && matchAny([]string{"*/io.containerd.snapshotter.*/*", "*/io.containerd.mount-manager.*/*", "*/tmpmounts/*"}, p) {
+	containerdLayers := []string{"*/io.containerd.snapshotter.*/*", "*/io.containerd.mount-manager.*/*", "*/tmpmounts/*"}
+	if a.inContainerd(l) && matchAny(containerdLayers, p) {
 		return true
 	}
-	if root := a.dockerRoot(); root != "" && strings.HasPrefix(p, root+"/overlay2/") || snapshotDir.MatchString(p) {
-		return a.clientStateBreach(l) == ""
+	root := a.dockerRoot()
+	isDockerLayer := root != "" && strings.HasPrefix(p, root+"/overlay2/")
+	if isDockerLayer || snapshotDir.MatchString(p) {
+		return a.clientStateExposure(l) == ""
 	}
 	return false
 }

@@ -3,7 +3,6 @@ package policy
 import (
 	"cmp"
 	"maps"
-
 	"slices"
 	"strconv"
 
@@ -19,22 +18,41 @@ func above[T ~int64 | ~float64](limit, ceiling T) bool {
 	return ceiling > 0 && (limit <= 0 || limit > ceiling)
 }
 
-// A ceiling holds one resource to the profile's limit.
+// A ceiling applies the profile's limit to one resource.
 type ceiling struct {
 	name string
-	// raw are the cgroup v2 files that a spec could set the same limit through.
-	raw []string
+	// unifiedFiles are the cgroup v2 files through which linux.resources.unified could set the same limit.
+	unifiedFiles []string
 	// asked returns the part of r that sets the limit, or nil if r leaves it alone.
 	asked func(r *specs.LinuxResources) []int64
 	// lower brings r down to the limit, and says what it set if it had to.
 	lower func(r *specs.LinuxResources, limits Limits) string
-	set   func(limits Limits) bool
+	// applies reports whether the profile limits this resource.
+	applies func(limits Limits) bool
 }
 
 var ceilings = []ceiling{
-	{"memory", []string{"memory.max", "memory.swap.max"}, askedMemory, lowerMemory, func(l Limits) bool { return l.Memory > 0 }},
-	{"cpus", []string{"cpu.max", "cpu.max.burst"}, askedCPU, lowerCPU, func(l Limits) bool { return l.CPUs > 0 }},
-	{"pids", []string{"pids.max"}, askedPids, lowerPids, func(l Limits) bool { return l.Pids > 0 }},
+	{
+		name:         "memory",
+		unifiedFiles: []string{"memory.max", "memory.swap.max"},
+		asked:        askedMemory,
+		lower:        lowerMemory,
+		applies:      func(l Limits) bool { return l.Memory > 0 },
+	},
+	{
+		name:         "cpus",
+		unifiedFiles: []string{"cpu.max", "cpu.max.burst"},
+		asked:        askedCPU,
+		lower:        lowerCPU,
+		applies:      func(l Limits) bool { return l.CPUs > 0 },
+	},
+	{
+		name:         "pids",
+		unifiedFiles: []string{"pids.max"},
+		asked:        askedPids,
+		lower:        lowerPids,
+		applies:      func(l Limits) bool { return l.Pids > 0 },
+	},
 }
 
 func nonZero(values ...int64) []int64 {
@@ -61,14 +79,16 @@ func askedPids(r *specs.LinuxResources) []int64 {
 	return []int64{*r.Pids.Limit}
 }
 
-// lowerMemory holds memory and swap together to the limit.
+// lowerMemory applies the limit to memory and swap together. In a spec, Swap is the sum of both.
 func lowerMemory(r *specs.LinuxResources, limits Limits) (change string) {
 	m := valueOr(r.Memory, specs.LinuxMemory{})
 	if above(valueOr(m.Swap, 0), limits.Memory) {
-		m.Swap, change = new(limits.Memory), "memory with swap to "+units.BytesSize(float64(limits.Memory))
+		m.Swap = new(limits.Memory)
+		change = "memory with swap to " + units.BytesSize(float64(limits.Memory))
 	}
 	if above(valueOr(m.Limit, 0), limits.Memory) {
-		m.Limit, change = new(*m.Swap), "memory to "+units.BytesSize(float64(*m.Swap))
+		m.Limit = new(*m.Swap)
+		change = "memory to " + units.BytesSize(float64(*m.Swap))
 	}
 	if m.Reservation != nil && *m.Reservation > *m.Limit {
 		m.Reservation = m.Limit
@@ -83,7 +103,8 @@ func lowerCPU(r *specs.LinuxResources, limits Limits) (change string) {
 	// The period is always stated, so that no quota is ever read against another.
 	c.Period = new(cmp.Or(valueOr(c.Period, 0), defaultCPUPeriod))
 	if above(float64(valueOr(c.Quota, 0))/float64(*c.Period), limits.CPUs) {
-		c.Quota, c.Period = new(int64(limits.CPUs*defaultCPUPeriod)), new(uint64(defaultCPUPeriod))
+		c.Quota = new(int64(limits.CPUs * defaultCPUPeriod))
+		c.Period = new(uint64(defaultCPUPeriod))
 		change = "cpus to " + strconv.FormatFloat(limits.CPUs, 'g', -1, 64)
 	}
 	r.CPU = &c
@@ -107,8 +128,8 @@ func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
 	limited := valueOr(r, specs.LinuxResources{})
 	a.dropExemptions(&limited)
 	for _, c := range ceilings {
-		if c.set(limits) {
-			a.dropRaw(&limited, c)
+		if c.applies(limits) {
+			a.dropUnified(&limited, c)
 			if change := c.lower(&limited, limits); change != "" {
 				a.changed("limited %s", change)
 			}
@@ -126,25 +147,28 @@ func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
 // limitUpdate refuses to raise a limit past the profile's. The kubelet repeats
 // what it first asked for with each update, so that is lowered again instead.
 func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
-	limits, first := a.profile.Limits, valueOr(a.Spec.Linux.Resources, specs.LinuxResources{})
+	limits := a.profile.Limits
+	atCreate := valueOr(a.Spec.Linux.Resources, specs.LinuxResources{})
 	limited := *r
 	a.dropExemptions(&limited)
 	for _, c := range ceilings {
-		if !c.set(limits) {
+		if !c.applies(limits) {
 			continue
 		}
-		a.dropRaw(&limited, c)
+		a.dropUnified(&limited, c)
 		asked := c.asked(r)
 		if asked == nil {
 			continue
 		}
 		lowered := limited
 		change := c.lower(&lowered, limits)
-		if !agrees(asked, c.asked(&lowered)) && !agrees(asked, c.asked(&first)) {
-			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; ask for less, or raise limits.%[1]s", c.name, a.profile.Name, change)
+		if !agrees(asked, c.asked(&lowered)) && !agrees(asked, c.asked(&atCreate)) {
+			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; "+
+				"ask for less, or raise limits.%[1]s", c.name, a.profile.Name, change)
 			continue
 		}
-		if limited = lowered; change != "" {
+		limited = lowered
+		if change != "" {
 			a.changed("limited %s", change)
 		}
 	}
@@ -156,8 +180,9 @@ func agrees(asked, other []int64) bool {
 	return slices.EqualFunc(asked, other, func(a, b int64) bool { return a == 0 || a == b })
 }
 
-func (a *admission) dropRaw(r *specs.LinuxResources, c ceiling) {
-	for _, file := range c.raw {
+// dropUnified removes the entries of linux.resources.unified that would override the ceiling.
+func (a *admission) dropUnified(r *specs.LinuxResources, c ceiling) {
+	for _, file := range c.unifiedFiles {
 		if _, ok := r.Unified[file]; ok {
 			r.Unified = maps.Clone(r.Unified)
 			delete(r.Unified, file)

@@ -8,7 +8,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-func TestAMonitorRuleThatCannotBeMeantIsAnError(t *testing.T) {
+func TestAnInvalidMonitorRuleIsAnError(t *testing.T) {
 	for rule, problem := range map[string]string{
 		"event = 'exec'":                                       "needs an event and an action",
 		"event = 'exec', action = 'kil'":                       "kill",
@@ -36,5 +36,6 @@ func TestWhatCannotBeDeniedIsRefusedInEveryMode(t *testing.T) {
 		d := admit(t, withProfile(t, "mode = 'audit'\nmonitor.rules = [{ action = 'deny', "+rule+" }]"), "ctr-plain")
 		assert.Equal(t, admitted, d.Admitted(), rule)
 	}
-	assert.False(t, admit(t, withProfile(t, "mode = 'audit'\nmonitor.rules = [{ action = 'deny', event = 'exec', program = '/bin/nc' }]"), "ctr-privileged").Admitted())
+	p := withProfile(t, "mode = 'audit'\nmonitor.rules = [{ action = 'deny', event = 'exec', program = '/bin/nc' }]")
+	assert.False(t, admit(t, p, "ctr-privileged").Admitted())
 }

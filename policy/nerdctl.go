@@ -26,7 +26,7 @@ func isNerdctlHook(h stagedHook) bool {
 		return false
 	}
 	// nerdctl passes on its own global flags, always as --name=value.
-	return !slices.ContainsFunc(h.Args[1:n-3], func(arg string) bool { return !strings.HasPrefix(arg, "--") || !strings.Contains(arg, "=") })
+	return every(h.Args[1:n-3], func(arg string) bool { return strings.HasPrefix(arg, "--") && strings.Contains(arg, "=") })
 }
 
 // nerdctlSetting returns the value that a hook gets by a flag, or else by an environment variable.
@@ -62,18 +62,19 @@ func (a *admission) isNerdctlStore(dir string) bool {
 	return i >= 0 && isParent(nerdctlSetting(hooks[i], "--data-root", ""))
 }
 
-// isOwnStore reports whether dir is one of nerdctl's stores, in a place where that could be.
+// isOwnStore reports whether dir is one of nerdctl's stores, and is in a place where a client could keep its state.
 func (a *admission) isOwnStore(dir string) bool {
 	l := a.host.Locate(dir)
-	return path.IsAbs(dir) && a.isNerdctlStore(l.Path) && a.clientStateBreach(l) == ""
+	return path.IsAbs(dir) && a.isNerdctlStore(l.Path) && a.clientStateExposure(l) == ""
 }
 
-// checkStateDir wants STORE/containers/NAMESPACE/ID. The hook follows any symlink in it, so
-// another directory of the store will not do: a volume is one.
+// checkStateDir requires the form STORE/containers/NAMESPACE/ID. The hook follows any symlink in the directory, so it
+// must not be another directory of the store, such as a volume that a workload can write to.
 func (a *admission) checkStateDir(dir string) {
 	containers := path.Dir(path.Dir(dir))
 	if dir != path.Clean(dir) || path.Base(containers) != "containers" {
-		a.refuse("hook.program", "nerdctl's hook would write to %s, which is not a container's directory in nerdctl's state; "+
+		a.refuse("hook.program", "nerdctl's hook would write to %s, "+
+			"which is not a container's directory in nerdctl's state; "+
 			"leave the annotation %s to nerdctl", dir, nerdctlStateDir)
 	} else if !a.isOwnStore(path.Dir(containers)) {
 		a.checkWrite("hook.program", "nerdctl's state directory", dir)
@@ -89,18 +90,21 @@ func (a *admission) checkNerdctlAnnotations() {
 		a.checkWrite("hook.program", "nerdctl's PID file", file)
 	}
 	if ns, ok := annotations["nerdctl/network-namespace"]; ok {
-		a.refuse("hook.program", "nerdctl's hook would rewire the network namespace %s; remove the annotation nerdctl/network-namespace", ns)
+		a.refuse("hook.program", "nerdctl's hook would reconfigure the network namespace %s; "+
+			"remove the annotation nerdctl/network-namespace", ns)
 	}
 	// The hook joins this to paths that it writes and removes.
 	if ns := annotations["nerdctl/namespace"]; strings.Contains(ns, "/") || ns == ".." {
-		a.refuse("hook.program", "nerdctl's hook would take the namespace %s for a path; leave the annotation nerdctl/namespace to nerdctl", ns)
+		a.refuse("hook.program", "nerdctl's hook would take the namespace %s for a path; "+
+			"leave the annotation nerdctl/namespace to nerdctl", ns)
 	}
 }
 
 func (a *admission) checkNerdctlHook(h stagedHook) {
 	orList := fmt.Sprintf("or list %s in hooks.allow of profile %s", h.Path, a.profile.Name)
 	if root := nerdctlSetting(h, "--data-root", ""); root != "" {
-		store, located := a.client.nerdctlStore, a.host.Locate(root).Path
+		store := a.client.nerdctlStore
+		located := a.host.Locate(root).Path
 		isOwn := store != "" && located == path.Dir(store) && a.isOwnStore(store)
 		if !isOwn && located != a.host.Locate(nerdctlDataRoot).Path {
 			a.checkWrite("hook.program", "nerdctl's data root", root)
@@ -110,28 +114,23 @@ func (a *admission) checkNerdctlHook(h stagedHook) {
 		a.checkWrite("hook.program", "nerdctl's log file", file)
 	}
 	// A network's configuration names the plugins to run, and the directories that they write to.
-	if dir := nerdctlSetting(h, "--cni-netconfpath", "NETCONFPATH"); dir != "" && !plainlyWithin(dir, configDirs) {
+	if dir := nerdctlSetting(h, "--cni-netconfpath", "NETCONFPATH"); dir != "" && !literallyWithin(dir, configDirs) {
 		a.refuse("hook.program", "nerdctl's hook would take its networks from %s, where a workload could have put them; "+
 			"move them to /etc/cni/net.d, %s", dir, orList)
 	}
-	if file := nerdctlSetting(h, "", "NERDCTL_TOML"); file != "" && !plainlyWithin(file, configDirs) {
+	if file := nerdctlSetting(h, "", "NERDCTL_TOML"); file != "" && !literallyWithin(file, configDirs) {
 		a.refuse("hook.environment", "nerdctl's hook would take its settings from %s, which a workload could have written; "+
 			"move that file under /etc, %s", file, orList)
 	}
 	dir := strings.TrimSuffix(nerdctlSetting(h, "--cni-path", "CNI_PATH"), "/")
-	if dir != "" && !plainlyWithin(dir, cniPluginDirs) && !a.isInstalled(dir+"/bridge") {
+	if dir != "" && !literallyWithin(dir, cniPluginDirs) && !a.isInstalled(dir+"/bridge") {
 		a.refuse("hook.program", "nerdctl's hook would run the CNI plugins in %s, where a workload could have put them; "+
 			"move them to /opt/cni/bin, %s", dir, orList)
 	}
 }
 
-// plainlyWithin reports whether p is in one of dirs as it is written. After a symlink, .. leads anywhere.
-func plainlyWithin(p string, dirs []string) bool {
-	return strings.TrimSuffix(p, "/") == path.Clean(p) && withinAny(path.Clean(p), dirs)
-}
-
-// nerdctlHookEnv returns what is left of the environment of whoever ran nerdctl. The hook runs iptables
-// as root, and variables such as PATH and XTABLES_LIBDIR would choose the code for that.
+// nerdctlHookEnv filters the environment that nerdctl copied to its hook from whoever ran it. The hook runs iptables as
+// root, and variables such as PATH and XTABLES_LIBDIR would choose the code that is run.
 func (a *admission) nerdctlHookEnv(asked []string) (env []string) {
 	for _, variable := range asked {
 		name, _, _ := strings.Cut(variable, "=")
@@ -158,9 +157,12 @@ var (
 func (a *admission) checkNerdctlLogger(program, store string) {
 	// The logger takes its settings from the store, by the ID of the process, which for an exec is its client's choice.
 	isExec := a.client == nil
-	if !slices.Contains(a.profile.Loggers, program) && (isExec || store != nerdctlDataRoot && !a.isOwnStore(store)) {
-		a.refuse("log.uri", "nerdctl's logger would take its settings from %s, which is not nerdctl's state for this process; "+
-			"set data_root in /etc/nerdctl/nerdctl.toml, or list %s in loggers.allow of profile %s", store, program, a.profile.Name)
+	isListed := slices.Contains(a.profile.Loggers, program)
+	if !isListed && (isExec || store != nerdctlDataRoot && !a.isOwnStore(store)) {
+		a.refuse("log.uri", "nerdctl's logger would take its settings from %s, "+
+			"which is not nerdctl's state for this process; "+
+			"set data_root in /etc/nerdctl/nerdctl.toml, or list %s in loggers.allow of profile %s",
+			store, program, a.profile.Name)
 		return
 	}
 	// The annotation only repeats the settings, and the author can replace it. It is all there is without a host.
@@ -169,7 +171,8 @@ func (a *admission) checkNerdctlLogger(program, store string) {
 		var err error
 		settings, err = a.host.NerdctlLogConfig(path.Join(store, "containers", a.Namespace, a.ID))
 		if err != nil {
-			a.refuse("log.uri", "the settings of nerdctl's logger cannot be read (%s); create the container again", err.Error())
+			a.refuse("log.uri", "the settings of nerdctl's logger cannot be read (%s); create the container again",
+				err.Error())
 		}
 	}
 	if len(settings) == 0 {

@@ -8,21 +8,21 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// Network is what a sandbox's egress mode works from.
+// Network has the settings that a sandbox's egress mode needs.
 type Network struct {
-	// Watched is the mode that the audit log judges connections by. It is the
+	// Watched is the mode that the audit log checks connections by. It is the
 	// one that is enforced, or in audit mode the stricter one of the profile.
 	Watched EgressMode
 	Allow   []Destination
-	// Resolvers is empty for the node's own.
+	// Resolvers are DNS servers. An empty list means those of the host.
 	Resolvers []netip.Addr
 	// ResolvConf is where /etc/resolv.conf leads in the container. It is empty
 	// unless a file can be mounted there without hiding part of a volume.
 	ResolvConf string
 }
 
-// settleEgress takes the strictest mode that anything asks for.
-func (a *admission) settleEgress() {
+// chooseEgress takes the strictest mode that anything asks for.
+func (a *admission) chooseEgress() {
 	egress := max(a.floors.egress, a.overrides.egress)
 	watched := max(egress, a.profile.Egress)
 	if a.profile.AuditOnly && watched > egress {
@@ -34,7 +34,11 @@ func (a *admission) settleEgress() {
 		egress = EgressNone
 	}
 	a.decision.Egress = egress
-	a.decision.Network = Network{Watched: watched, Allow: slices.Clone(a.profile.Allow), Resolvers: slices.Clone(a.profile.Resolvers)}
+	a.decision.Network = Network{
+		Watched:   watched,
+		Allow:     slices.Clone(a.profile.Allow),
+		Resolvers: slices.Clone(a.profile.Resolvers),
+	}
 }
 
 // finishNetwork adds what depends on the container's pod, namespaces and files.
@@ -42,7 +46,7 @@ func (a *admission) finishNetwork() {
 	n := &a.decision.Network
 	n.Watched = max(n.Watched, a.decision.Egress)
 	if slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == specs.NetworkNamespace }) {
-		n.Watched = a.decision.Egress // the traffic there is not this container's alone
+		n.Watched = a.decision.Egress // The traffic in a shared namespace is not this container's alone.
 	}
 	conf := a.files.resolve("/etc/resolv.conf")
 	if conf.err != nil {
@@ -55,10 +59,10 @@ func (a *admission) finishNetwork() {
 	}
 }
 
-// networkCapabilities let a process on the node's kernel rewire its namespace, or leave it.
+// networkCapabilities let a process on the host's kernel reconfigure its network namespace, or leave it.
 var networkCapabilities = []string{"CAP_NET_ADMIN", "CAP_SYS_ADMIN"}
 
-// outranksEgress names what the process has that the egress mode cannot hold on backend b.
+// egressBypassCapabilities lists the process's capabilities that could bypass the egress mode at the given isolation.
 func (a *admission) egressBypassCapabilities(isolation Isolation) string {
 	if a.decision.Egress == EgressOpen || isolation != IsolationContainer {
 		return ""
@@ -66,15 +70,16 @@ func (a *admission) egressBypassCapabilities(isolation Isolation) string {
 	if a.process.Capabilities == nil {
 		return "every capability"
 	}
-	held := capabilitiesBeyond(a.process.Capabilities, nil)
-	return listed(slices.DeleteFunc(held, func(name string) bool { return !slices.Contains(networkCapabilities, name) }))
+	held := heldCapabilities(a.process.Capabilities)
+	return shortList(slices.DeleteFunc(held, func(name string) bool { return !slices.Contains(networkCapabilities, name) }))
 }
 
 func (a *admission) checkExecEgress() {
 	if a.process.Capabilities == nil {
-		return // it gets its container's
+		return // It inherits its container's capabilities, which have been checked.
 	}
 	if held := a.egressBypassCapabilities(a.decision.Backend.Isolation); held != "" {
-		a.refuse("floor.capability", "egress %s cannot be enforced on %s against an exec with %s; run it without --privileged", a.decision.Egress, a.decision.Backend.Name, held)
+		a.refuse("floor.capability", "egress %s cannot be enforced on %s against an exec with %s; "+
+			"run it without --privileged", a.decision.Egress, a.decision.Backend.Name, held)
 	}
 }

@@ -88,19 +88,26 @@ func (d *decoder) document(root *node) {
 	for name, n := range d.named(top["profiles"]) {
 		d.policy.profiles[name] = d.profile(n)
 	}
-	d.policy.fallback = d.policy.profiles[builtinProfile]
+	d.policy.defaultProfile = d.policy.profiles[builtinProfile]
 	if n := top["default_profile"]; n != nil {
-		d.policy.fallback = d.profileRef(n)
+		d.policy.defaultProfile = d.profileRef(n)
 	}
-	if n := top["rules"]; n != nil && n.Kind != tomltree.List {
+	if n := top["rules"]; n != nil {
+		d.rules(n)
+	}
+}
+
+// rules reads the [[rules]] list.
+func (d *decoder) rules(n *node) {
+	if n.Kind != tomltree.List {
 		d.fail(n, "rules is a list; start each rule with [[rules]]")
-	} else if n != nil {
-		for i, item := range n.Children {
-			if d.stopped() {
-				break
-			}
-			d.policy.rules = append(d.policy.rules, d.rule(i, item))
+		return
+	}
+	for i, item := range n.Children {
+		if d.stopped() {
+			return
 		}
+		d.policy.rules = append(d.policy.rules, d.rule(i, item))
 	}
 }
 
@@ -172,14 +179,15 @@ func (d *decoder) profile(n *node) *profile {
 	p.Waive = d.waivers(f["waive"])
 	p.Mounts = parseEach(d, allowed("mounts"), parsePath)
 	if m := allowed("mounts"); m != nil && p.Mounts == nil {
-		p.Mounts = []string{} // an empty list allows nothing; an absent one, anything
+		p.Mounts = []string{} // An empty list allows nothing, and an absent one allows anything.
 	}
 	p.Capabilities = parseEach(d, allowed("capabilities"), parseCapability)
 	p.Hooks = parseEach(d, allowed("hooks"), parsePath)
 	p.Loggers = parseEach(d, allowed("loggers"), parsePath)
 	p.Annotations = parseEach(d, allowed("annotations"), parseGlob)
 	if count := len(p.Annotations); count > maxAnnotationGlobs {
-		d.fail(f["annotations"], "annotations.allow has %d entries and the limit is %d; merge them with globs", count, maxAnnotationGlobs)
+		d.fail(f["annotations"], "annotations.allow has %d entries and the limit is %d; merge them with globs",
+			count, maxAnnotationGlobs)
 	}
 	return p
 }
@@ -218,7 +226,7 @@ func (d *decoder) profileRef(n *node) *profile {
 	if p != nil {
 		return p
 	}
-	// The search for the nearest name costs too much among more than these.
+	// With more profiles than this, the search for the nearest name takes too long.
 	const maxSearched = 256
 	fix := "define it, or correct the name"
 	if len(d.policy.profiles) <= maxSearched {
@@ -247,11 +255,12 @@ func (d *decoder) rule(index int, n *node) rule {
 			r.conditions = append(r.conditions, d.condition(field, "", m))
 		}
 	}
-	if m := match[fieldAnnotations]; m != nil && d.isTable(m) {
+	if m := match[fieldAnnotations]; m != nil && d.requireTable(m) {
 		r.conditions = d.annotationConditions(r.conditions, "", m)
 	}
 	if len(r.conditions) == 0 && len(d.problems) == 0 {
-		d.fail(n, "%s has nothing to match, so it would match everything; add match = { namespace = 'NAME' }, or set default_profile", r.name)
+		d.fail(n, "%s has nothing to match, so it would match everything; "+
+			"add match = { namespace = 'NAME' }, or set default_profile", r.name)
 	}
 	return r
 }

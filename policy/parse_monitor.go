@@ -18,7 +18,7 @@ const (
 	// maxRuleTerms bounds the globs and addresses in a profile's rules, which each event is matched against.
 	maxRuleTerms = 10_000
 	// maxPatternCost bounds the compiled size of all of a policy's redact patterns, which each shim holds.
-	// Each one counts costOfPattern besides its instructions.
+	// A pattern costs costOfPattern, plus its instructions.
 	maxPatternCost     = 250_000
 	costOfPattern      = 32
 	costOfUnicodeClass = 160
@@ -51,7 +51,8 @@ func (d *decoder) monitor(n *node) Monitor {
 		terms += max(1, len(r.Files)+len(r.Args)+len(r.Addresses))
 	}
 	if terms > maxRuleTerms {
-		d.fail(f["rules"], "the monitor's rules have %d globs and addresses and the limit is %d; merge some", terms, maxRuleTerms)
+		d.fail(f["rules"], "the monitor's rules have %d globs and addresses and the limit is %d; merge some",
+			terms, maxRuleTerms)
 	}
 	return m
 }
@@ -68,7 +69,8 @@ var ruleKeys = map[string][]string{
 func (d *decoder) monitorRule(index int, n *node) MonitorRule {
 	conditions := []string{"program", "args", "address", "path", "count", "within", "cpus"}
 	f := d.fields(n, append([]string{"name", "event", "action"}, conditions...)...)
-	events, actions := []string{EventExec, EventConnect, EventWrite, EventEgress, EventCPU}, []string{ActionLog, ActionKill, ActionDeny}
+	events := []string{EventExec, EventConnect, EventWrite, EventEgress, EventCPU}
+	actions := []string{ActionLog, ActionKill, ActionDeny}
 	r := MonitorRule{
 		Name:      fmt.Sprintf("rule %d", index+1),
 		Event:     events[d.choice(f["event"], events...)],
@@ -91,7 +93,7 @@ func (d *decoder) monitorRule(index int, n *node) MonitorRule {
 		switch value := f[key]; {
 		case value == nil:
 		case !slices.Contains(ruleKeys[r.Event], key):
-			d.fail(value, "a rule on %s has no %s; use %s", r.Event, key, listed(ruleKeys[r.Event]))
+			d.fail(value, "a rule on %s has no %s; use %s", r.Event, key, shortList(ruleKeys[r.Event]))
 		case len(items(value)) == 0:
 			d.fail(value, "%s is empty; list something, or remove it to match everything", key)
 		}
@@ -161,6 +163,7 @@ func programSize(re *syntax.Regexp) int {
 	return size
 }
 
+// parseRange reads a destination that is an address or a CIDR, and not a name.
 func parseRange(s string) (Destination, error) {
 	d, err := parseDestination(s)
 	if err != nil || d.Name != "" {

@@ -62,7 +62,8 @@ func TestTheDefaultTextIsTheDefaultPolicy(t *testing.T) {
 	assert.Equal(t, admit(t, builtin, "ctr-plain").Fingerprint(), admit(t, written, "ctr-plain").Fingerprint())
 	assert.Empty(t, written.Warnings())
 	// So is its commented example, once it is uncommented.
-	assert.Len(t, parse(t, regexp.MustCompile(`(?m)^# (\[|[a-z.]+ = )`).ReplaceAllString(policy.DefaultText, "$1")).Backends(), 2)
+	uncommented := regexp.MustCompile(`(?m)^# (\[|[a-z.]+ = )`).ReplaceAllString(policy.DefaultText, "$1")
+	assert.Len(t, parse(t, uncommented).Backends(), 2)
 }
 
 func encoded(t *testing.T, e encoding.Encoding, text string) string {
@@ -107,22 +108,29 @@ func TestAnUnsupportedEncodingIsNamedAsTheCause(t *testing.T) {
 
 func TestUnits(t *testing.T) {
 	for text, want := range map[string]policy.Limits{
-		`memory = "2GB"`: {Memory: 2e9}, `memory = "2G"`: {Memory: 2e9}, `memory = "2Gi"`: {Memory: 2 << 30}, `memory = "1.5gib"`: {Memory: 3 << 29},
-		`memory = "512m"`: {Memory: 512e6}, `memory = 8_388_608`: {Memory: 8 << 20}, `cpus = 0.5`: {CPUs: 0.5},
-		`lifetime = "1H 30m"`: {Lifetime: 90 * time.Minute}, `lifetime = "2d"`: {Lifetime: 48 * time.Hour},
+		`memory = "2GB"`:      {Memory: 2e9},
+		`memory = "2G"`:       {Memory: 2e9},
+		`memory = "2Gi"`:      {Memory: 2 << 30},
+		`memory = "1.5gib"`:   {Memory: 3 << 29},
+		`memory = "512m"`:     {Memory: 512e6},
+		`memory = 8_388_608`:  {Memory: 8 << 20},
+		`cpus = 0.5`:          {CPUs: 0.5},
+		`lifetime = "1H 30m"`: {Lifetime: 90 * time.Minute},
+		`lifetime = "2d"`:     {Lifetime: 48 * time.Hour},
 	} {
 		assert.Equal(t, want, admit(t, withProfile(t, "limits."+text), "ctr-plain").Limits, text)
 	}
 }
 
-func TestAMistakeIsToldWithItsLineAndAFix(t *testing.T) {
+func TestAMistakeIsReportedWithItsLineAndAFix(t *testing.T) {
 	for _, c := range []struct{ from, to, want string }{
 		{"version = 1", "", "line 1: version is missing; start the file with version = 1"},
 		{"version = 1", "version = 2", "line 1: version 2 is not one that this bulkhead reads"},
 		{`= "agent"`, `= "agnet"`, "line 2: there is no profile agnet; did you mean agent?"},
 		{"/var/log/audit", "audit", "line 3: path: audit.jsonl is not an absolute path"},
 		{`backends = ["gvisor"`, `backend = ["gvisor"`, "line 6: unknown key backend; did you mean backends?"},
-		{`["gvisor", "firecracker"]`, "[\n'gvisor',\n'firecraker',\n]", "line 8: unknown value firecraker for backends; did you mean firecracker?"},
+		{`["gvisor", "firecracker"]`, "[\n'gvisor',\n'firecraker',\n]",
+			"line 8: unknown value firecraker for backends; did you mean firecracker?"},
 		{`["gvisor", "firecracker"]`, "[]", "line 6: backends is empty"},
 		{`"ephemeral"`, `“ephemeral”`, "line 8: "},
 		{`"ephemeral"`, `“ephemeral”`, "replace the curly quotes"},
@@ -138,13 +146,15 @@ func TestAMistakeIsToldWithItsLineAndAFix(t *testing.T) {
 		{"pids = 512", "pid = 512", "line 13: unknown key pid; did you mean pids?"},
 		{`"1h"`, "60", "line 13: lifetime: 60 is not a length of time"},
 		{"[profiles.trusted]", "[profiles.agent]", "line 16: agent is already set on line 5"},
-		{"host-network", "hostnetwork", "line 18: unknown value namespace.hostnetwork for waive; did you mean namespace.host-network?"},
+		{"host-network", "hostnetwork",
+			"line 18: unknown value namespace.hostnetwork for waive; did you mean namespace.host-network?"},
 		{"namespace.host-network", "floor.mounts", "line 18: floor.mounts cannot be waived"},
 		{`mode = "enforce"`, `default_profile = "x"`, "line 19: default_profile is inside the table trusted; move it above"},
 		{"[[rules]]", "[rules]", "line 21: rules is a list; start each rule with [[rules]]"},
 		{`match = { namespace = "ci" }`, "", "line 21: release builds has nothing to match"},
 		{`namespace = "ci"`, `namespace = "c["`, "line 23: namespace: c[ is not a glob"},
-		{`isolation = "vm"`, `isolation = "hardware"`, "line 28: unknown value hardware for isolation; use one of container, sandbox, vm"},
+		{`isolation = "vm"`, `isolation = "hardware"`,
+			"line 28: unknown value hardware for isolation; use one of container, sandbox, vm"},
 		{"version = 1", "version = 1\n#" + strings.Repeat("x", policy.MaxPolicySize), "larger than the limit"},
 	} {
 		_, err := policy.Parse([]byte(strings.Replace(sample, c.from, c.to, 1)))
@@ -158,27 +168,32 @@ func TestWarnings(t *testing.T) {
 		return fmt.Sprintf("[[rules]]\nmatch = { %s }\nprofile = '%s'\n", match, profile)
 	}
 	both := func(first, second string) string { return profiles + rule(first, "loose") + rule(second, "strict") }
-	for text, want := range map[string]string{
-		both("namespace = 'ci'", "annotations.a = 'b'"):                    "",
-		both("namespace = 'ci', runtime = '*'", "namespace = 'c*'"):        "",
-		both("annotations.a = 'b'", "namespace = 'x'"):                     "line 7: rule 1 grants more than the default profile (weaker isolation)",
-		both("runtime = '*-fast.v1', namespace = '*'", "namespace = 'x'"):  "line 7: rule 1 grants more",
-		both("namespace = 'c*'", "namespace = 'ci*', annotations.a = 'b'"): "line 10: rule 2 can never match: rule 1 on line 7 matches all that it does",
-		both("namespace = 'ci'", "namespace = 'x', pod_namespace = 'y'"):   "line 10: rule 2 can never match: pods are in the containerd namespace k8s.io",
-		both("namespace = 'ci'", "namespace = 'a, b'"):                     "line 10: rule 2 can never match",
-		both("namespace = 'ci'", "runtime = 'bulkhead'"):                   "line 10: rule 2 can never match: runtime is a whole runtime name",
-		both("namespace = 'ci'", "annotations.io.bulkhead.profile = 'x'"):  "line 10: rule 2 can never match: a workload with the unknown annotation",
+	const ci = "namespace = 'ci'"
+	for _, c := range []struct{ text, want string }{
+		{both(ci, "annotations.a = 'b'"), ""},
+		{both("namespace = 'ci', runtime = '*'", "namespace = 'c*'"), ""},
+		{both("annotations.a = 'b'", "namespace = 'x'"),
+			"line 7: rule 1 grants more than the default profile (weaker isolation)"},
+		{both("runtime = '*-fast.v1', namespace = '*'", "namespace = 'x'"), "line 7: rule 1 grants more"},
+		{both("namespace = 'c*'", "namespace = 'ci*', annotations.a = 'b'"),
+			"line 10: rule 2 can never match: rule 1 on line 7 matches all that it does"},
+		{both(ci, "namespace = 'x', pod_namespace = 'y'"),
+			"line 10: rule 2 can never match: pods are in the containerd namespace k8s.io"},
+		{both(ci, "namespace = 'a, b'"), "line 10: rule 2 can never match"},
+		{both(ci, "runtime = 'bulkhead'"), "line 10: rule 2 can never match: runtime is a whole runtime name"},
+		{both(ci, "annotations.io.bulkhead.profile = 'x'"),
+			"line 10: rule 2 can never match: a workload with the unknown annotation"},
 
-		"[profiles.spare]": "line 3: no rule uses profile spare",
-		"backends = ['gvisor']\ntraits = 'multi-tenant'": "line 2: no backend of profile sandboxed gives the vm isolation",
-		"network.allow = ['pypi.org']":                   "line 2: network.allow has no effect",
-		"mounts.allow = ['/etc/app']":                    "line 2: mounts.allow lists /etc/app",
+		{"[profiles.spare]", "line 3: no rule uses profile spare"},
+		{"backends = ['gvisor']\ntraits = 'multi-tenant'", "line 2: no backend of profile sandboxed gives the vm isolation"},
+		{"network.allow = ['pypi.org']", "line 2: network.allow has no effect"},
+		{"mounts.allow = ['/etc/app']", "line 2: mounts.allow lists /etc/app"},
 	} {
-		warnings := withProfile(t, text).Warnings()
-		if want == "" {
-			assert.Empty(t, warnings, text)
-		} else if assert.Len(t, warnings, 1, text) {
-			assert.Contains(t, warnings[0].String(), want)
+		warnings := withProfile(t, c.text).Warnings()
+		if c.want == "" {
+			assert.Empty(t, warnings, c.text)
+		} else if assert.Len(t, warnings, 1, c.text) {
+			assert.Contains(t, warnings[0].String(), c.want)
 		}
 	}
 }

@@ -2,8 +2,11 @@
 // with what changes to its spec.
 //
 // It makes no system calls. [Parse] reads a policy, and [Policy.Admit] turns a
-// [Request] into a [Decision]. Whatever it needs to know of the node comes
-// through the request's [Host]; without one it judges the spec alone.
+// [Request] into a [Decision]. Whatever it needs to know about the host comes
+// through the request's [Host]; without one it checks the spec alone.
+//
+// To review admission, start at [Policy.Admit] in admit.go. The checks are listed in checks.go, what a backend must
+// support in requirements.go, and the changes to an admitted spec in tighten.go.
 package policy
 
 import (
@@ -22,13 +25,13 @@ var DefaultText string
 // DefaultAuditPath is where the audit log goes unless a policy moves it.
 const DefaultAuditPath = "/var/log/bulkhead/audit.jsonl"
 
-// Isolation is how strongly a backend separates a workload from the node.
+// Isolation is how strongly a backend separates a workload from the host.
 // A greater value is stronger.
 type Isolation int
 
 // The levels of Isolation.
 const (
-	IsolationContainer Isolation = iota // the node's kernel, in namespaces
+	IsolationContainer Isolation = iota // the host's kernel, in namespaces
 	IsolationSandbox                    // a kernel or runtime in user space
 	IsolationVM                         // a kernel of its own
 )
@@ -82,11 +85,11 @@ type Backend struct {
 // Policy is a parsed policy file. It does not change, and is safe for
 // concurrent use.
 type Policy struct {
-	auditPath string
-	fallback  *profile
-	profiles  map[string]*profile // by lower-case name
-	rules     []rule
-	backends  map[string]candidate
+	auditPath      string
+	defaultProfile *profile
+	profiles       map[string]*profile // by lower-case name
+	rules          []rule
+	backends       map[string]candidate
 	// protected are the paths that are protected because the policy names them.
 	protected []ProtectedPath
 }
@@ -104,10 +107,10 @@ func Default() *Policy { return DefaultWith() }
 func DefaultWith(declared ...Declaration) *Policy {
 	sandboxed := newProfile(builtinProfile)
 	p := &Policy{
-		auditPath: DefaultAuditPath,
-		fallback:  sandboxed,
-		profiles:  map[string]*profile{builtinProfile: sandboxed},
-		backends:  map[string]candidate{},
+		auditPath:      DefaultAuditPath,
+		defaultProfile: sandboxed,
+		profiles:       map[string]*profile{builtinProfile: sandboxed},
+		backends:       map[string]candidate{},
 	}
 	for _, d := range slices.Concat(builtinBackends, declared) {
 		if !d.Isolation.valid() {
@@ -137,7 +140,7 @@ func (p *Policy) namedPaths() []ProtectedPath {
 	}
 	slices.Sort(programs)
 	for _, program := range slices.Compact(programs) {
-		paths = append(paths, ProtectedPath{Path: program, What: "a program that runs on the node"})
+		paths = append(paths, ProtectedPath{Path: program, What: "a program that runs on the host"})
 	}
 	return paths
 }
@@ -157,7 +160,7 @@ func (p *Policy) Capabilities(name string) Capabilities { return p.backends[name
 // Backends returns the backends of each profile that a workload can get, by
 // the profile's name and in its order of preference.
 func (p *Policy) Backends() map[string][]string {
-	used := map[string][]string{p.fallback.Name: slices.Clone(p.fallback.Backends)}
+	used := map[string][]string{p.defaultProfile.Name: slices.Clone(p.defaultProfile.Backends)}
 	for _, r := range p.rules {
 		used[r.profile.Name] = slices.Clone(r.profile.Backends)
 	}

@@ -7,15 +7,16 @@ import (
 	"unicode"
 )
 
-// A guard is a path of the node that no workload may mount.
+// A guard is a path of the host that no workload may mount.
 type guard struct {
 	path, what string
-	// except are folders under it whose contents, though not they themselves, are open.
+	// except are directories under it whose contents may be mounted. The directories themselves may not.
 	except []string
-	// claimed is whether only the spec says that something is there.
+	// claimed is whether the path was inferred from the spec, and so is not known to be the host's.
 	claimed bool
 }
 
+// opens reports whether p is inside one of the guard's exceptions.
 func (g guard) opens(p string) bool {
 	return slices.ContainsFunc(g.except, func(dir string) bool { return p != dir && within(p, dir) })
 }
@@ -24,13 +25,13 @@ const (
 	runtimeSocket = "a runtime socket"
 	runtimeState  = "a container runtime's state"
 	auditLog      = "bulkhead's audit log"
-	systemFolder  = "a system folder"
+	systemDir     = "a system directory"
 	credentials   = "a store of credentials" //nolint:gosec // It is a description.
 	startupCode   = "code that runs when its user logs in"
 )
 
-// sourceFolders are where people keep projects under /usr.
-var sourceFolders = []string{"/usr/src", "/usr/local/src"}
+// sourceCodeDirs are where people keep projects under /usr.
+var sourceCodeDirs = []string{"/usr/src", "/usr/local/src"}
 
 func guards(what string, paths ...string) (list []guard) {
 	for _, p := range paths {
@@ -40,33 +41,36 @@ func guards(what string, paths ...string) (list []guard) {
 }
 
 var builtinGuards = slices.Concat(
-	guards(runtimeSocket, "/run/docker.sock", "/run/containerd/containerd.sock", "/run/cri-dockerd.sock", "/run/snapd.socket"),
-	guards("bulkhead's own", "/etc/bulkhead", "/run/bulkhead", "/var/lib/bulkhead", "/var/cache/bulkhead", "/var/log/bulkhead"),
+	guards(runtimeSocket,
+		"/run/docker.sock", "/run/containerd/containerd.sock", "/run/cri-dockerd.sock", "/run/snapd.socket"),
+	guards("bulkhead's own",
+		"/etc/bulkhead", "/run/bulkhead", "/var/lib/bulkhead", "/var/cache/bulkhead", "/var/log/bulkhead"),
 	guards(runtimeState,
 		"/run/containerd", "/run/docker", "/run/crio", "/run/containers", "/run/podman", "/run/buildkit", "/run/runc",
 		"/run/k3s", "/run/k0s", "/run/nri", "/run/cdi", "/run/netns", "/run/libvirt",
 		"/var/lib/containerd", "/var/lib/docker", "/var/lib/nerdctl", "/var/lib/containers", "/var/lib/buildkit",
-		"/var/lib/kubelet", "/var/lib/etcd", "/var/lib/cni", "/var/lib/k0s", "/var/lib/libvirt", "/var/lib/lxd", "/var/lib/incus",
-		"/var/log/pods", "/var/log/containers", "/opt/cni", "/opt/containerd", "/opt/nri"),
-	guards(systemFolder,
+		"/var/lib/kubelet", "/var/lib/etcd", "/var/lib/cni", "/var/lib/k0s", "/var/lib/libvirt", "/var/lib/lxd",
+		"/var/lib/incus", "/var/log/pods", "/var/log/containers", "/opt/cni", "/opt/containerd", "/opt/nri"),
+	guards(systemDir,
 		"/etc", "/boot", "/proc", "/sys", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/snap", "/nix/store",
 		"/run/systemd", "/run/dbus", "/run/udev", "/run/user", "/run/credentials", "/run/initctl",
-		"/run/tmpfiles.d", "/run/sysctl.d", "/run/sysusers.d", "/run/binfmt.d", "/run/modprobe.d", "/run/modules-load.d", "/run/environment.d",
+		"/run/tmpfiles.d", "/run/sysctl.d", "/run/sysusers.d", "/run/binfmt.d", "/run/modprobe.d",
+		"/run/modules-load.d", "/run/environment.d",
 		"/var/spool/cron", "/var/lib/dpkg", "/var/lib/rpm", "/var/lib/systemd", "/var/lib/cloud", "/var/snap"),
 	[]guard{
-		{path: "/usr", what: systemFolder, except: sourceFolders},
-		{path: "/dev", what: systemFolder, except: []string{"/dev/shm"}},
+		{path: "/usr", what: systemDir, except: sourceCodeDirs},
+		{path: "/dev", what: systemDir, except: []string{"/dev/shm"}},
 		{path: "/var/lib/rancher", what: runtimeState, except: []string{"/var/lib/rancher/k3s/storage"}},
 	},
 )
 
-// homeSecrets are where tools keep credentials, from a home folder.
+// homeSecrets are where tools keep credentials, relative to a home directory.
 var homeSecrets = []string{
 	".ssh", ".gnupg", ".aws", ".kube", ".azure", ".docker", ".config/gcloud", ".config/gh",
 	".netrc", ".git-credentials", ".npmrc", ".pypirc",
 }
 
-// homeGuards have paths from a home directory.
+// homeGuards have paths that are relative to a home directory.
 var homeGuards = slices.Concat(
 	guards(credentials, homeSecrets...),
 	guards(startupCode,
@@ -76,11 +80,12 @@ var homeGuards = slices.Concat(
 		".config/systemd", ".config/environment.d", ".local/share/systemd"),
 )
 
-// secretFolders hold credentials wherever they are.
-var secretFolders = homeSecrets[:4]
+// secretDirs hold credentials wherever they are.
+var secretDirs = []string{".ssh", ".gnupg", ".aws", ".kube"}
 
 var runtimeSockets = []string{
-	"docker.sock", "containerd.sock", "containerd.sock.ttrpc", "crio.sock", "podman.sock", "buildkitd.sock", "cri-dockerd.sock",
+	"docker.sock", "containerd.sock", "containerd.sock.ttrpc", "crio.sock", "podman.sock", "buildkitd.sock",
+	"cri-dockerd.sock",
 }
 
 // kernelFilesystems give access to the kernel or to other processes, wherever they are mounted.
@@ -94,7 +99,7 @@ type locatedGuard struct {
 	at Location
 }
 
-// guardSet is the protected paths as they lie on one node.
+// guardSet has the protected paths, each located on this host.
 type guardSet struct {
 	guards []locatedGuard
 }
@@ -120,7 +125,7 @@ func (a *admission) protectedPaths() *guardSet {
 		all = append(all, guard{path: p.Path, what: p.What})
 	}
 	all = append(all, builtinGuards...)
-	all = append(all, guards("a folder on containerd's PATH", a.host.SearchPath...)...)
+	all = append(all, guards("a directory on containerd's PATH", a.host.SearchPath...)...)
 	if a.client != nil {
 		for _, root := range a.client.roots {
 			all = append(all, guard{path: root, what: runtimeState, except: a.client.ordinary, claimed: true})
@@ -148,12 +153,16 @@ func (a *admission) guardsInLayers(located []locatedGuard) (found []locatedGuard
 	for _, g := range located {
 		layers, known := byDevice[g.at.Device]
 		if !known {
-			layers, _ = a.host.Layers(g.at) // layers that cannot be named cannot be mounted by name
+			layers, _ = a.host.Layers(g.at) // A layer that has no path cannot be mounted by one.
 			byDevice[g.at.Device] = layers
 		}
 		for _, layer := range layers {
 			if layer.Err == nil && !g.claimed {
-				at := Location{Path: path.Join(layer.Path, g.at.Inner), Device: layer.Device, Inner: path.Join(layer.Inner, g.at.Inner)}
+				at := Location{
+					Path:   path.Join(layer.Path, g.at.Inner),
+					Device: layer.Device,
+					Inner:  path.Join(layer.Inner, g.at.Inner),
+				}
 				found = append(found, locatedGuard{g.guard, at})
 			}
 		}
@@ -161,11 +170,12 @@ func (a *admission) guardsInLayers(located []locatedGuard) (found []locatedGuard
 	return found
 }
 
-// breach finishes a sentence about l if it is, lies under or contains
-// something protected. own is the container's folder that l.Path lies in, if any.
-func (s *guardSet) breach(l Location, own *Location) string {
+// exposure says what protected path a mount of l would expose, because l is, is under or contains that path. The result
+// is the end of a sentence about l, as in ", under /etc, a system directory", and is empty if l exposes nothing.
+// own is the container's directory that contains l.Path, if there is one.
+func (s *guardSet) exposure(l Location, own *Location) string {
 	if own == nil {
-		if found := s.breachByName(l.Path); found != "" {
+		if found := s.exposureByName(l.Path); found != "" {
 			return found
 		}
 	}
@@ -186,19 +196,20 @@ func (s *guardSet) breach(l Location, own *Location) string {
 	// guard is on. Disks are left out: CSI mounts them in the kubelet's state.
 	volatile := l.FSType == "tmpfs" || l.FSType == "ramfs" || l.FSType == "overlay"
 	if l.Origin != l.Path && (own == nil || volatile && !within(l.Origin, own.Path)) {
-		if found := s.breachByName(l.Origin); found != "" {
+		if found := s.exposureByName(l.Origin); found != "" {
 			return alias(found)
 		}
 	}
-	if found := breachByPattern(l.Origin); found != "" && l.Origin != l.Path {
+	if found := exposureByPattern(l.Origin); found != "" && l.Origin != l.Path {
 		return alias(found)
 	}
 	return ""
 }
 
-func (s *guardSet) breachByName(p string) string {
+// exposureByName is exposure by path alone, which does not see through bind mounts.
+func (s *guardSet) exposureByName(p string) string {
 	if p == "/" {
-		return ", the node's root"
+		return ", the host's root"
 	}
 	if slices.Contains(runtimeSockets, path.Base(p)) {
 		return ", " + runtimeSocket
@@ -215,12 +226,12 @@ func (s *guardSet) breachByName(p string) string {
 		if within(g.at.Path, p) {
 			return g.relation(p, g.at.Path)
 		}
-		// Whoever holds the folder of a symlink can point it elsewhere.
+		// Whoever can write to the directory of a symlink can point it elsewhere.
 		if within(g.path, p) {
 			return g.relation(p, g.path)
 		}
 	}
-	return breachByPattern(p)
+	return exposureByPattern(p)
 }
 
 // isRotationOf reports whether bulkhead audit could read p as a part of the log: audit.jsonl.1, or audit.1.jsonl.
@@ -234,10 +245,10 @@ func isRotationOf(p, log string) bool {
 		strings.Contains(rest, path.Ext(log)) && !strings.Contains(rest, "/")
 }
 
-// breachByPattern covers the users that the node does not list.
-func breachByPattern(p string) string {
+// exposureByPattern recognises credentials and home directories by name, for the users that the host does not list.
+func exposureByPattern(p string) string {
 	parts := strings.Split(p, "/")
-	if i := slices.IndexFunc(parts, func(part string) bool { return slices.Contains(secretFolders, part) }); i >= 0 {
+	if i := slices.IndexFunc(parts, func(part string) bool { return slices.Contains(secretDirs, part) }); i >= 0 {
 		dir := strings.Join(parts[:i+1], "/")
 		return guard{path: dir, what: credentials}.relation(p, dir)
 	}
@@ -256,7 +267,7 @@ func breachByPattern(p string) string {
 	return ""
 }
 
-// relation says how p stands to the guard, which is at dir.
+// relation describes whether p is, is under or contains the guard, which is at dir.
 func (g guard) relation(p, dir string) string {
 	switch {
 	case p == dir:

@@ -46,24 +46,25 @@ func refusalOf(t *testing.T, name string, edit change) string {
 }
 
 func TestProtectedPaths(t *testing.T) {
-	node := func(r *policy.Request) {
-		host(r).Homes, host(r).SearchPath = []string{"/data/people/ann"}, []string{"/opt/tools/bin"}
+	configured := func(r *policy.Request) {
+		host(r).Homes = []string{"/data/people/ann"}
+		host(r).SearchPath = []string{"/opt/tools/bin"}
 		host(r).Protected = []policy.ProtectedPath{{Path: "/srv/conf/policy.toml", What: "bulkhead's policy"}}
 	}
 	for path, want := range map[string]string{
-		"/":                          "the node's root",
+		"/":                          "the host's root",
 		"/var/run/docker.sock":       "a runtime socket",
 		"/srv/rootless/docker.sock":  "a runtime socket",
 		"/run":                       "which contains /run/docker.sock",
 		"/var/lib":                   "which contains /var/lib/",
 		"/var/log":                   "audit log",
-		"/etc/passwd":                "under /etc, a system folder",
-		"/etc/ssl":                   "a system folder",
+		"/etc/passwd":                "under /etc, a system directory",
+		"/etc/ssl":                   "a system directory",
 		"/etc/bulkhead/policy.toml":  "bulkhead's own",
-		"/usr/src":                   "a system folder",
-		"/usr/bin/runc":              "a system folder",
-		"/proc/1/root":               "a system folder",
-		"/dev/shm":                   "a system folder",
+		"/usr/src":                   "a system directory",
+		"/usr/bin/runc":              "a system directory",
+		"/proc/1/root":               "a system directory",
+		"/dev/shm":                   "a system directory",
 		"/var/lib/docker/volumes/v":  "a container runtime's state",
 		"/root":                      "contains /root/.ssh",
 		"/home":                      "credentials",
@@ -101,11 +102,11 @@ func TestProtectedPaths(t *testing.T) {
 
 		"/var/lib/rancher/k3s/storage/pvc-1": "",
 	} {
-		got := refusalOf(t, "ctr-plain", all(node, bind(path, "ro")))
+		got := refusalOf(t, "ctr-plain", all(configured, bind(path, "ro")))
 		assert.True(t, strings.Contains(got, want) && (got == "") == (want == ""), "%s: %s", path, got)
 	}
-	for _, habit := range []string{"/etc/localtime", "/etc/ssl/certs", "/usr/bin/tini"} {
-		assert.NotEmpty(t, refusalOf(t, "ctr-plain", bind(habit, "ro", "rw")), habit)
+	for _, safe := range []string{"/etc/localtime", "/etc/ssl/certs", "/usr/bin/tini"} {
+		assert.NotEmpty(t, refusalOf(t, "ctr-plain", bind(safe, "ro", "rw")), safe)
 	}
 }
 
@@ -123,17 +124,24 @@ func TestAClientsFilesPassForTheirOwnContainerAlone(t *testing.T) {
 		refused bool
 	}{
 		"another pod's secret":             {"kubelet-volumes-app", bind(otherPod + "/volumes/kubernetes.io~secret/s"), true},
-		"its own pod's whole folder":       {"kubelet-volumes-app", bind(ownPod), true},
+		"its own pod's whole directory":    {"kubelet-volumes-app", bind(ownPod), true},
 		"a pod that names a Docker volume": {"kubelet-volumes-app", bind(volume), true},
 		"CRI's annotations from ctr":       {"kubelet-volumes-pause", inNamespace("default"), true},
-		"a subPath of its own volume":      {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom(ownPod+"/volumes/v/sub")), false},
-		"a subPath of /etc":                {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom("/etc/cron.d")), true},
-		"a subPath of another pod":         {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom(otherPod+"/volumes/v")), true},
-		"another pod's tmpfs":              {"kubelet-volumes-app", all(bind(ownPod+"/volume-subpaths/v/app/0"), onDisk("tmpfs", otherPod+"/volumes/s")), true},
-		"its own tmpfs":                    {"kubelet-volumes-app", all(bind(ownPod+"/volumes/k/s"), onDisk("tmpfs", "")), false},
-		"a CSI disk":                       {"kubelet-volumes-app", all(bind(ownPod+"/volumes/csi/pv/mount"), onDisk("ext4", "/var/lib/kubelet/plugins/csi/globalmount")), false},
-		"a moved kubelet":                  {"kubelet-volumes-app", moved("/var/lib/kubelet", "/usr/local/kubelet"), false},
-		"the rest of a moved kubelet":      {"kubelet-volumes-app", all(bind("/var/lib/kubelet/pki"), moved("/var/lib/kubelet", "/data/k")), true},
+		"a subPath of its own volume": {"kubelet-volumes-app",
+			all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom(ownPod+"/volumes/v/sub")), false},
+		"a subPath of /etc": {"kubelet-volumes-app",
+			all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom("/etc/cron.d")), true},
+		"a subPath of another pod": {"kubelet-volumes-app",
+			all(bind(ownPod+"/volume-subpaths/v/app/0"), boundFrom(otherPod+"/volumes/v")), true},
+		"another pod's tmpfs": {"kubelet-volumes-app",
+			all(bind(ownPod+"/volume-subpaths/v/app/0"), onDisk("tmpfs", otherPod+"/volumes/s")), true},
+		"its own tmpfs": {"kubelet-volumes-app", all(bind(ownPod+"/volumes/k/s"), onDisk("tmpfs", "")),
+			false},
+		"a CSI disk": {"kubelet-volumes-app",
+			all(bind(ownPod+"/volumes/csi/pv/mount"), onDisk("ext4", "/var/lib/kubelet/plugins/csi/globalmount")), false},
+		"a moved kubelet": {"kubelet-volumes-app", moved("/var/lib/kubelet", "/usr/local/kubelet"), false},
+		"the rest of a moved kubelet": {"kubelet-volumes-app",
+			all(bind("/var/lib/kubelet/pki"), moved("/var/lib/kubelet", "/data/k")), true},
 
 		"another container's hosts":     {"docker26-plain", named("other"), true},
 		"a volume that binds /etc":      {"docker26-plain", all(bind(volume), boundFrom("/etc")), true},
@@ -143,15 +151,19 @@ func TestAClientsFilesPassForTheirOwnContainerAlone(t *testing.T) {
 		"an NFS volume":                 {"docker26-plain", all(bind(volume), onDisk("nfs4", "")), false},
 		"a volume's shape elsewhere":    {"docker26-plain", bind("/etc/volumes/v/_data"), true},
 		"a moved Docker":                {"docker26-volume", moved("/var/lib/docker", "/data/docker"), false},
-		"the rest of a moved Docker":    {"docker26-volume", all(bind("/var/lib/docker/image"), moved("/var/lib/docker", "/data/docker")), true},
+		"the rest of a moved Docker": {"docker26-volume",
+			all(bind("/var/lib/docker/image"), moved("/var/lib/docker", "/data/docker")), true},
 
-		"another namespace's volume":  {"nerdctl-volume", bind("/var/lib/nerdctl/1935db59/volumes/other/data/_data"), true},
-		"a moved nerdctl":             {"nerdctl-volume", moved("/var/lib/nerdctl", "/data/n"), false},
-		"the rest of a moved nerdctl": {"nerdctl-volume", all(bind("/var/lib/nerdctl/1935db59/names"), moved("/var/lib/nerdctl", "/data/n")), true},
+		"another namespace's volume": {"nerdctl-volume", bind("/var/lib/nerdctl/1935db59/volumes/other/data/_data"), true},
+		"a moved nerdctl":            {"nerdctl-volume", moved("/var/lib/nerdctl", "/data/n"), false},
+		"the rest of a moved nerdctl": {"nerdctl-volume",
+			all(bind("/var/lib/nerdctl/1935db59/names"), moved("/var/lib/nerdctl", "/data/n")), true},
 
-		"a device elsewhere": {"ctr-plain", all(bind("/srv/disk"), source(policy.Source{Location: at("/srv/disk"), Type: fs.ModeDevice}, nil)), true},
+		"a device elsewhere": {"ctr-plain",
+			all(bind("/srv/disk"), source(policy.Source{Location: at("/srv/disk"), Type: fs.ModeDevice}, nil)), true},
 		"a submount of /proc": {"ctr-plain", all(bind("/srv/chroot"), source(policy.Source{
-			Location: at("/srv/chroot"), Submounts: []policy.Location{{Path: "/srv/chroot/p", Device: "0:5", Inner: "/", FSType: "proc", Origin: "/proc"}},
+			Location: at("/srv/chroot"), Submounts: []policy.Location{{Path: "/srv/chroot/p", Device: "0:5", Inner: "/",
+				FSType: "proc", Origin: "/proc"}},
 		}, nil)), true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -161,9 +173,10 @@ func TestAClientsFilesPassForTheirOwnContainerAlone(t *testing.T) {
 	}
 }
 
-func TestAVolumeThatBindsAFolderIsHeldToMountsAllow(t *testing.T) {
+func TestMountsAllowAppliesToAVolumeThatBindsADirectory(t *testing.T) {
 	p := withProfile(t, "mounts.allow = ['/srv/work']")
-	for origin, want := range map[string][]string{"/var/lib/docker/volumes/v/_data": {}, "/srv/work/a": {}, "/srv/other": {"mount.allow"}} {
+	for origin, want := range map[string][]string{"/var/lib/docker/volumes/v/_data": {}, "/srv/work/a": {},
+		"/srv/other": {"mount.allow"}} {
 		r := request(t, "docker26-plain")
 		all(bind("/var/lib/docker/volumes/v/_data"), boundFrom(origin))(r)
 		assert.Equal(t, want, checksOf(p.Admit(r).Violations), origin)
@@ -183,7 +196,7 @@ func TestTheAuditLogsRotatedFilesAreProtected(t *testing.T) {
 	}
 }
 
-func TestToolAuthorityHoldsARootOnTheHost(t *testing.T) {
+func TestToolAuthorityAppliesMountsAllowToARootOnTheHost(t *testing.T) {
 	r := request(t, "ctr-plain")
 	r.Spec.Root.Path = "/srv/root"
 	assert.Equal(t, []string{"floor.mounts"}, checksOf(withProfile(t, "traits = ['tool-authority']").Admit(r).Violations))
@@ -205,8 +218,9 @@ func TestNerdctlsHookRunsNoCodeThatItsEnvironmentNames(t *testing.T) {
 
 func TestACgroupForOthersIsRefusedEvenWhileItIsEmpty(t *testing.T) {
 	for cgroup, refused := range map[string]bool{
-		"/system.slice": true, "/system.slice/": true, "system.slice:x:other.slice": true, "//docker": true, "/kubepods/burstable": true,
-		"/system.slice/mine": false, "system.slice:docker:mine": false, "/docker/mine": false, "/mine": false, "": false,
+		"/system.slice": true, "/system.slice/": true, "system.slice:x:other.slice": true, "//docker": true,
+		"/kubepods/burstable": true,
+		"/system.slice/mine":  false, "system.slice:docker:mine": false, "/docker/mine": false, "/mine": false, "": false,
 	} {
 		r := request(t, "ctr-plain")
 		r.Spec.Linux.CgroupsPath = cgroup

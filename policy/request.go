@@ -22,7 +22,7 @@ type Request struct {
 	Namespace, ID string
 	// Runtime is the name that the shim was called by.
 	Runtime string
-	// Bundle is the folder that relative paths in the spec start from.
+	// Bundle is the directory that relative paths in the spec start from.
 	Bundle string
 	Spec   *specs.Spec
 	// RootOptions are the mount options that the caller has mounted an overlay
@@ -33,8 +33,8 @@ type Request struct {
 	// Pod is the decision for the pod's pause container, when this is a later
 	// container of that pod.
 	Pod *Decision
-	// Host describes the node. If it is nil, every path is taken as written,
-	// and every backend and floor is taken to work.
+	// Host describes the host. If it is nil, every path is taken as written,
+	// and every backend is assumed to work and to enforce every floor.
 	Host *Host
 }
 
@@ -42,7 +42,7 @@ type Request struct {
 type ExecRequest struct {
 	Process *specs.Process
 	Logs    []string
-	// Host describes the node and the container's files as they are now.
+	// Host describes the host and the container's files as they are now.
 	Host *Host
 }
 
@@ -88,10 +88,11 @@ func IsBind(m specs.Mount) bool {
 	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
 }
 
-// ReadOnly reads m's options as a runtime does: the last word wins, and the
-// recursive ones are applied after the plain ones.
+// ReadOnly reads m's options as a runtime does. The last option wins, and the recursive ones (rro and rrw, which use
+// mount_setattr) are applied after the plain ones.
 func ReadOnly(m specs.Mount) bool {
-	plain, recursive := false, ""
+	var plain bool
+	var recursive string
 	for _, o := range m.Options {
 		switch o {
 		case "ro", "rw":

@@ -61,7 +61,8 @@ func (a *admission) requireEgressEnforcement(c candidate) string {
 	if held == "" {
 		return ""
 	}
-	return fmt.Sprintf("it cannot enforce egress %s against %s; drop that, or use gvisor or firecracker", a.decision.Egress, held)
+	return fmt.Sprintf("it cannot enforce egress %s against %s; drop that, or use gvisor or firecracker",
+		a.decision.Egress, held)
 }
 
 func (a *admission) requireGPU(c candidate) string {
@@ -118,20 +119,20 @@ func (a *admission) leftToMountCheck(b bind, c candidate) bool {
 }
 
 // requireDeviceSettings covers the other ways to a device of the host: a device cgroup rule, with which a container
-// can open a node that it makes itself, a node for which the runtime would bind a host file, and linux.netDevices.
+// can open a device node that it creates, a device for which the runtime would bind a host file, and linux.netDevices.
 func (a *admission) requireDeviceSettings(c candidate) string {
 	if c.HostDevices || c.IgnoresHostKernelSettings || !a.verdict.Admitted() {
 		return ""
 	}
 	linux := a.Spec.Linux
 	if opened := a.devicesOpenedBy(valueOr(linux.Resources, specs.LinuxResources{}).Devices); len(opened) > 0 {
-		return "it cannot apply a device rule that opens " + listed(opened) + "; use a profile with runc"
+		return "it cannot apply a device rule that opens " + shortList(opened) + "; use a profile with runc"
 	}
 	if i := slices.IndexFunc(linux.Devices, a.bindsAnotherFile); i >= 0 {
 		return "it cannot pass in the device " + linux.Devices[i].Path + "; use a profile with runc"
 	}
 	if names := slices.Sorted(maps.Keys(linux.NetDevices)); len(names) > 0 {
-		return "it cannot pass in the network interface " + listed(names) + "; use a profile with runc"
+		return "it cannot pass in the network interface " + shortList(names) + "; use a profile with runc"
 	}
 	return ""
 }
@@ -174,7 +175,8 @@ func impliesIDMapping(spec *specs.Spec) bool {
 }
 
 func hasUserNamespace(spec *specs.Spec) bool {
-	return slices.ContainsFunc(spec.Linux.Namespaces, func(ns specs.LinuxNamespace) bool { return ns.Type == specs.UserNamespace })
+	isUser := func(ns specs.LinuxNamespace) bool { return ns.Type == specs.UserNamespace }
+	return slices.ContainsFunc(spec.Linux.Namespaces, isUser)
 }
 
 func (a *admission) requireReadOnlyPaths(c candidate) string {
@@ -183,7 +185,7 @@ func (a *admission) requireReadOnlyPaths(c candidate) string {
 	}
 	paths := a.Spec.Linux.ReadonlyPaths
 	onHostKernel := c.Isolation == IsolationContainer
-	if onHostKernel && !slices.Contains(a.profile.Waive, "harden.paths") {
+	if onHostKernel && !a.waives("harden.paths") {
 		paths = slices.Concat(paths, defaultReadOnlyPaths) // hardenPaths would add these.
 	}
 	for _, p := range paths {
@@ -231,6 +233,6 @@ func (a *admission) checkUpdateSupported(resources *specs.LinuxResources) {
 	}
 	if opened := a.devicesOpenedBy(resources.Devices); len(opened) > 0 {
 		a.refuse("backend.none", "backend %s cannot apply a device rule that opens %s; remove the rule",
-			a.decision.Backend.Name, listed(opened))
+			a.decision.Backend.Name, shortList(opened))
 	}
 }

@@ -12,9 +12,10 @@ const maxComparisons = 20_000_000
 // ruleReview looks for rules that do not do what their order suggests.
 type ruleReview struct {
 	policy *Policy
-	// grants remembers grantsMore for each pair of profiles.
+	// grants caches grantsMore for each pair of profiles.
 	grants map[[2]*profile]string
-	spent  int
+	// spent is the work done so far, which maxComparisons bounds.
+	spent int
 }
 
 func (p *Policy) ruleWarnings(warn func(line int, format string, args ...any)) {
@@ -22,7 +23,8 @@ func (p *Policy) ruleWarnings(warn func(line int, format string, args ...any)) {
 	for i, r := range p.rules {
 		problem := review.problem(i)
 		if review.exhausted() {
-			warn(r.line, "%s and the rules below it were not compared with the others, which are too many; merge rules with globs or lists", r.name)
+			warn(r.line, "%s and the rules below it were not compared with the others, which are too many; "+
+				"merge rules with globs or lists", r.name)
 			return
 		}
 		if problem != "" {
@@ -33,11 +35,8 @@ func (p *Policy) ruleWarnings(warn func(line int, format string, args ...any)) {
 
 func (v *ruleReview) exhausted() bool { return v.spent > maxComparisons }
 
-// afford charges for comparing two rules, and reports whether that is still within the bound.
-func (v *ruleReview) afford(a, b rule) bool {
-	v.spent += a.weight() * b.weight()
-	return !v.exhausted()
-}
+// charge counts the work of comparing two rules.
+func (v *ruleReview) charge(a, b rule) { v.spent += a.weight() * b.weight() }
 
 // weight grows with the number and the length of a rule's globs.
 func (r rule) weight() int {
@@ -87,15 +86,17 @@ func (v *ruleReview) problem(index int) string {
 		}
 	}
 	for _, earlier := range rules[:index] {
-		if !v.afford(r, earlier) {
+		v.charge(r, earlier)
+		if v.exhausted() {
 			return ""
 		}
-		if !slices.ContainsFunc(earlier.conditions, func(c condition) bool { return !r.implies(c) }) {
-			return fmt.Sprintf("can never match: %s on line %d matches all that it does; move it above that rule", earlier.name, earlier.line)
+		if every(earlier.conditions, r.implies) {
+			return fmt.Sprintf("can never match: %s on line %d matches all that it does; move it above that rule",
+				earlier.name, earlier.line)
 		}
 	}
 	if r.authorChooses() {
-		if more := v.grantsMore(r.profile, v.policy.fallback); more != "" {
+		if more := v.grantsMore(r.profile, v.policy.defaultProfile); more != "" {
 			return fmt.Sprintf("grants more than the default profile (%s) on annotations or runtime alone, "+
 				"which a workload's author chooses; match namespace or pod_namespace too", more)
 		}
@@ -104,14 +105,16 @@ func (v *ruleReview) problem(index int) string {
 		return ""
 	}
 	for _, later := range rules[index+1:] {
-		if !v.afford(r, later) {
+		v.charge(r, later)
+		if v.exhausted() {
 			return ""
 		}
 		if !r.optsOutOf(later) {
 			continue
 		}
 		if more := v.grantsMore(r.profile, later.profile); more != "" {
-			return fmt.Sprintf("lets a workload's author opt out of %s on line %d, and gain %s, by choosing annotations or a runtime; "+
+			return fmt.Sprintf("lets a workload's author opt out of %s on line %d, and gain %s, "+
+				"by choosing annotations or a runtime; "+
 				"move it below that rule", later.name, later.line, more)
 		}
 	}
@@ -171,4 +174,49 @@ func mayOverlap(a, b string) bool {
 func fixedEnds(glob string) (start, end string) {
 	const special = `*?[]\`
 	return glob[:strings.IndexAny(glob, special)], glob[strings.LastIndexAny(glob, special)+1:]
+}
+
+// neverHolds says why no workload can meet the condition, which is one of r's. It returns "" if one might.
+func (c condition) neverHolds(r rule) string {
+	isNoName := func(glob string) bool { return glob == "" || strings.ContainsAny(glob, ", ") }
+	isPartialRuntime := func(glob string) bool { return isLiteral(glob) && !strings.HasPrefix(glob, "io.containerd.") }
+	isPodNamespace := func(other condition) bool { return other.field == fieldPodNamespace }
+	switch {
+	case len(c.globs) == 0:
+		return c.field + " is an empty list; list a value"
+	case c.field == fieldAnnotations:
+		if strings.HasPrefix(c.key, ownPrefix) && !slices.Contains(ownAnnotations, c.key) {
+			return "a workload with the unknown annotation " + c.key + " is refused; match a key outside io.bulkhead."
+		}
+	case every(c.globs, isNoName):
+		return "no " + c.field + " is empty or contains a comma or a space; write several as a list"
+	case c.field == fieldRuntime && every(c.globs, isPartialRuntime):
+		return "runtime is a whole runtime name; write one like io.containerd.bulkhead.v1"
+	case c.field == fieldNamespace && !matchAny(c.globs, criNamespace) && slices.ContainsFunc(r.conditions, isPodNamespace):
+		return "pods are in the containerd namespace k8s.io alone; remove namespace"
+	}
+	return ""
+}
+
+// covers reports whether c surely holds whenever other does.
+func (c condition) covers(other condition) bool {
+	return c.field == other.field && c.key == other.key && every(other.globs, c.coversGlob)
+}
+
+// coversGlob reports whether c surely matches every value that glob does.
+func (c condition) coversGlob(glob string) bool {
+	if isLiteral(glob) {
+		return matchAny(c.globs, glob)
+	}
+	return slices.ContainsFunc(c.globs, func(own string) bool {
+		prefix, endsInStar := strings.CutSuffix(own, "*")
+		return own == glob || endsInStar && isLiteral(prefix) && strings.HasPrefix(glob, prefix)
+	})
+}
+
+// authorChooses reports whether a workload's author can meet the rule at will.
+func (r rule) authorChooses() bool {
+	return !slices.ContainsFunc(r.conditions, func(c condition) bool {
+		return c.isNamespace() && !slices.Contains(c.globs, "*")
+	})
 }

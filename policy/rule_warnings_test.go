@@ -9,8 +9,10 @@ import (
 
 // twoRules returns the warnings for a rule that gives the default profile, above one that gives another.
 func twoRules(t *testing.T, upper, upperProfile, lower, lowerProfile string) string {
-	text := fmt.Sprintf("%s\n[profiles.lower]\n%s\n[[rules]]\nmatch = { %s }\nprofile = 'sandboxed'\n[[rules]]\nmatch = { %s }\nprofile = 'lower'",
-		upperProfile, lowerProfile, upper, lower)
+	const rule = "\n[[rules]]\nmatch = { %s }\nprofile = '%s'"
+	text := upperProfile + "\n[profiles.lower]\n" + lowerProfile
+	text += fmt.Sprintf(rule, upper, "sandboxed")
+	text += fmt.Sprintf(rule, lower, "lower")
 	return fmt.Sprint(withProfile(t, text).Warnings())
 }
 
@@ -24,7 +26,8 @@ func TestARuleThatLetsAnAuthorOptOutIsWarnedOf(t *testing.T) {
 		{"namespace = 'k8s.io', annotations.fast = 'yes'", "pod_namespace = 'tenants'", optOut},
 		{"pod_namespace = 't*', annotations.fast = 'yes'", "pod_namespace = 'tenant-*'", optOut},
 		{"pod_namespace = '*-dev', annotations.fast = 'yes'", "pod_namespace = 'bank-*'", optOut},
-		{"namespace = 'k8s.io'", "pod_namespace = 'tenants'", "rule 2 can never match: rule 1 on line 6 matches all that it does"},
+		{"namespace = 'k8s.io'", "pod_namespace = 'tenants'",
+			"rule 2 can never match: rule 1 on line 6 matches all that it does"},
 
 		{"pod_namespace = 'tenants'", "annotations.fast = 'yes'", none},
 		{"annotations.fast = 'yes'", "annotations.safe = 'yes'", none},
@@ -35,7 +38,8 @@ func TestARuleThatLetsAnAuthorOptOutIsWarnedOf(t *testing.T) {
 		{"pod_namespace = 'tenant-a', annotations.fast = 'yes'", "pod_namespace = 'tenant-*'", none},
 		{"pod_namespace = 'dev', annotations.fast = 'yes'", "namespace = 'k8s.io'", none},
 	} {
-		assert.Contains(t, twoRules(t, c.upper, "", c.lower, "backends = ['firecracker']"), c.want, "%s above %s", c.upper, c.lower)
+		assert.Contains(t, twoRules(t, c.upper, "", c.lower, "backends = ['firecracker']"), c.want, "%s above %s", c.upper,
+			c.lower)
 	}
 }
 
@@ -74,6 +78,7 @@ func TestEachSettingCanMakeAProfileLooser(t *testing.T) {
 	}
 	// A smaller budget loses events, and a larger one takes more of the disk.
 	for _, size := range []string{"1MiB", "1GiB"} {
-		assert.Contains(t, twoRules(t, "runtime = '*-a.v1'", writes+"monitor.max_log = '"+size+"'", "namespace = 'ci'", writes), "opt out")
+		assert.Contains(t,
+			twoRules(t, "runtime = '*-a.v1'", writes+"monitor.max_log = '"+size+"'", "namespace = 'ci'", writes), "opt out")
 	}
 }

@@ -46,11 +46,11 @@ func (c condition) holds(r *Request) bool {
 // profileFor returns the request's profile, and the name of the rule that gave it.
 func (p *Policy) profileFor(r *Request) (*profile, string) {
 	for _, rule := range p.rules {
-		if !slices.ContainsFunc(rule.conditions, func(c condition) bool { return !c.holds(r) }) {
+		if every(rule.conditions, func(c condition) bool { return c.holds(r) }) {
 			return rule.profile, rule.name
 		}
 	}
-	return p.fallback, ""
+	return p.defaultProfile, ""
 }
 
 // matchAny is path.Match for text that is not a path: * crosses slashes too.

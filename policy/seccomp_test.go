@@ -57,18 +57,23 @@ func TestANarrowedProfileAllowsWhatBothItAndTheDefaultDo(t *testing.T) {
 	require.NoError(t, err)
 	names := []string{"read", "socket", "clone", "personality", "keyctl", "unshare"}
 	values := []uint64{0, 1, 2, 8, 16, 17, 39, cloneNewUser, cloneNewUser | 17}
-	operators := []specs.LinuxSeccompOperator{specs.OpEqualTo, specs.OpNotEqual, specs.OpLessThan, specs.OpGreaterEqual, specs.OpMaskedEqual}
+	operators := []specs.LinuxSeccompOperator{specs.OpEqualTo, specs.OpNotEqual, specs.OpLessThan, specs.OpGreaterEqual,
+		specs.OpMaskedEqual}
 	merged := 0
 	for range 200 {
 		// A profile is a deny-list or an allow-list, since libseccomp does not define which of two rules wins.
-		actions := []specs.LinuxSeccompAction{[]specs.LinuxSeccompAction{specs.ActAllow, specs.ActLog, specs.ActTrace}[d.IntN(3)], specs.ActKill}
+		permissive := []specs.LinuxSeccompAction{specs.ActAllow, specs.ActLog, specs.ActTrace}
+		actions := []specs.LinuxSeccompAction{permissive[d.IntN(len(permissive))], specs.ActKill}
 		d.Shuffle(2, func(i, j int) { actions[i], actions[j] = actions[j], actions[i] })
 		var rules []specs.LinuxSyscall
 		for range 1 + d.IntN(4) {
 			rule := seccompRule(actions[1], names[d.IntN(len(names))])
 			for _, index := range d.Perm(2)[:d.IntN(3)] {
 				rule.Args = append(rule.Args, specs.LinuxSeccompArg{
-					Index: uint(index), Op: operators[d.IntN(len(operators))], Value: values[d.IntN(len(values))], ValueTwo: values[d.IntN(len(values))],
+					Index:    uint(index),
+					Op:       operators[d.IntN(len(operators))],
+					Value:    values[d.IntN(len(values))],
+					ValueTwo: values[d.IntN(len(values))],
 				})
 			}
 			rules = append(rules, rule)
@@ -84,7 +89,8 @@ func TestANarrowedProfileAllowsWhatBothItAndTheDefaultDo(t *testing.T) {
 			for _, first := range values {
 				args := [2]uint64{first, values[d.IntN(len(values))]}
 				want := mayAllow(r.Spec.Linux.Seccomp, name, args) && mayAllow(standard, name, args)
-				require.Equal(t, want, mayAllow(decision.Spec.Linux.Seccomp, name, args), "%s%v under %+v", name, args, r.Spec.Linux.Seccomp)
+				require.Equal(t, want, mayAllow(decision.Spec.Linux.Seccomp, name, args), "%s%v under %+v", name, args,
+					r.Spec.Linux.Seccomp)
 			}
 		}
 	}
@@ -107,7 +113,8 @@ func TestSeccompProfilesThatWouldDropTheDefault(t *testing.T) {
 		profile := d.Spec.Linux.Seccomp
 		assert.True(t, mayAllow(profile, "read", [2]uint64{}), name)
 		assert.False(t, mayAllow(profile, "keyctl", [2]uint64{}), name)
-		assert.Contains(t, profile.Syscalls, specs.LinuxSyscall{Names: []string{"clone3"}, Action: specs.ActErrno, ErrnoRet: new(uint(38))}, name)
+		assert.Contains(t, profile.Syscalls,
+			specs.LinuxSyscall{Names: []string{"clone3"}, Action: specs.ActErrno, ErrnoRet: new(uint(38))}, name)
 		assert.Contains(t, outcomes(d.Verdict), "narrowed the seccomp profile", name)
 
 		waived := admit(t, withProfile(t, onRunc+"\nwaive = ['harden.seccomp']"), "ctr-plain", edit)
@@ -119,8 +126,10 @@ func TestSeccompProfilesThatWouldDropTheDefault(t *testing.T) {
 		rule.Args = []specs.LinuxSeccompArg{{Index: index, Op: specs.OpEqualTo, Value: request}}
 		return rule
 	}
-	assert.Contains(t, admit(t, p, "ctr-plain", withSeccomp(specs.ActAllow, denyIoctl(1, 7), denyIoctl(1, 9))).Refusal(), "conditions on ioctl")
-	assert.Contains(t, admit(t, p, "ctr-plain", withSeccomp(specs.ActAllow, denyIoctl(6, 7))).Refusal(), "more than the 6 arguments")
+	twoRequests := admit(t, p, "ctr-plain", withSeccomp(specs.ActAllow, denyIoctl(1, 7), denyIoctl(1, 9)))
+	assert.Contains(t, twoRequests.Refusal(), "conditions on ioctl")
+	seventhArgument := admit(t, p, "ctr-plain", withSeccomp(specs.ActAllow, denyIoctl(6, 7)))
+	assert.Contains(t, seventhArgument.Refusal(), "more than the 6 arguments")
 	assert.True(t, admit(t, p, "ctr-plain", withSeccomp("")).DefaultSeccomp, "runc loads no filter for an empty profile")
 }
 

@@ -24,14 +24,15 @@ func (a *admission) tighten() *specs.Spec {
 		a.hardenPaths(spec.Linux)
 	}
 	if a.decision.Capabilities.LoopbackForHostNetwork && a.decision.HostNetwork {
-		a.changed("gave it loopback alone, since a VM cannot share the node's network")
+		a.changed("gave it loopback alone, since a VM cannot share the host's network")
 	}
 	if hidden := a.decision.Monitor.Hidden; len(hidden) > 0 {
-		a.changed("covered %s, which a rule denies", listed(hidden))
+		a.changed("covered %s, which a rule denies", shortList(hidden))
 	}
 	return &spec
 }
 
+// tightenProcess applies the trait generated-code: no_new_privs, and only codeCapabilities.
 func (a *admission) tightenProcess(p specs.Process) *specs.Process {
 	if !a.floors.leastPrivilege {
 		return &p
@@ -41,23 +42,29 @@ func (a *admission) tightenProcess(p specs.Process) *specs.Process {
 		a.changed("set no new privileges (trait generated-code)")
 	}
 	if p.Capabilities == nil {
-		p.Capabilities = &specs.LinuxCapabilities{Bounding: codeCapabilities, Effective: codeCapabilities, Permitted: codeCapabilities}
+		p.Capabilities = &specs.LinuxCapabilities{
+			Bounding:  codeCapabilities,
+			Effective: codeCapabilities,
+			Permitted: codeCapabilities,
+		}
 		a.changed("kept only the capabilities of trait generated-code")
 	}
 	if extra := capabilitiesBeyond(p.Capabilities, codeCapabilities); len(extra) > 0 {
 		p.Capabilities = new(*p.Capabilities)
+		isExtra := func(name string) bool { return !slices.Contains(codeCapabilities, name) }
 		for _, set := range capabilitySets(p.Capabilities) {
-			*set = slices.DeleteFunc(slices.Clone(*set), func(name string) bool { return !slices.Contains(codeCapabilities, name) })
+			*set = slices.DeleteFunc(slices.Clone(*set), isExtra)
 		}
 		a.changed("dropped %s (trait generated-code)", strings.Join(extra, ", "))
 	}
 	return &p
 }
 
-// tightenExec fills what the exec leaves out from its container, since a
-// runtime takes some omissions for leave to do without.
+// tightenExec copies from the container the restrictions that the exec omits, since a runtime treats some omitted fields
+// as unrestricted.
 func (a *admission) tightenExec() *specs.Process {
-	p, container := *a.process, a.decision.Spec.Process
+	p := *a.process
+	container := a.decision.Spec.Process
 	p.Capabilities = cmp.Or(p.Capabilities, container.Capabilities)
 	p.ApparmorProfile = cmp.Or(p.ApparmorProfile, container.ApparmorProfile)
 	p.SelinuxLabel = cmp.Or(p.SelinuxLabel, container.SelinuxLabel)
@@ -77,8 +84,9 @@ func (a *admission) filterAnnotations() map[string]string {
 			delete(kept, key)
 		}
 	}
-	if slices.Sort(withheld); len(withheld) > 0 {
-		a.changed("withheld the annotations %s from the backend", listed(withheld))
+	slices.Sort(withheld)
+	if len(withheld) > 0 {
+		a.changed("withheld the annotations %s from the backend", shortList(withheld))
 	}
 	return kept
 }
@@ -112,7 +120,7 @@ func (a *admission) isolateHooks() *specs.Hooks {
 			switch {
 			case isNerdctlHook(stagedHook{h, stage.name}) && !slices.Contains(a.profile.Hooks, h.Path):
 				list[i].Env = a.nerdctlHookEnv(h.Env)
-			case stage.name == "createContainer" && len(h.Env) == 0:
+			case stage.name == stageCreateContainer && len(h.Env) == 0:
 				list[i].Env = []string{"PATH=" + systemPath}
 			default:
 				continue
@@ -121,35 +129,40 @@ func (a *admission) isolateHooks() *specs.Hooks {
 		}
 	}
 	if len(isolated) > 0 {
-		a.changed("gave the hook %s an environment of its own", listed(slices.Compact(isolated)))
+		a.changed("gave the hook %s an environment of its own", shortList(slices.Compact(isolated)))
 	}
 	return &hooks
 }
 
-// skips reports whether the profile waives a hardening step, and records that.
-// Audit mode does not: it is for seeing what a workload does under enforcement.
-func (a *admission) skips(step, gap string) bool {
-	if !slices.Contains(a.profile.Waive, step) {
-		return false
-	}
+// waives reports whether the profile waives a hardening step. Audit mode does not, because its purpose is to show what
+// a workload does under enforcement.
+func (a *admission) waives(step string) bool { return slices.Contains(a.profile.Waive, step) }
+
+// recordSkipped records a waived hardening step, and the gap that it leaves.
+func (a *admission) recordSkipped(step, gap string) {
 	a.verdict.Waived = append(a.verdict.Waived, Violation{step, gap})
-	return true
 }
 
 var (
-	maskedPaths = []string{
+	defaultMaskedPaths = []string{
 		"/proc/acpi", "/proc/asound", "/proc/kcore", "/proc/keys", "/proc/latency_stats", "/proc/sched_debug",
 		"/proc/scsi", "/proc/timer_list", "/proc/timer_stats", "/sys/firmware", "/sys/devices/virtual/powercap",
 	}
 	defaultReadOnlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
 )
 
+// hardenPaths adds the default masked and read-only paths that the spec lacks.
 func (a *admission) hardenPaths(linux *specs.Linux) {
 	missing := func(wanted, present []string) []string {
 		return slices.DeleteFunc(slices.Clone(wanted), func(p string) bool { return slices.Contains(present, p) })
 	}
-	mask, protect := missing(maskedPaths, linux.MaskedPaths), missing(defaultReadOnlyPaths, linux.ReadonlyPaths)
-	if len(mask)+len(protect) == 0 || a.skips("harden.paths", "the container can reach "+listed(slices.Concat(protect, mask))) {
+	mask := missing(defaultMaskedPaths, linux.MaskedPaths)
+	protect := missing(defaultReadOnlyPaths, linux.ReadonlyPaths)
+	if len(mask)+len(protect) == 0 {
+		return
+	}
+	if a.waives("harden.paths") {
+		a.recordSkipped("harden.paths", "the container can reach "+shortList(slices.Concat(protect, mask)))
 		return
 	}
 	if len(mask) > 0 {

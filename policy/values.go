@@ -14,14 +14,14 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy/internal/suggest"
 )
 
-// The errors of these parsers follow the value in a sentence.
+// Each error of these parsers is the rest of a sentence that starts with the value.
 
 // parseSize reads 2GiB and 2Gi as powers of two, and 2GB and 2G as powers of ten.
 func parseSize(s string) (int64, error) { return parseSizeOver(s, "4MiB") }
 
 func parseLogSize(s string) (int64, error) { return parseSizeOver(s, "4KiB") }
 
-// parseSizeOver takes less than least for a missing unit.
+// parseSizeOver refuses a size below least, which most likely lacks its unit.
 func parseSizeOver(s, least string) (int64, error) {
 	floor, _ := units.RAMInBytes(least)
 	s = strings.TrimSuffix(strings.ToLower(s), "b")
@@ -81,7 +81,7 @@ func parsePath(s string) (string, error) {
 	case !path.IsAbs(s):
 		return "", errors.New("is not an absolute path; start it with /")
 	case strings.ContainsAny(s, "*\x00"):
-		return "", errors.New("is a pattern; write a plain path, which for a folder covers all that is under it")
+		return "", errors.New("is a pattern; write a plain path, which for a directory covers all that is under it")
 	}
 	return path.Clean(s), nil
 }
@@ -95,7 +95,7 @@ func parseGlob(s string) (string, error) {
 
 func parseCapability(s string) (string, error) {
 	name := "CAP_" + strings.TrimPrefix(strings.ToUpper(s), "CAP_")
-	if known := slices.Concat(ordinaryCapabilities, otherCapabilities); !slices.Contains(known, name) {
+	if known := slices.Concat(defaultCapabilities, otherCapabilities); !slices.Contains(known, name) {
 		return "", errors.New("is not a capability; " + suggest.Fix(name, known))
 	}
 	return name, nil

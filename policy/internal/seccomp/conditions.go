@@ -15,7 +15,7 @@ type clause []specs.LinuxSeccompArg
 func clausesOf(conditions []specs.LinuxSeccompArg) []clause {
 	repeats := false
 	for i, c := range conditions {
-		repeats = repeats || clause(conditions[:i]).on(c.Index) >= 0
+		repeats = repeats || clause(conditions[:i]).indexOf(c.Index) >= 0
 	}
 	if !repeats {
 		return []clause{conditions}
@@ -27,8 +27,8 @@ func clausesOf(conditions []specs.LinuxSeccompArg) []clause {
 	return clauses
 }
 
-// on returns the position of the clause's condition on an argument, or -1.
-func (c clause) on(argument uint) int {
+// indexOf returns the position of the clause's condition on an argument, or -1.
+func (c clause) indexOf(argument uint) int {
 	return slices.IndexFunc(c, func(own specs.LinuxSeccompArg) bool { return own.Index == argument })
 }
 
@@ -53,9 +53,9 @@ func holds(c specs.LinuxSeccompArg, value uint64) bool {
 	return false
 }
 
-// excludes reports whether no call that the clause matches can meet the condition. In doubt it says no.
+// excludes reports whether no call that the clause matches can meet the condition. It reports false if unsure.
 func (c clause) excludes(other specs.LinuxSeccompArg) bool {
-	i := c.on(other.Index)
+	i := c.indexOf(other.Index)
 	if i < 0 {
 		return false
 	}
@@ -70,9 +70,9 @@ func (c clause) excludes(other specs.LinuxSeccompArg) bool {
 	return false
 }
 
-// implies reports whether every call that the clause matches meets the condition. In doubt it says no.
+// implies reports whether every call that the clause matches meets the condition. It reports false if unsure.
 func (c clause) implies(other specs.LinuxSeccompArg) bool {
-	i := c.on(other.Index)
+	i := c.indexOf(other.Index)
 	if i < 0 {
 		return false
 	}
@@ -86,19 +86,21 @@ func (c clause) implies(other specs.LinuxSeccompArg) bool {
 	}
 }
 
+// within reports whether every call that c matches is matched by other too.
 func (c clause) within(other clause) bool {
 	return !slices.ContainsFunc(other, func(condition specs.LinuxSeccompArg) bool { return !c.implies(condition) })
 }
 
 // and adds a condition that the clause does not exclude. It reports false if no one clause can say both.
 func (c clause) and(other specs.LinuxSeccompArg) (clause, bool) {
-	i := c.on(other.Index)
+	i := c.indexOf(other.Index)
 	switch {
 	case i < 0:
 		return append(slices.Clone(c), other), true
 	case c.implies(other):
 		return c, true
 	case other.Op == specs.OpEqualTo:
+		// The single value is the narrower condition, so it replaces the clause's own.
 	case other.Op == specs.OpMaskedEqual && c[i].Op == specs.OpMaskedEqual:
 		other.ValueTwo = other.ValueTwo&other.Value | c[i].ValueTwo&c[i].Value
 		other.Value |= c[i].Value
@@ -116,7 +118,8 @@ var opposites = map[specs.LinuxSeccompOperator]specs.LinuxSeccompOperator{
 	specs.OpGreaterThan: specs.OpLessEqual, specs.OpLessEqual: specs.OpGreaterThan,
 }
 
-// negate reports false for a mask of several bits, since libseccomp has no masked inequality.
+// negate returns the opposite condition. It reports false for a mask of several bits, since libseccomp has no masked
+// inequality.
 func negate(c specs.LinuxSeccompArg) (specs.LinuxSeccompArg, bool) {
 	if c.Op == specs.OpMaskedEqual {
 		c.ValueTwo = ^c.ValueTwo & c.Value

@@ -26,7 +26,8 @@ type rule struct {
 	errno  *uint
 }
 
-// permits reports whether a call can go ahead under the action. A tracer or a listener can let it.
+// permits reports whether a call can go ahead under the action. A ptrace tracer or a user notification
+// listener can let it.
 func permits(action specs.LinuxSeccompAction) bool {
 	return !slices.Contains([]specs.LinuxSeccompAction{
 		specs.ActErrno, specs.ActTrap, specs.ActKill, specs.ActKillThread, specs.ActKillProcess,
@@ -113,7 +114,8 @@ func exceeding(profile *specs.LinuxSeccomp, defaults map[string][]rule) (names [
 					continue
 				}
 				names = append(names, name)
-				ordinary = ordinary && slices.ContainsFunc(clientDefaults[name], func(c clause) bool { return slices.Equal(c, when) })
+				isSame := func(c clause) bool { return slices.Equal(c, when) }
+				ordinary = ordinary && slices.ContainsFunc(clientDefaults[name], isSame)
 			}
 		}
 	}
@@ -152,7 +154,8 @@ func Narrow(profile *specs.LinuxSeccomp, capabilities []string) (*Narrowed, erro
 	names := slices.Collect(maps.Keys(own))
 	var unnamed *rule
 	if denyList {
-		merged.DefaultAction, merged.DefaultErrnoRet = specs.ActErrno, new(uint(errnoPermission))
+		merged.DefaultAction = specs.ActErrno
+		merged.DefaultErrnoRet = new(uint(errnoPermission))
 		unnamed = &rule{action: profile.DefaultAction, errno: profile.DefaultErrnoRet}
 		// On 32-bit x86 these two would let through the calls that the profile denies.
 		// libseccomp adds their subcalls for each call that is allowed.
@@ -193,26 +196,27 @@ func merge(own, defaults []rule, unnamed *rule) (merged []rule, ok bool) {
 			merged = append(merged, r)
 			rest, ok = subtract(rest, r.when)
 		case !permits(r.action):
-			merged, ok = append(merged, r), true
+			merged = append(merged, r)
+			ok = true
 		case unnamed != nil:
-			ok = true // what is left of the default's clauses covers it
+			ok = true // What is left of the default's clauses covers it.
 		default:
 			var common []clause
 			common, ok = intersect(r.when, allowed)
-			merged = append(merged, r.on(common)...)
+			merged = append(merged, r.forClauses(common)...)
 		}
 		if !ok || len(merged)+len(rest) > maxClauses {
 			return nil, false
 		}
 	}
 	if unnamed != nil {
-		merged = append(merged, unnamed.on(rest)...)
+		merged = append(merged, unnamed.forClauses(rest)...)
 	}
 	return merged, true
 }
 
-// on returns a copy of the rule for each clause.
-func (r rule) on(clauses []clause) []rule {
+// forClauses returns a copy of the rule for each clause.
+func (r rule) forClauses(clauses []clause) []rule {
 	rules := make([]rule, len(clauses))
 	for i, when := range clauses {
 		rules[i] = rule{when, r.action, r.errno}

@@ -16,8 +16,10 @@ func Nearest(word string, known []string) (nearest string, typo bool) {
 	word = strings.ToLower(word[:min(len(word), maxWord)])
 	best := 0
 	for i, k := range known {
-		if d := levenshtein.ComputeDistance(word, strings.ToLower(k[:min(len(k), maxWord)])); i == 0 || d < best {
-			nearest, best = k, d
+		distance := levenshtein.ComputeDistance(word, strings.ToLower(k[:min(len(k), maxWord)]))
+		if i == 0 || distance < best {
+			nearest = k
+			best = distance
 		}
 	}
 	return nearest, len(known) > 0 && best <= max(2, len(nearest)/3)
@@ -33,7 +35,7 @@ func Fix(word string, known []string) string {
 	return "use one of " + strings.Join(known, ", ")
 }
 
-// Slip reports whether word is known with no more than two keystrokes wrong.
-func Slip(word, known string) bool {
+// IsTypo reports whether word is within two edits of known.
+func IsTypo(word, known string) bool {
 	return len(word) <= maxWord && levenshtein.ComputeDistance(word, known) <= 2
 }

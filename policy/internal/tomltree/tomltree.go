@@ -1,5 +1,5 @@
 // Package tomltree reads TOML into a tree in which every value knows its line,
-// so that a mistake in meaning can be placed as exactly as one in syntax.
+// so that an invalid value can be reported with its line, as a syntax error is.
 package tomltree
 
 import (
@@ -33,9 +33,10 @@ type Node struct {
 	// Children are a table's fields or a list's items, in the order written.
 	Children []*Node
 
-	fields  map[string]*Node
-	depth   int
-	defined bool // by a header or a value, not just named on the way to another key
+	fields map[string]*Node
+	depth  int
+	// defined is whether a header or a value set the node. Being a prefix of a dotted key does not count.
+	defined bool
 }
 
 // Error is a syntax error.
@@ -94,6 +95,7 @@ func (b *builder) syntaxError(err error) *Error {
 	data := b.parser.Data()
 	offset := len(data)
 	if perr, ok := errors.AsType[*unstable.ParserError](err); ok && len(perr.Highlight) > 0 {
+		// Highlight is a subslice of data, so the difference of their capacities is its offset.
 		offset = min(offset, max(0, cap(data)-cap(perr.Highlight)))
 	}
 	start := bytes.LastIndexByte(data[:offset], '\n') + 1
@@ -101,6 +103,7 @@ func (b *builder) syntaxError(err error) *Error {
 	return &Error{Line: b.lineAt(offset), Message: err.Error() + "; " + syntaxHint(text)}
 }
 
+// syntaxHint suggests a fix for a line that has a syntax error.
 func syntaxHint(line []byte) string {
 	_, value, assigns := bytes.Cut(line, []byte{'='})
 	switch {
@@ -123,17 +126,19 @@ func syntaxHint(line []byte) string {
 func (b *builder) walk(table *Node, key unstable.Iterator) (*Node, *Error) {
 	node := table
 	for key.Next() {
-		name, line := string(key.Node().Data), b.lineAt(int(key.Node().Raw.Offset))
+		name := string(key.Node().Data)
+		line := b.lineAt(int(key.Node().Raw.Offset))
 		if node.Kind == List && !node.defined {
 			node = node.Children[len(node.Children)-1]
 		}
 		if node.Kind != Table {
-			return nil, twice(node, line)
+			return nil, duplicateKey(node, line)
 		}
 		child := node.fields[name]
 		if child == nil {
 			if node.depth == maxDepth {
-				return nil, &Error{Line: line, Message: fmt.Sprintf("keys nest more than %d deep; put quotes around a key that holds dots", maxDepth)}
+				message := fmt.Sprintf("keys nest more than %d deep; put quotes around a key that contains dots", maxDepth)
+				return nil, &Error{Line: line, Message: message}
 			}
 			child = &Node{Key: name, Line: line, depth: node.depth + 1}
 			if node.fields == nil {
@@ -147,10 +152,11 @@ func (b *builder) walk(table *Node, key unstable.Iterator) (*Node, *Error) {
 	return node, nil
 }
 
-func twice(n *Node, line int) *Error {
+func duplicateKey(n *Node, line int) *Error {
 	return &Error{Line: line, Message: fmt.Sprintf("%s is already set on line %d; keep one of them", n.Key, n.Line)}
 }
 
+// header applies a [table] or [[list]] line, and returns the table that the following keys belong to.
 func (b *builder) header(root *Node, expr *unstable.Node) (*Node, *Error) {
 	node, err := b.walk(root, expr.Key())
 	if err != nil {
@@ -163,10 +169,11 @@ func (b *builder) header(root *Node, expr *unstable.Node) (*Node, *Error) {
 		return node, nil
 	case expr.Kind == unstable.ArrayTable && (node.Kind == List || len(node.Children) == 0):
 		item := &Node{Key: node.Key, Line: b.line, depth: node.depth}
-		node.Kind, node.Children = List, append(node.Children, item)
+		node.Kind = List
+		node.Children = append(node.Children, item)
 		return item, nil
 	}
-	return nil, twice(node, b.line)
+	return nil, duplicateKey(node, b.line)
 }
 
 func (b *builder) keyValue(table *Node, expr *unstable.Node) *Error {
@@ -175,7 +182,7 @@ func (b *builder) keyValue(table *Node, expr *unstable.Node) *Error {
 		return err
 	}
 	if node.defined || len(node.Children) > 0 {
-		return twice(node, b.line)
+		return duplicateKey(node, b.line)
 	}
 	return b.value(node, expr.Value())
 }
