@@ -232,7 +232,11 @@ func (d *decoder) profileRef(n *node) *profile {
 	if len(d.policy.profiles) <= maxSearched {
 		fix = suggest.Fix(name, slices.Sorted(maps.Keys(d.policy.profiles)))
 	}
-	d.fail(n, "there is no profile %s; %s", n.Text, fix)
+	if name == "" {
+		d.fail(n, "%s is empty; %s", n.Key, fix)
+	} else {
+		d.fail(n, "there is no profile %s; %s", n.Text, fix)
+	}
 	return nil
 }
 

@@ -127,6 +127,8 @@ func TestAMistakeIsReportedWithItsLineAndAFix(t *testing.T) {
 		{"version = 1", "", "line 1: version is missing; start the file with version = 1"},
 		{"version = 1", "version = 2", "line 1: version 2 is not one that this bulkhead reads"},
 		{`= "agent"`, `= "agnet"`, "line 2: there is no profile agnet; did you mean agent?"},
+		{`= "agent"`, `= ""`, "line 2: default_profile is empty"},
+		{"version = 1", "```toml\nversion = 1", "remove the Markdown code fence"},
 		{"/var/log/audit", "audit", "line 3: path: audit.jsonl is not an absolute path"},
 		{`backends = ["gvisor"`, `backend = ["gvisor"`, "line 6: unknown key backend; did you mean backends?"},
 		{`["gvisor", "firecracker"]`, "[\n'gvisor',\n'firecraker',\n]",

@@ -110,6 +110,8 @@ func syntaxHint(line []byte) string {
 	case bytes.ContainsAny(line, "\x00\ufffd"):
 		// U+FFFD also matches invalid UTF-8. NUL bytes come from UTF-32, or from UTF-16 with no byte order mark.
 		return "the file is in another encoding, or is cut short; save it as UTF-8"
+	case bytes.HasPrefix(bytes.TrimSpace(line), []byte("```")):
+		return "remove the Markdown code fence"
 	case bytes.ContainsAny(line, "“”‘’"):
 		return "replace the curly quotes with straight ones"
 	case bytes.ContainsAny(line, "\u00a0\u200b\ufeff"):
