@@ -353,7 +353,7 @@ var testedElsewhere = map[string]string{
 	"harden.paths":     "TestHardeningFillsGapsOnRuncAlone",
 	"pod.mismatch":     "TestAPodIsFixedByItsPauseContainer",
 	"pod.missing":      "integration: TestOnlyCRICanPutAContainerInAPod",
-	"runtime.options":  "admission: TestOptions",
+	"runtime.options":  "admission: TestOtherOptionsAreRefused",
 	"checkpoint":       "integration: TestCheckpointAndRestoreAreRefused (CVE-2026-119101, CVE-2026-53492)",
 	"policy.invalid":   "integration: TestABrokenOrOpenPolicyRunsNothing",
 	"audit.unwritable": "integration: TestAFullAuditDiskRefusesNewWorkAndHoldsUpNoExit",
