@@ -29,11 +29,14 @@ var heavyPackages = []string{
 	"google.golang.org/grpc/internal/transport",
 	"net/http",
 	"github.com/prometheus",
+	"github.com/spf13/cobra",
+	"text/template",
 
 	// The engines run in helper processes.
 	"github.com/tetratelabs/wazero",
 	"github.com/firecracker-microvm/firecracker-go-sdk",
 	"github.com/hanwen/go-fuse",
+	"github.com/google/nftables",
 	"gvisor.dev/gvisor/pkg/tcpip",
 	modulePath + "/backends/firecracker/files",
 	modulePath + "/backends/firecracker/vmm",
@@ -42,26 +45,46 @@ var heavyPackages = []string{
 }
 
 func isHeavy(importPath string) bool {
-	return slices.ContainsFunc(heavyPackages, func(heavy string) bool {
-		return importPath == heavy || strings.HasPrefix(importPath, heavy+"/")
-	})
+	return slices.ContainsFunc(heavyPackages, func(heavy string) bool { return isWithin(importPath, heavy) })
 }
 
-// heavyImports returns each import by which a command reaches a heavy package, with the build tags of a release.
-func heavyImports(t *testing.T, command string) []string {
+// isWithin reports whether a package is parent, or is below it.
+func isWithin(importPath, parent string) bool {
+	return importPath == parent || strings.HasPrefix(importPath, parent+"/")
+}
+
+// importGraph returns the imports of the given packages and of all their dependencies, with the build tags of a release.
+func importGraph(t *testing.T, pattern string) map[string][]string {
 	t.Helper()
+	// The test cache does not see the files that a child process reads. A stat here makes it notice an edit.
+	for _, path := range append(sourceFiles(t), "go.mod") {
+		_, err := os.Stat(filepath.Join(moduleRoot, path))
+		require.NoError(t, err)
+	}
+
 	const format = `{{.ImportPath}} {{join .Imports " "}}`
 	var stderr strings.Builder
-	list := exec.CommandContext(t.Context(), "go", "list", "-deps", "-tags=no_grpc", "-f", format, "./"+command)
+	list := exec.CommandContext(t.Context(), "go", "list", "-e", "-deps", "-tags=no_grpc", "-f", format, pattern)
 	list.Env = append(os.Environ(), "CGO_ENABLED=0")
 	list.Stderr = &stderr
 	output, err := list.Output()
 	require.NoError(t, err, stderr.String())
 
-	var found []string
+	graph := map[string][]string{}
 	for line := range strings.Lines(string(output)) {
-		importer, imports, _ := strings.Cut(line, " ")
-		for imported := range strings.FieldsSeq(imports) {
+		paths := strings.Fields(line)
+		graph[paths[0]] = paths[1:]
+	}
+	require.Contains(t, graph, "runtime", "%s matches no package", pattern)
+	return graph
+}
+
+// heavyImports returns each import by which a command reaches a heavy package.
+func heavyImports(t *testing.T, command string) []string {
+	t.Helper()
+	var found []string
+	for importer, imports := range importGraph(t, "./"+command) {
+		for _, imported := range imports {
 			if isHeavy(imported) && !isHeavy(importer) {
 				found = append(found, importer+" imports "+imported)
 			}
@@ -71,15 +94,51 @@ func heavyImports(t *testing.T, command string) []string {
 }
 
 func TestTheFrontAndTheResidentImportNoHeavyPackage(t *testing.T) {
-	// The test cache does not see the files that a child process reads. A stat here makes it notice an edit.
-	for _, path := range append(sourceFiles(t), "go.mod") {
-		_, err := os.Stat(filepath.Join(moduleRoot, path))
-		require.NoError(t, err)
-	}
-
 	assert.Empty(t, heavyImports(t, "containerd-shim-bulkhead-v1"))
 	assert.Empty(t, heavyImports(t, "bulkhead-resident"))
 	assert.NotEmpty(t, heavyImports(t, "bulkhead-wasm"), "the check must find the engine in a command that has one")
+}
+
+func TestTheFrontImportsNoNetworkStackOrProtobufRuntime(t *testing.T) {
+	graph := importGraph(t, "./containerd-shim-bulkhead-v1")
+	for _, path := range []string{"net", "google.golang.org/protobuf/proto", "github.com/sirupsen/logrus"} {
+		assert.NotContains(t, graph, path)
+	}
+}
+
+func TestImportsGoOneWay(t *testing.T) {
+	concreteBackends := []string{"backends/runc", "backends/gvisor", "backends/firecracker", "backends/wasm", "backends/external"}
+	forbidden := map[string][]string{
+		"policy":   {"backends", "shim", "internal"},
+		"internal": append([]string{"shim"}, concreteBackends...),
+		"shim":     concreteBackends,
+		// A backend can still import its own packages.
+		"backends": append([]string{"shim"}, concreteBackends...),
+	}
+
+	for importer, imports := range importGraph(t, modulePath+"/...") {
+		for layer, others := range forbidden {
+			if !isWithin(importer, modulePath+"/"+layer) {
+				continue
+			}
+			for _, other := range others {
+				other = modulePath + "/" + other
+				importsOther := slices.ContainsFunc(imports, func(path string) bool { return isWithin(path, other) })
+				assert.False(t, importsOther && !isWithin(importer, other), "%s imports %s", importer, other)
+			}
+		}
+	}
+}
+
+func TestThePolicyMakesNoSystemCalls(t *testing.T) {
+	for importer, imports := range importGraph(t, modulePath+"/policy") {
+		if !isWithin(importer, modulePath+"/policy") {
+			continue
+		}
+		for _, path := range []string{"os", "syscall", "net", "golang.org/x/sys/unix"} {
+			assert.NotContains(t, imports, path, importer)
+		}
+	}
 }
 
 // An init function runs in every program that imports its package, before main can pass in any dependency.

@@ -107,7 +107,7 @@ func (m *Monitor) Report(e backends.Event) {
 	m.logAndEnforce(rule, func() audit.Record {
 		record := m.redactor.record(e)
 		if e.FileUnknown || e.ArgsUnknown {
-			record.Detail = detailUnreadable
+			addDetail(&record, detailUnreadable)
 		}
 		return record
 	})

@@ -164,6 +164,17 @@ func TestLogUnreadableLogsInsteadOfKilling(t *testing.T) {
 	assert.Equal(t, detailUnreadable, container.last.Detail)
 }
 
+func TestOneDetailDoesNotReplaceAnother(t *testing.T) {
+	rule := policy.MonitorRule{Name: "r", Event: policy.EventExec, Action: policy.ActionKill, Files: []string{"nc"}}
+	m, container := newTestMonitor(policy.Monitor{Rules: []policy.MonitorRule{rule}})
+	m.redactor.values.overflowed = true
+
+	m.Report(backends.Event{Kind: policy.EventExec, File: "/bin/nc", Refused: true, ArgsUnknown: true})
+
+	assert.Equal(t, detailDenied+"; "+detailTooManyValues+"; "+detailUnreadable, container.last.Detail)
+	assert.Contains(t, container.killReasons[0], "killed by the rule 'r': exec ")
+}
+
 func TestAFloodDoesNotHideAKill(t *testing.T) {
 	rule := policy.MonitorRule{Name: "r", Event: policy.EventExec, Action: policy.ActionKill, Files: []string{"nc"}}
 	m, container := newTestMonitor(policy.Monitor{Rules: []policy.MonitorRule{rule}})

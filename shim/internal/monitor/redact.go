@@ -132,7 +132,7 @@ func (r *redactor) record(e backends.Event) audit.Record {
 		record.Port = e.Address.Port()
 	}
 	if r.values.overflowed && e.Kind != policy.EventConnect {
-		record.Detail = strings.TrimPrefix(record.Detail+"; "+detailTooManyValues, "; ")
+		addDetail(&record, detailTooManyValues)
 	}
 	return record
 }

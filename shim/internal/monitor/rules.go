@@ -91,7 +91,7 @@ func (m *Monitor) countMatches(ruleIndex, matches int) bool {
 func (m *Monitor) logAndEnforce(rule *policy.MonitorRule, makeRecord func() audit.Record) {
 	if rule != nil && rule.Action == policy.ActionKill && !m.killed {
 		record := withRule(makeRecord(), rule)
-		m.kill(fmt.Sprintf("killed by the rule '%s': %s", rule.Name, killCause(record)))
+		m.kill(fmt.Sprintf("killed by the rule '%s': %s", rule.Name, killCause(record, rule)))
 		m.callbacks.Keep(record)
 		return
 	}
@@ -110,17 +110,24 @@ func withRule(record audit.Record, rule *policy.MonitorRule) audit.Record {
 	return record
 }
 
+// addDetail appends one more note to a record's Detail.
+func addDetail(record *audit.Record, detail string) {
+	if record.Detail != "" {
+		record.Detail += "; "
+	}
+	record.Detail += detail
+}
+
 // killCause describes the event in a record, for the reason that is given for a kill.
-func killCause(record audit.Record) string {
-	event := strings.TrimSpace(record.Event + " " + record.Subject())
-	switch record.Detail {
-	case "", detailDenied:
-		return event
-	case detailUnreadable:
-		return event + ", which " + detailUnreadable + " (see monitor.on_unreadable)"
-	default:
+func killCause(record audit.Record, rule *policy.MonitorRule) string {
+	if rule.Count > 0 || record.Event == audit.Threshold {
 		return record.Detail
 	}
+	event := strings.TrimSpace(record.Event + " " + record.Subject())
+	if strings.HasSuffix(record.Detail, detailUnreadable) {
+		return event + ", which " + detailUnreadable + " (see monitor.on_unreadable)"
+	}
+	return event
 }
 
 // handleLostEvents counts the events that the backend failed to deliver. Any of them could have triggered a kill
