@@ -14,7 +14,7 @@ type countingListener struct {
 	addClients func(change int)
 }
 
-func (l countingListener) Accept() (net.Conn, error) {
+func (l *countingListener) Accept() (net.Conn, error) {
 	conn, err := l.Listener.Accept()
 	if err != nil {
 		return nil, err

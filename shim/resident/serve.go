@@ -65,7 +65,7 @@ func serve(ctx context.Context, flags *invocation.Flags, config sandbox.Config) 
 
 	failed := make(chan error, 1)
 	go func() {
-		failed <- server.Serve(ctx, countingListener{Listener: listen.Retrying(listener), addClients: idle.addClients})
+		failed <- server.Serve(ctx, &countingListener{Listener: listen.Retrying(listener), addClients: idle.addClients})
 	}()
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGTERM, unix.SIGINT)
