@@ -106,7 +106,7 @@ func (c *container) Exec(ctx context.Context, spec *specs.Process, stdio backend
 	}
 	if err != nil {
 		relay.abort()
-		go p.deleteExec() //nolint:gosec // It outlives the request.
+		go p.deleteExec()
 		return nil, err
 	}
 	return p, nil

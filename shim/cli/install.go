@@ -155,12 +155,15 @@ func (o *installOptions) restartOrAdvise(ctx context.Context, plan *install.Plan
 	if !plan.Restart || o.dryRun {
 		return nil
 	}
-	if !o.restart || ctx.Err() != nil {
-		plan.Notes = append(plan.Notes, "Kubernetes sees the change once containerd is restarted: "+
-			"systemctl restart containerd. Other clients need no restart.")
-		return nil
+	if o.restart && ctx.Err() == nil {
+		return restartContainerd(ctx, plan)
 	}
+	plan.Notes = append(plan.Notes, "Kubernetes sees the change once containerd is restarted: "+
+		"systemctl restart containerd. Other clients need no restart.")
+	return nil
+}
 
+func restartContainerd(ctx context.Context, plan *install.Plan) error {
 	output, err := exec.CommandContext(ctx, "systemctl", "restart", "containerd").CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("systemctl restart containerd: %w: %s", err, output)

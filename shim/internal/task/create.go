@@ -63,7 +63,7 @@ func (s *Service) newContainer(r *taskapi.CreateTaskRequest, sandboxed *sandbox.
 	streams.Stdout = r.GetStdout()
 	streams.Stderr = r.GetStderr()
 
-	exitCtx, cancelExit := context.WithCancel(context.Background())
+	exitCtx, cancelExit := context.WithCancel(context.Background()) //nolint:gosec // watchInit calls cancelExit.
 	return &container{
 		id:         r.GetID(),
 		bundle:     r.GetBundle(),
