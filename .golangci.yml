@@ -41,7 +41,7 @@ linters:
       - path: _test\.go
         linters: [gosec]
       # These keep, and test, the names that earlier releases exported.
-      - path: (^|/)deprecated(_test)?\.go$|^integration/compat/
+      - path: (^|/)deprecated(_test)?\.go$|^bin/compat/
         linters: [staticcheck]
         text: SA1019
 

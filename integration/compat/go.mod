@@ -1,5 +1,5 @@
 // This module is outside bulkhead's import path, so it cannot use an internal package.
-// Run go through ./with-modfile, which adds the product's own requirements and checksums.
+// Run go through ./run-in-module, which adds the product's own requirements and checksums.
 module example.test/compat
 
 go 1.27.3

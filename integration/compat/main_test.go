@@ -96,7 +96,7 @@ func TestIdentityKnowsALiveProcess(t *testing.T) {
 func TestTheCommandLineRunsWithAnOutsideBackend(t *testing.T) {
 	savedArgs := os.Args
 	defer func() { os.Args = savedArgs }()
-	for text, wantStatus := range map[string]int{policyText: 0, "version = ": 2} {
+	for text, wantStatus := range map[string]int{policyText: 0, "version =": 2} {
 		path := filepath.Join(t.TempDir(), "policy.toml")
 		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
 		os.Args = []string{"compat", "policy", "validate", path}
