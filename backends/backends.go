@@ -80,8 +80,8 @@ type Instance struct {
 // CreateRequest describes an admitted container.
 type CreateRequest struct {
 	Instance
-	// Decision holds the spec to run, and is the backend's own copy. The spec's mount sources stay valid until Start
-	// returns.
+	// Decision holds the spec to run, and is the backend's own copy. The shim has also written that spec to config.json
+	// in the bundle. Its mount sources stay valid until Start returns.
 	Decision *policy.Decision
 	// Containerd is the address of the daemon that sent the request, if there is one.
 	Containerd string

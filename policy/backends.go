@@ -52,6 +52,9 @@ type Capabilities struct {
 	// ReadOnlyPaths means that it applies linux.readonlyPaths. A backend with [IsolationContainer] needs this even for
 	// an ordinary spec, to protect the host's /proc/sys. Any other needs it only for paths outside /proc and /sys.
 	ReadOnlyPaths bool `json:"read_only_paths,omitempty"`
+	// CgroupLimits means that it enforces the limits on memory, CPU time and PIDs in linux.resources, which is also
+	// where a profile's limits are put.
+	CgroupLimits bool `json:"cgroup_limits,omitempty"`
 	// DiskLimit means that it enforces limits.disk.
 	DiskLimit bool `json:"disk_limit,omitempty"`
 	// EphemeralDiskLimit means that it enforces limits.disk if the rootfs is ephemeral.
@@ -96,6 +99,7 @@ var builtinBackends = []Declaration{
 			HostDevices:      true,
 			GPU:              true,
 			HostSockets:      true,
+			CgroupLimits:     true,
 			RuntimeHooks:     true,
 			ContainerHooks:   true,
 			UserNamespaces:   true,
@@ -114,6 +118,7 @@ var builtinBackends = []Declaration{
 			HostDevices:           true,
 			GPU:                   true,
 			HostSocketsAnnotation: "dev.gvisor.flag.host-uds",
+			CgroupLimits:          true,
 			RuntimeHooks:          true,
 			ContainerHooks:        true,
 			UserNamespaces:        true,
@@ -128,6 +133,7 @@ var builtinBackends = []Declaration{
 		Capabilities: Capabilities{
 			LinuxPrograms:             true,
 			Exec:                      true,
+			CgroupLimits:              true,
 			RuntimeHooks:              true,
 			HostNamespaces:            true,
 			ReadOnlyPaths:             true,
@@ -143,6 +149,7 @@ var builtinBackends = []Declaration{
 		Isolation: IsolationSandbox,
 		Capabilities: Capabilities{
 			WasmModules:               true,
+			CgroupLimits:              true,
 			RuntimeHooks:              true,
 			HostNamespaces:            true,
 			ReadOnlyPaths:             true,
@@ -161,6 +168,7 @@ var externalShimCapabilities = Capabilities{
 	HostDevices:      true,
 	GPU:              true,
 	HostSockets:      true,
+	CgroupLimits:     true,
 	RuntimeHooks:     true,
 	ContainerHooks:   true,
 	UserNamespaces:   true,

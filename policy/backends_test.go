@@ -97,6 +97,19 @@ func TestTheZeroCapabilitiesServeNothing(t *testing.T) {
 	assert.Zero(t, policy.Default().Capabilities("unknown"))
 }
 
+func TestABackendThatEnforcesNoLimitIsGivenNone(t *testing.T) {
+	capabilities := policy.Capabilities{LinuxPrograms: true}
+	for _, limit := range []string{"limits.memory = '1GiB'", "limits.cpus = 1", "limits.pids = 5"} {
+		d := admit(t, declaredPolicy(t, capabilities, limit), "ctr-plain")
+		assert.Contains(t, d.Refusal(), "it cannot enforce a limit", limit)
+	}
+
+	unlimited := admit(t, declaredPolicy(t, capabilities, ""), "ctr-plain")
+	require.Empty(t, unlimited.Violations)
+	_, verdict := unlimited.AdmitUpdate(&specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: new(int64(1 << 30))}})
+	assert.Contains(t, verdict.Refusal(), "cannot enforce a limit")
+}
+
 func TestABackendIsGivenOnlyWhatItDeclares(t *testing.T) {
 	type capabilities = policy.Capabilities
 	specialFile := func(mode fs.FileMode) change {
@@ -134,6 +147,10 @@ func TestABackendIsGivenOnlyWhatItDeclares(t *testing.T) {
 		},
 		"an idmapped mount":        {bind("/srv/work", "idmap"), capabilities{UserNamespaces: true}},
 		"the host's PID namespace": {namespace(specs.PIDNamespace, "host"), capabilities{HostNamespaces: true}},
+		"a limit on PIDs": {
+			linux(func(l *specs.Linux) { l.Resources.Pids = &specs.LinuxPids{Limit: new(int64(5))} }),
+			capabilities{CgroupLimits: true},
+		},
 		"a read-only path": {
 			linux(func(l *specs.Linux) { l.ReadonlyPaths = []string{"/etc"} }),
 			capabilities{ReadOnlyPaths: true},

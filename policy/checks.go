@@ -2,8 +2,8 @@ package policy
 
 import "slices"
 
-// createChecks is all that is checked before a container is created, once its
-// annotations, namespaces and mount sources have been resolved.
+// createChecks are the checks on a new container, once its annotations, namespaces and mount sources have been resolved.
+// Only three checks on the spec run elsewhere: checkShape before them, and two that depend on the backend, in useBackend.
 var createChecks = []func(*admission){
 	(*admission).checkBackendAnnotations,
 	(*admission).checkPod,

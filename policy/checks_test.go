@@ -373,7 +373,7 @@ func TestEveryCheckIsTestedAndDocumented(t *testing.T) {
 	for _, c := range policy.Checks() {
 		assert.True(t, paired[c.ID] || byField[c.ID] || testedElsewhere[c.ID] != "", "%s has no test", c.ID)
 		row := "| `" + c.ID + "` | " + c.Refuses + " |\n"
-		assert.True(t, strings.Contains(string(reference), row), "docs/checks.md lacks %s", c.ID)
+		assert.True(t, strings.Contains(string(reference), row), "docs/checks.md lacks the row %s", row)
 		delete(paired, c.ID)
 	}
 	assert.Empty(t, paired, "checks that are not in the catalogue")

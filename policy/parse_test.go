@@ -94,12 +94,13 @@ func TestAPolicyMeansTheSameHoweverItIsSaved(t *testing.T) {
 func TestAnUnsupportedEncodingIsNamedAsTheCause(t *testing.T) {
 	utf16 := encoded(t, unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), sample)
 	for name, text := range map[string]string{
-		"Latin-1 in a path":    strings.Replace(sample, "/srv/work", "/srv/caf\xe9", 1),
-		"Latin-1 in a comment": "# caf\xe9\n" + sample,
-		"UTF-16LE with no BOM": utf16[2:],
-		"UTF-16BE with no BOM": encoded(t, unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM), sample),
-		"UTF-16 cut short":     utf16[:len(utf16)-1],
-		"UTF-32":               encoded(t, utf32.UTF32(utf32.LittleEndian, utf32.UseBOM), sample),
+		"Latin-1 in a path":       strings.Replace(sample, "/srv/work", "/srv/caf\xe9", 1),
+		"Latin-1 in a comment":    "# caf\xe9\n" + sample,
+		"UTF-16LE with no BOM":    utf16[2:],
+		"UTF-16BE with no BOM":    encoded(t, unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM), sample),
+		"UTF-16 cut short":        utf16[:len(utf16)-1],
+		"UTF-16 cut in a comment": utf16 + "#\x00x",
+		"UTF-32":                  encoded(t, utf32.UTF32(utf32.LittleEndian, utf32.UseBOM), sample),
 	} {
 		_, err := policy.Parse([]byte(text))
 		assert.ErrorContains(t, err, "save it as UTF-8", name)

@@ -14,6 +14,7 @@ import (
 // cannot provide it, or returns "" if it can. No waiver applies to them. The first reason is the one that is reported.
 var backendRequirements = []func(*admission, candidate) string{
 	(*admission).requireIsolation,
+	(*admission).requireCgroupLimits,
 	(*admission).requireDiskLimit,
 	(*admission).requireMonitorRules,
 	(*admission).requireEgressEnforcement,
@@ -44,6 +45,24 @@ func (a *admission) requireIsolation(c candidate) string {
 		return ""
 	}
 	return fmt.Sprintf("trait %s needs %s isolation; use a profile that has such a backend", trait, a.floors.isolation)
+}
+
+func (a *admission) requireCgroupLimits(c candidate) string {
+	limits := a.profile.Limits
+	limited := limits.Memory > 0 || limits.CPUs > 0 || limits.Pids > 0 || setsCgroupLimit(a.Spec.Linux.Resources)
+	if limited && !c.CgroupLimits {
+		return "it cannot enforce a limit on memory, CPU or PIDs; use gvisor, or remove the limit"
+	}
+	return ""
+}
+
+// setsCgroupLimit reports whether resources limit memory, CPU time or PIDs. Any cgroup v2 file counts as a limit.
+func setsCgroupLimit(resources *specs.LinuxResources) bool {
+	r := valueOr(resources, specs.LinuxResources{})
+	memory := valueOr(r.Memory, specs.LinuxMemory{}).Limit
+	cpu := valueOr(r.CPU, specs.LinuxCPU{}).Quota
+	pids := valueOr(r.Pids, specs.LinuxPids{}).Limit
+	return valueOr(memory, 0) > 0 || valueOr(cpu, 0) > 0 || valueOr(pids, 0) > 0 || len(r.Unified) > 0
 }
 
 func (a *admission) requireDiskLimit(c candidate) string {
@@ -225,9 +244,13 @@ func (a *admission) checkExecSupported() {
 	}
 }
 
-// checkUpdateSupported is requireDeviceSettings for an update, whose backend has been chosen already.
+// checkUpdateSupported is requireCgroupLimits and requireDeviceSettings for an update, whose backend has been chosen.
 func (a *admission) checkUpdateSupported(resources *specs.LinuxResources) {
 	capabilities := a.decision.Capabilities
+	if setsCgroupLimit(resources) && !capabilities.CgroupLimits {
+		a.refuse("backend.none", "backend %s cannot enforce a limit on memory, CPU or PIDs; remove the limit",
+			a.decision.Backend.Name)
+	}
 	if capabilities.HostDevices || capabilities.IgnoresHostKernelSettings || !a.verdict.Admitted() {
 		return
 	}

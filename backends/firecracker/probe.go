@@ -89,7 +89,7 @@ func findInstallation(firecracker string) (install *installation, problem string
 			return install, ""
 		}
 	}
-	return nil, "there is no guest kernel and agent image; run make guest, and copy bin/guest to " + inLib
+	return nil, "there is no guest kernel and agent image; run make guest install, or copy bin/guest to " + inLib
 }
 
 // findProgram returns the path of the first candidate that exec.LookPath finds, or "".

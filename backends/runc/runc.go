@@ -55,7 +55,7 @@ type backend struct {
 func (*backend) Name() string { return policy.Runc }
 
 func (b *backend) Probe(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	program, problem := oci.Find(settings, "runc", "install your distribution's runc package")
+	program, problem := oci.Find(settings, "runc", "install runc 1.4 or later, from your distribution or from runc's releases")
 	if problem != "" {
 		return "", policy.BackendStatus{Problem: problem}
 	}

@@ -2,6 +2,7 @@ package tomltree
 
 import (
 	"bytes"
+	"errors"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -16,6 +17,12 @@ func decode(data []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	// The decoder turns half a UTF-16 code unit into U+FFFD. In a comment, that would hide that the rest is missing.
+	replacement := []byte("\uFFFD")
+	if len(data)%2 == 1 && bytes.HasSuffix(text, replacement) && !bytes.HasSuffix(data, replacement) {
+		return nil, errors.New("it is UTF-16 that has been cut short")
+	}
+
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
 	return bytes.ReplaceAll(text, []byte("\r"), []byte("\n")), nil
 }

@@ -30,10 +30,10 @@ type Backend struct {
 	containers []*Container
 }
 
-// New returns a Backend that declares only that it runs Linux programs and execs.
+// New returns a Backend that declares only that it runs Linux programs and execs, within cgroup limits.
 func New() *Backend {
 	return &Backend{
-		Capabilities: policy.Capabilities{LinuxPrograms: true, Exec: true},
+		Capabilities: policy.Capabilities{LinuxPrograms: true, Exec: true, CgroupLimits: true},
 		hooks:        map[string]func(context.Context) error{},
 	}
 }

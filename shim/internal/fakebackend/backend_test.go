@@ -1,6 +1,7 @@
 package fakebackend_test
 
 import (
+	"path/filepath"
 	"testing"
 
 	"github.com/containerd/errdefs"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/fakebackend"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox/sandboxtest"
 )
@@ -23,6 +25,18 @@ func TestABackendIsAddedInOnePackage(t *testing.T) {
 
 	assert.Equal(t, fakebackend.Name, env.AuditRecords()[0].Backend)
 	assert.Equal(t, []string{"/bin/app"}, env.Backend.Container("app").Request.Decision.Spec.Process.Args)
+}
+
+func TestTheBundleHoldsTheAdmittedSpec(t *testing.T) {
+	env := sandboxtest.New(t, "limits.pids = 5")
+	request := env.Request("app")
+
+	_, err := env.Manager.Admit(t.Context(), request)
+	require.NoError(t, err)
+
+	spec, err := admission.ReadSpec(filepath.Join(request.GetBundle(), "config.json"))
+	require.NoError(t, err)
+	assert.EqualValues(t, 5, *spec.Linux.Resources.Pids.Limit)
 }
 
 func TestABackendThatDeclaresNothingIsGivenNothing(t *testing.T) {

@@ -136,14 +136,19 @@ func (c *Container) Start(ctx context.Context) error {
 	return nil
 }
 
+// PrepareExec sets up the network, since an exec can be the first process to run in the container. Exec calls it too.
+// A caller uses it to get the slow part over with beforehand.
+func (c *Container) PrepareExec(ctx context.Context) error {
+	if err := c.sandbox.checkCanStart(c, true); err != nil {
+		return err
+	}
+	return c.ExplainError(ctx, "exec in", c.setUpNetwork(ctx))
+}
+
 // Exec starts a process that AdmitExec has returned.
 func (c *Container) Exec(ctx context.Context, process *specs.Process, files backends.Stdio) (backends.Process, error) {
-	if err := c.sandbox.checkCanStart(c, true); err != nil {
+	if err := c.PrepareExec(ctx); err != nil {
 		return nil, err
-	}
-	// An exec can be the first process to run in the container.
-	if err := c.setUpNetwork(ctx); err != nil {
-		return nil, c.ExplainError(ctx, "exec in", err)
 	}
 
 	c.monitor.RedactEnv(process.Env)

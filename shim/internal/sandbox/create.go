@@ -48,7 +48,11 @@ func (c *Container) prepare(ctx context.Context, request *createRequest, result 
 		return err
 	}
 	c.resolvConf, err = result.Prepare(c.record.Dir())
-	return err
+	if err != nil {
+		return err
+	}
+	// A backend that hands the bundle to a runtime must not pass on the client's spec by mistake.
+	return admission.WriteSpec(c.record.Bundle, c.prepared.Spec)
 }
 
 // claimName saves the record, and then reserves the container's name on this host.

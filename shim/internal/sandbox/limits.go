@@ -13,7 +13,7 @@ import (
 func (c *Container) enforceLimits(want limits.Limits) error {
 	enforcer, ok := c.handle.(limits.Enforcer)
 	if !ok {
-		// A backend from outside the project cannot implement an internal interface. It is trusted, like another shim.
+		// A backend from outside the project cannot implement an internal interface. Its declaration is trusted.
 		return nil
 	}
 	return enforcer.EnforceLimits(want)

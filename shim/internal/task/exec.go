@@ -121,7 +121,7 @@ func (c *container) launchExec(ctx context.Context, p *process) error {
 	if err != nil {
 		return err
 	}
-	if err := c.addLiveExec(); err != nil {
+	if err := c.addLiveExec(ctx); err != nil {
 		io.Close()
 		return err
 	}
@@ -138,8 +138,12 @@ func (c *container) launchExec(ctx context.Context, p *process) error {
 }
 
 // addLiveExec makes init's exit event wait for one more exec. It fails if the container can run none now.
-func (c *container) addLiveExec() error {
+func (c *container) addLiveExec(ctx context.Context) error {
 	if err := c.init.checkAllowed(opExec); err != nil {
+		return err
+	}
+	// This comes first, so that init's exit does not wait for a gateway to start.
+	if err := c.sandboxed.PrepareExec(ctx); err != nil {
 		return err
 	}
 

@@ -204,6 +204,22 @@ func TestAnExecThatInitsExitOvertakesFailsAsStopped(t *testing.T) {
 	})
 }
 
+func TestInitsExitDoesNotWaitForTheNetworkOfAnExec(t *testing.T) {
+	withService(t, func(t *testing.T, f *fixture) {
+		f.WritePolicy(`network.egress = "public"`)
+		f.Host.GatewayDelay = time.Second
+		c := f.mustCreate()
+		require.NoError(t, f.exec("job", sandboxtest.Process()))
+		started := inBackground(func() error { return f.start("job") })
+
+		c.Exit(0)
+		assert.Equal(t, stopped, f.status(""))
+
+		require.ErrorIs(t, <-started, errdefs.ErrFailedPrecondition)
+		assert.NotContains(t, f.Backend.Calls(), "Exec app")
+	})
+}
+
 func TestNoExecStartsWhileInitsExitWaitsForAnother(t *testing.T) {
 	withService(t, func(t *testing.T, f *fixture) {
 		c := f.mustRun()

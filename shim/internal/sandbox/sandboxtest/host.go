@@ -5,6 +5,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/containerd/containerd/api/types"
 
@@ -19,6 +20,9 @@ const gatewayPid = 1 << 24
 
 // Host implements sandbox.Host. It changes nothing, and only notes what would be on the host now.
 type Host struct {
+	// GatewayDelay is how long StartGateway takes. Set it before the first Start.
+	GatewayDelay time.Duration
+
 	mu       sync.Mutex
 	failures map[string]error
 	mounted  map[string]bool
@@ -108,6 +112,7 @@ func (h *Host) JoinCgroup(string) error {
 func (h *Host) StartGateway(
 	_ context.Context, config *network.Config, _ int, callbacks sandbox.GatewayCallbacks,
 ) (sandbox.Gateway, error) {
+	time.Sleep(h.GatewayDelay)
 	if err := h.failure("StartGateway"); err != nil {
 		return nil, err
 	}
