@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -8,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -92,15 +94,20 @@ func TestASourceSwappedForASymlinkNeverShowsTheCanary(t *testing.T) {
 			<-stopped
 		}()
 
+		// The script answers with its exit code. When a Create fails, containerd's client closes its FIFOs from two
+		// goroutines, and one of them can reach another container's FIFO through a reused descriptor, and end its output.
+		const sawHarmlessFile = 7
+		script := fmt.Sprintf(`[ "$(cat /data/file)" = harmless ] && exit %d`, sawHarmlessFile)
+
 		var ran, refused atomic.Int64
 		inParallel(scaled(500, 6), scaled(4, 1), func(int) {
-			c := h.newContainer(newID(), "cat /data/file", bind(source, "/data"))
+			c := h.newContainer(newID(), script, bind(source, "/data"))
 			defer c.remove()
-			if err := c.create(nil); err != nil {
+			if err := c.create(cio.NullIO); err != nil {
 				assert.ErrorContains(t, err, "[mount.protected]")
 				refused.Add(1)
 			} else if assert.NoError(t, c.Start(h.ctx)) {
-				assert.Equal(t, result{stdout: "harmless\n"}, c.finish())
+				assert.Equal(t, sawHarmlessFile, c.finish().code)
 				ran.Add(1)
 			}
 		})
