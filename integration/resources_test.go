@@ -200,6 +200,10 @@ const limitsProfile = "limits = { memory = '256MiB', cpus = 1.5, pids = 400 }"
 func (c *container) requireLimitsFollowUpdates(dirs ...string) {
 	h := c.host
 	expect := func(when string, want kernelLimits) {
+		if underSystemd {
+			// systemd then writes the unit's own values to the cgroup.
+			shell(h, "systemctl daemon-reload")
+		}
 		got := limitsIn(dirs...)
 		switch h.backend {
 		case "firecracker": // The other limits are set inside the guest.
@@ -220,9 +224,6 @@ func (c *container) requireLimitsFollowUpdates(dirs ...string) {
 	expect("after Start", ceiling)
 	for _, want := range []kernelLimits{{160 * mib, 192 * mib, 80_000, 300}, ceiling} {
 		require.NoError(h, c.task.Update(h.ctx, want.update()))
-		if underSystemd {
-			shell(h, "systemctl daemon-reload")
-		}
 		expect("after Update", want)
 	}
 }

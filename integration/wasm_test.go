@@ -218,6 +218,14 @@ func TestWasmHasItsLimitsInACgroupThatExists(t *testing.T) {
 	h.newContainer(id, "", moduleArgs("spin")).requireLimitsFollowUpdates(cgroupDirs(id)...)
 }
 
+func TestWasmHasItsLimitsUnderTheSystemdDriver(t *testing.T) {
+	needSystemd(t)
+	h := wasmHost(t, sharedDaemon(t), "default").withProfile("wasm", limitsProfile)
+	id := newID()
+	c := h.newContainer(id, "", moduleArgs("spin"), oci.WithCgroup("bulkhead.slice:test:"+id))
+	c.requireLimitsFollowUpdates("/sys/fs/cgroup/bulkhead.slice/test-" + id + ".scope")
+}
+
 func TestWasmCompilesOnceAndAgainIfItsCacheIsDamaged(t *testing.T) {
 	notUnderEmulation(t, sameOnEveryHost)
 	h := wasmHost(t, sharedDaemon(t), "default")

@@ -34,7 +34,7 @@ func (c *container) EnforceLimits(want limits.Limits) error {
 		c.cgroup = group
 	}
 	if err := c.cgroup.VerifyLimits(want); err == nil {
-		return nil
+		return c.cgroup.PersistNoSwap(&c.inst, want)
 	}
 
 	// gVisor's shim, for one, sets no limit in a cgroup that already existed.

@@ -100,8 +100,13 @@ func (c *container) Update(ctx context.Context, resources *specs.LinuxResources)
 	return c.runc.Update(ctx, c.inst.ID, resources)
 }
 
-// EnforceLimits only verifies the limits, because runc sets them even in a cgroup that already existed.
-func (c *container) EnforceLimits(want limits.Limits) error { return c.cgroup.VerifyLimits(want) }
+// EnforceLimits need not set the limits, because runc sets them even in a cgroup that already existed.
+func (c *container) EnforceLimits(want limits.Limits) error {
+	if err := c.cgroup.VerifyLimits(want); err != nil {
+		return err
+	}
+	return c.cgroup.PersistNoSwap(&c.inst, want)
+}
 
 func (c *container) Pids(context.Context) ([]int, error)          { return c.cgroup.Pids() }
 func (c *container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }

@@ -126,7 +126,10 @@ func (c *container) Update(_ context.Context, requested *specs.LinuxResources) e
 // EnforceLimits checks that the cgroup has the limits that Update sets.
 func (c *container) EnforceLimits(want limits.Limits) error {
 	want.Pids = 0
-	return c.cgroup.VerifyLimits(want)
+	if err := c.cgroup.VerifyLimits(want); err != nil {
+		return err
+	}
+	return c.cgroup.PersistNoSwap(&c.req.Instance, want)
 }
 
 func (c *container) Pause(context.Context) error                  { return c.manager.Freeze(cgroups.Frozen) }

@@ -57,6 +57,21 @@ func (g *Group) SetLimits(inst *backends.Instance, want limits.Limits) error {
 	return nil
 }
 
+// PersistNoSwap tells systemd that a container may use no swap, if that is what the limits say.
+//
+// On cgroup v2, runc and the cgroup manager write a swap limit of zero to the cgroup, but leave the unit's
+// MemorySwapMax as it was. systemd would then lift the limit at its next reload.
+func (g *Group) PersistNoSwap(inst *backends.Instance, want limits.Limits) error {
+	if !inst.SystemdCgroup || !Unified() || !forbidsSwap(want) {
+		return nil
+	}
+	return g.SetLimits(inst, limits.Limits{Memory: want.Memory, MemoryAndSwap: want.MemoryAndSwap})
+}
+
+func forbidsSwap(l limits.Limits) bool {
+	return l.Memory > 0 && l.MemoryAndSwap == l.Memory
+}
+
 // resourcesFor converts limits to the cgroup manager's type. It leaves out swap if the host has no swap accounting.
 func (g *Group) resourcesFor(want limits.Limits) *cgroups.Resources {
 	resources := &cgroups.Resources{
@@ -67,6 +82,10 @@ func (g *Group) resourcesFor(want limits.Limits) *cgroups.Resources {
 	}
 	if g.limitReader().hasSwapAccounting() {
 		resources.MemorySwap = want.MemoryAndSwap
+		if Unified() && forbidsSwap(want) {
+			// The manager passes a zero on to systemd only in this form. See PersistNoSwap.
+			resources.Unified = map[string]string{"memory.swap.max": "0"}
+		}
 	}
 	if want.Pids != 0 {
 		resources.PidsLimit = &want.Pids
