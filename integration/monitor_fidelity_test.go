@@ -172,8 +172,9 @@ func TestMonitorLetsARuleSeeThroughAFlood(t *testing.T) {
 	onEachMonitor(t, profile, func(t *testing.T, h *host) {
 		flood := fmt.Sprintf("flood() { i=0; while [ $((i += 1)) -le %d ]; do : >>/root/file; done; }",
 			h.manyEvents(10_000, 50))
-		id, _ := h.runScript(flood + "; flood & flood & flood; wait; : >>/etc/passwd; sleep 1000")
-		assert.Equal(t, "killed by the rule 'mine': write /etc/passwd", h.exitRecord(id).Reason)
+		// The shell itself only waits. Without eBPF, a child's SIGCHLD would make an open of its own fail with EINTR.
+		id, got := h.runScript(flood + "; flood & flood & flood & wait; : >>/etc/passwd; sleep 1000")
+		assert.Equal(t, "killed by the rule 'mine': write /etc/passwd", h.exitRecord(id).Reason, got)
 	})
 }
 
