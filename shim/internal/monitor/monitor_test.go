@@ -67,6 +67,13 @@ func execEvent(args ...string) backends.Event {
 
 func noUsage() backends.ResourceUsage { return backends.ResourceUsage{} }
 
+// locked runs access with the Monitor's lock held. Its timers call the fakeContainer under that lock too.
+func locked(m *Monitor, access func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	access()
+}
+
 func TestASteadyRateIsLoggedAndAFloodIsCounted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m, container := newTestMonitor(policy.Monitor{})
@@ -79,10 +86,10 @@ func TestASteadyRateIsLoggedAndAFloodIsCounted(t *testing.T) {
 		for range flood {
 			m.Report(execEvent("/bin/true"))
 		}
-		container.diskFull = true
+		locked(m, func() { container.diskFull = true })
 		time.Sleep(time.Minute)
 		m.Report(execEvent("/bin/true"))
-		container.diskFull = false
+		locked(m, func() { container.diskFull = false })
 		m.Close(noUsage)
 		assert.Equal(t, steady+eventBurst, container.logged)
 		assert.Equal(t, steady+flood+1, container.logged+container.dropped)
@@ -96,9 +103,7 @@ func TestEventsThatAFullDiskRefusesAreCounted(t *testing.T) {
 		m.Report(execEvent("/bin/true"))
 		time.Sleep(time.Minute)
 		synctest.Wait()
-		m.mu.Lock()
-		container.diskFull = false
-		m.mu.Unlock()
+		locked(m, func() { container.diskFull = false })
 		time.Sleep(2 * time.Minute)
 		synctest.Wait()
 		assert.Equal(t, 1, container.dropped, "the count is logged once there is room, with no further event")
@@ -204,9 +209,9 @@ func TestThresholdsLookOnlyAtTheirWindow(t *testing.T) {
 			m.Blocked(9)
 			time.Sleep(61 * time.Second)
 		}
-		assert.Zero(t, container.logged)
+		locked(m, func() { assert.Zero(t, container.logged) })
 		m.Blocked(10)
-		assert.Equal(t, "10 egress events within 1m0s", container.last.Detail)
+		locked(m, func() { assert.Equal(t, "10 egress events within 1m0s", container.last.Detail) })
 		time.Sleep(2 * time.Minute)
 		m.Close(noUsage)
 		assert.Equal(t, []string{"killed by the rule 'busy': 0.90 CPUs for 1m0s"}, container.killReasons)
