@@ -37,6 +37,7 @@ var heavyPackages = []string{
 	"github.com/firecracker-microvm/firecracker-go-sdk",
 	"github.com/hanwen/go-fuse",
 	"github.com/google/nftables",
+	"github.com/miekg/dns",
 	"gvisor.dev/gvisor/pkg/tcpip",
 	modulePath + "/backends/firecracker/files",
 	modulePath + "/backends/firecracker/vmm",
@@ -101,13 +102,31 @@ func TestTheFrontAndTheResidentImportNoHeavyPackage(t *testing.T) {
 
 func TestTheFrontImportsNoNetworkStackOrProtobufRuntime(t *testing.T) {
 	graph := importGraph(t, "./containerd-shim-bulkhead-v1")
-	for _, path := range []string{"net", "google.golang.org/protobuf/proto", "github.com/sirupsen/logrus"} {
+	for _, path := range []string{
+		"net", "google.golang.org/protobuf/proto", "github.com/sirupsen/logrus", modulePath + "/policy",
+	} {
 		assert.NotContains(t, graph, path)
 	}
 }
 
+// backendDirs returns the directory of each backend, relative to the module's root.
+func backendDirs(t *testing.T) []string {
+	t.Helper()
+	entries, err := os.ReadDir(filepath.Join(moduleRoot, "backends"))
+	require.NoError(t, err)
+
+	var dirs []string
+	for _, entry := range entries {
+		if entry.IsDir() && entry.Name() != "internal" && entry.Name() != "egress" {
+			dirs = append(dirs, "backends/"+entry.Name())
+		}
+	}
+	require.Contains(t, dirs, "backends/runc")
+	return dirs
+}
+
 func TestImportsGoOneWay(t *testing.T) {
-	concreteBackends := []string{"backends/runc", "backends/gvisor", "backends/firecracker", "backends/wasm", "backends/external"}
+	concreteBackends := backendDirs(t)
 	forbidden := map[string][]string{
 		"policy":   {"backends", "shim", "internal"},
 		"internal": append([]string{"shim"}, concreteBackends...),

@@ -41,10 +41,7 @@ func (a *admission) chooseBackend() {
 	}
 
 	// Each reason has been shortened already. refuse would shorten the list again, and cut some of them out.
-	var reasons []string
-	for _, p := range a.decision.PassedOver {
-		reasons = append(reasons, "("+p.Backend+": "+p.Reason+")")
-	}
+	reasons := mapStrings(a.decision.PassedOver, func(p PassedOver) string { return "(" + p.Backend + ": " + p.Reason + ")" })
 	message := "no backend of profile " + a.profile.Name + " can run this " + strings.Join(reasons, " ")
 	a.verdict.Violations = append(a.verdict.Violations, Violation{Check: "backend.none", Message: oneLine(message)})
 }

@@ -3,6 +3,7 @@ package policy
 import (
 	"io/fs"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -215,7 +216,7 @@ func (h *Host) withDefaults(r *Request) *Host {
 		c.Backend = func(Backend) BackendStatus {
 			return BackendStatus{
 				Egress: []EgressMode{EgressPublic, EgressAllowlist, EgressNone},
-				Events: []string{EventExec, EventConnect, EventWrite},
+				Events: slices.Clone(reportedEvents),
 			}
 		}
 	}

@@ -48,8 +48,8 @@ func (a *admission) requireIsolation(c candidate) string {
 }
 
 func (a *admission) requireCgroupLimits(c candidate) string {
-	limits := a.profile.Limits
-	limited := limits.Memory > 0 || limits.CPUs > 0 || limits.Pids > 0 || setsCgroupLimit(a.Spec.Linux.Resources)
+	inProfile := slices.ContainsFunc(ceilings, func(limit ceiling) bool { return limit.applies(a.profile.Limits) })
+	limited := inProfile || setsCgroupLimit(a.Spec.Linux.Resources)
 	if limited && !c.CgroupLimits {
 		return "it cannot enforce a limit on memory, CPU or PIDs; use gvisor, or remove the limit"
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -106,13 +107,13 @@ func writeInnerBundle(req *backends.CreateRequest) error {
 	spec := *req.Decision.Spec
 	spec.Root = root
 
-	bundle := innerBundle(&req.Instance)
+	dir := innerBundle(&req.Instance)
 	for _, name := range []string{"rootfs", "work"} {
-		if err := os.MkdirAll(filepath.Join(bundle, name), 0o711); err != nil {
+		if err := os.MkdirAll(filepath.Join(dir, name), 0o711); err != nil {
 			return err
 		}
 	}
-	return oci.WriteSpec(bundle, &spec)
+	return bundle.WriteSpec(dir, &spec)
 }
 
 func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {

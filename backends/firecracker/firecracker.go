@@ -16,6 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -50,7 +51,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	if err := oci.SavePoststop(req.Bundle, req.ID, spec); err != nil {
 		return nil, err
 	}
-	if err := oci.WriteSpec(req.Bundle, spec); err != nil {
+	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
 		return nil, err
 	}
 

@@ -23,6 +23,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -100,7 +101,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	}
 	spec := withNewUserNamespace(*decision.Spec)
 	failUntraceableCalls(spec, c.runsc.Config, decision)
-	if err := oci.WriteSpec(req.Bundle, spec); err != nil {
+	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
 		return nil, err
 	}
 

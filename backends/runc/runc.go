@@ -23,6 +23,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/pace"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -104,7 +105,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	}
 	undo := cleanup.Make(watcher.Close)
 	defer undo.Clean()
-	if err := oci.WriteSpec(req.Bundle, &spec); err != nil {
+	if err := bundle.WriteSpec(req.Bundle, &spec); err != nil {
 		return nil, err
 	}
 

@@ -1,15 +1,11 @@
 // Package oci holds what the backends share in their use of the OCI runtime spec: finding a runtime's program, giving
-// it a spec, a root file system and stdio, reading its errors, and running hooks where there is no runtime to do that.
+// it a root file system and stdio, reading its errors, and running hooks where there is no runtime to do that.
 package oci
 
 import (
-	"encoding/json"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
-
-	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -36,14 +32,4 @@ func Find(settings policy.Backend, name, installHint string, fallbackDirs ...str
 		}
 	}
 	return "", fmt.Sprintf("%s is not on containerd's PATH; %s", name, installHint)
-}
-
-// WriteSpec replaces the bundle's config.json. The runtime then reads the spec that was admitted, and not the client's
-// bytes, which its own parser might understand differently.
-func WriteSpec(bundle string, spec *specs.Spec) error {
-	data, err := json.Marshal(spec)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(bundle, "config.json"), data, 0o600)
 }

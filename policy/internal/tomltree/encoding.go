@@ -13,16 +13,16 @@ import (
 // Other input passes through unchanged. A UTF-8 decoder would replace invalid bytes with U+FFFD, and so alter a
 // path silently, whereas the parser reports them.
 func decode(data []byte) ([]byte, error) {
+	// The decoder turns half a UTF-16 code unit into U+FFFD. In a comment, that would hide that the rest is missing.
+	isUTF16 := bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff"))
+	if isUTF16 && len(data)%2 == 1 {
+		return nil, errors.New("it is UTF-16 that has been cut short")
+	}
+
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
 		return nil, err
 	}
-	// The decoder turns half a UTF-16 code unit into U+FFFD. In a comment, that would hide that the rest is missing.
-	replacement := []byte("\uFFFD")
-	if len(data)%2 == 1 && bytes.HasSuffix(text, replacement) && !bytes.HasSuffix(data, replacement) {
-		return nil, errors.New("it is UTF-16 that has been cut short")
-	}
-
 	text = bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
 	return bytes.ReplaceAll(text, []byte("\r"), []byte("\n")), nil
 }

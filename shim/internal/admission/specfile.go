@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -66,13 +64,4 @@ func CheckValueCount(data []byte) error {
 		}
 	}
 	return ErrSpecTooLarge
-}
-
-// WriteSpec replaces the client's spec in a bundle with the one that was admitted.
-func WriteSpec(bundle string, spec *specs.Spec) error {
-	data, err := json.Marshal(spec)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(bundle, "config.json"), data, 0o600)
 }

@@ -84,7 +84,7 @@ func (p *Plan) unregister(mainPath string) error {
 func (p *Plan) runtimeTables(config *ctdconfig.Config, classes []string) string {
 	handlers := []string{"bulkhead"}
 	for _, class := range classes {
-		handlers = append(handlers, strings.TrimSuffix("bulkhead-"+class, "-"))
+		handlers = append(handlers, "bulkhead-"+class)
 	}
 
 	var text strings.Builder

@@ -60,11 +60,6 @@ type Container struct {
 	lifetimeTimer *time.Timer
 }
 
-// Sandbox returns the sandbox that the container is in.
-func (c *Container) Sandbox() *Sandbox {
-	return c.sandbox
-}
-
 // Handle returns the backend's container, for the calls that concern no guard, such as Wait, Signal and Stats.
 func (c *Container) Handle() backends.Container {
 	return c.handle
@@ -136,7 +131,7 @@ func (c *Container) Start(ctx context.Context) error {
 	return nil
 }
 
-// PrepareExec sets up the network, since an exec can be the first process to run in the container. Exec calls it too.
+// PrepareExec sets up the network, since an exec can start before init does. Exec calls it too.
 // A caller uses it to get the slow part over with beforehand.
 func (c *Container) PrepareExec(ctx context.Context) error {
 	if err := c.sandbox.checkCanStart(c, true); err != nil {

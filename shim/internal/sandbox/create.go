@@ -10,6 +10,7 @@ import (
 	"github.com/containerd/errdefs"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
@@ -52,7 +53,7 @@ func (c *Container) prepare(ctx context.Context, request *createRequest, result 
 		return err
 	}
 	// A backend that hands the bundle to a runtime must not pass on the client's spec by mistake.
-	return admission.WriteSpec(c.record.Bundle, c.prepared.Spec)
+	return bundle.WriteSpec(c.record.Bundle, c.prepared.Spec)
 }
 
 // claimName saves the record, and then reserves the container's name on this host.
