@@ -20,6 +20,9 @@ type Destination struct {
 var errDestination = errors.New("is not a destination; " +
 	"write a name, *.name, an address or a CIDR, then :PORT if you wish, with no scheme or path")
 
+// ParseDestination parses an entry as a policy would have it. The error completes a sentence that starts with the entry.
+func ParseDestination(s string) (Destination, error) { return parseDestination(s) }
+
 func parseDestination(s string) (Destination, error) {
 	var dest Destination
 	host := strings.ToLower(s)

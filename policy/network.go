@@ -19,6 +19,33 @@ type Network struct {
 	// ResolvConf is where /etc/resolv.conf leads in the container. It is empty
 	// unless a file can be mounted there without hiding part of a volume.
 	ResolvConf string
+
+	// Presets are the lists that network.presets names. Their entries count as those of Allow do.
+	Presets []Preset `json:",omitempty"`
+	// AllowPrivate is like Allow, but its names may resolve to private addresses.
+	AllowPrivate []Destination `json:",omitempty"`
+	// Deny wins over every other setting.
+	Deny []Destination `json:",omitempty"`
+	// Learn is whether public addresses are reachable in order to record what an allow-list would need. The enforced
+	// mode is then public, and Watched is allowlist.
+	Learn bool `json:",omitempty"`
+
+	// Proxy is the HTTP proxy that allowed TCP goes through: a name or a single address, with a port. It is the zero
+	// value if there is none.
+	Proxy Destination `json:",omitzero"`
+	// NoProxy has the destinations that are connected to directly. It allows nothing by itself.
+	NoProxy []Destination `json:",omitempty"`
+	// ProxyAuthFile is the host path of a file that holds USER:PASSWORD for the proxy.
+	ProxyAuthFile string `json:",omitempty"`
+}
+
+// HasProxy reports whether network.proxy is set.
+func (n *Network) HasProxy() bool { return n.Proxy.Port != 0 }
+
+// Preset is a named list of destinations that ships with bulkhead.
+type Preset struct {
+	Name    string        `json:"name"`
+	Entries []Destination `json:"entries"`
 }
 
 // chooseEgress takes the strictest mode that anything asks for.

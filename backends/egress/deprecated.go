@@ -64,7 +64,7 @@ func Plan(d *policy.Decision, pid int, conf ResolvConf) *Orders {
 func Start(
 	ctx context.Context, config *Orders, pid int, record func(proc.Identity) error, report func(Attempt), blocked func(int),
 ) (*Gateway, error) {
-	return network.Start(ctx, config, pid, record, report, blocked)
+	return network.Start(ctx, config, pid, network.Callbacks{Started: record, Attempt: report, Blocked: blocked})
 }
 
 // Stop stops a gateway.
@@ -84,5 +84,5 @@ func ParseResolvConf(text string) ResolvConf {
 
 // PointAtGateway returns a resolv.conf whose only name server is the gateway.
 func PointAtGateway(text string) string {
-	return network.PointAtGateway(text)
+	return network.PointAtGateway(text, network.Address4)
 }

@@ -1,9 +1,11 @@
 package network
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"syscall"
 	"time"
@@ -13,12 +15,17 @@ import (
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/helper"
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 )
 
 // stopTimeout is how long a gateway has to restore the client's interfaces before it is killed.
 const stopTimeout = 10 * time.Second
+
+var errEarlierGateway = errors.New(Program + " is of an earlier release, which lacks these settings; " +
+	"install all of bulkhead's programs from one release")
 
 // Gateway is a running gateway process.
 type Gateway struct {
@@ -29,6 +36,10 @@ type Gateway struct {
 	sandboxNamespace, gatewayNamespace *os.File
 	// moved is from the first report. It is nil if the gateway is of the first release, as after a rollback.
 	moved *MovedInterfaces
+	// proxy and nameserver are from the first report too.
+	proxy      proc.Identity
+	nameserver netip.Addr
+	calls      *ipc.Client[Request, Response]
 
 	// done is closed when the process has exited and all of its reports have been delivered.
 	done chan struct{}
@@ -37,21 +48,29 @@ type Gateway struct {
 	needsRestore bool
 }
 
+// Callbacks receive what a gateway has to tell. One goroutine calls all but Started.
+type Callbacks struct {
+	// Started is called before the gateway changes anything, so that clean-up can find the process after a crash. If it
+	// fails, the gateway exits.
+	Started func(gateway proc.Identity) error
+	// Attempt is called for each connection or DNS query that belongs in the audit log.
+	Attempt func(Attempt)
+	// Blocked is called with the counts that Config.Count asks for.
+	Blocked func(count int)
+	// Resolved, if set, is called with the answers that Config.ReportNames asks for.
+	Resolved func(Resolved)
+}
+
 // Start puts a gateway between the network namespace of pid and the network, and returns once its rules are in force.
-//
-// It calls record before the gateway changes anything, so that clean-up can find the process after a crash. From then
-// on, one goroutine calls report for each attempt that belongs in the audit log, and blocked with the counts that
-// Config.Count asks for. If Start fails after record has succeeded, the caller must still call Stop.
-func Start(
-	ctx context.Context, config *Config, pid int, record func(proc.Identity) error, report func(Attempt), blocked func(int),
-) (*Gateway, error) {
+// If Start fails after on.Started has succeeded, the caller must still call Stop.
+func Start(ctx context.Context, config *Config, pid int, on Callbacks) (*Gateway, error) {
 	sandboxNamespace, err := os.Open(netns.Of(pid))
 	if err != nil {
 		return nil, fmt.Errorf("open the sandbox's network namespace: %w", err)
 	}
 	g := &Gateway{sandboxNamespace: sandboxNamespace, done: make(chan struct{})}
 
-	if err := g.start(ctx, *config, record); err != nil {
+	if err := g.start(ctx, *config, on.Started); err != nil {
 		g.closeNamespaces()
 		return nil, fmt.Errorf("set up egress %s: %w", config.Enforced, err)
 	}
@@ -59,7 +78,7 @@ func Start(
 	reportsDone := make(chan struct{})
 	go func() {
 		defer close(reportsDone)
-		g.deliverReports(report, blocked)
+		g.deliverReports(on)
 	}()
 	go func() {
 		defer close(g.done)
@@ -77,17 +96,25 @@ func (g *Gateway) start(ctx context.Context, config Config, record func(proc.Ide
 	}
 	defer hostNamespace.Close()
 
+	shimEnd, gatewayEnd, err := helper.SocketPair()
+	if err != nil {
+		return err
+	}
+	defer gatewayEnd.Close()
+	g.calls = ipc.NewClient[Request, Response](shimEnd)
+	undo := cleanup.Make(g.calls.Close)
+	defer undo.Clean()
+
 	g.process, err = helper.Start(Protocol, helper.Spec{
 		Stderr:     os.Stderr,
-		Files:      g.inheritedFiles(hostNamespace),
+		Files:      append(g.inheritedFiles(hostNamespace), gatewayEnd),
 		Namespaces: syscall.CLONE_NEWNET,
 		Record:     record,
 	})
 	if err != nil {
 		return err
 	}
-	undo := cleanup.Make(g.process.Close)
-	defer undo.Clean()
+	undo.Add(g.process.Close)
 
 	g.gatewayNamespace, err = os.Open(netns.Of(g.process.Pid()))
 	if err != nil {
@@ -95,6 +122,7 @@ func (g *Gateway) start(ctx context.Context, config Config, record func(proc.Ide
 	}
 
 	config.ReportMoved = true
+	config.Calls = true
 	if err := g.process.Configure(ctx, &config); err != nil {
 		return err
 	}
@@ -103,21 +131,71 @@ func (g *Gateway) start(ctx context.Context, config Config, record func(proc.Ide
 		return err
 	}
 	g.moved = first.Moved
+	g.proxy = first.Proxy
+	g.nameserver = cmp.Or(first.Nameserver, Address4)
+
+	// The first release's gateway does not check the config's version. It is on disk after a rollback.
+	hasNewSettings := len(config.Deny) > 0 || config.HasProxy() || len(config.Changes) > 0
+	if g.moved == nil && hasNewSettings {
+		return errEarlierGateway
+	}
 
 	undo.Release()
 	return nil
 }
 
 // deliverReports returns when the gateway closes its stdout.
-func (g *Gateway) deliverReports(report func(Attempt), blocked func(int)) {
+func (g *Gateway) deliverReports(on Callbacks) {
 	defer g.process.Close()
+	defer g.calls.Close()
 	for message := range g.process.Reports() {
-		if message.Attempt != nil {
-			report(*message.Attempt)
-		} else if message.Blocked > 0 {
-			blocked(message.Blocked)
+		switch {
+		case message.Attempt != nil:
+			on.Attempt(*message.Attempt)
+		case message.Blocked > 0:
+			on.Blocked(message.Blocked)
+		case message.Resolved != nil && on.Resolved != nil:
+			on.Resolved(*message.Resolved)
 		}
 	}
+}
+
+// Proxy returns the unprivileged process that parses the sandbox's traffic, which the caller should move into the
+// sandbox's cgroup. Its Pid is 0 if there is none, as in egress mode none.
+func (g *Gateway) Proxy() proc.Identity {
+	return g.proxy
+}
+
+// Nameserver returns the address at which the sandbox reaches the gateway's DNS server.
+func (g *Gateway) Nameserver() netip.Addr {
+	return g.nameserver
+}
+
+// Update replaces the rules. When it returns, they hold for new connections, and the open ones that they do not allow
+// have been ended. It returns the number of those.
+//
+// After an error it is not known which rules are in force, so the caller must end the sandbox.
+func (g *Gateway) Update(ctx context.Context, rules egress.Rules) (ended int, err error) {
+	response, err := g.call(ctx, Request{Update: &rules})
+	return response.Ended, err
+}
+
+// Check returns what the gateway would do with a TCP connection. It resolves the target's name if that is allowed.
+func (g *Gateway) Check(ctx context.Context, target egress.Target) (egress.Verdict, error) {
+	response, err := g.call(ctx, Request{Check: &target})
+	return response.Verdict, err
+}
+
+// TakesCalls reports whether Update and Check can work. They cannot with the first release's gateway.
+func (g *Gateway) TakesCalls() bool {
+	return g.moved != nil
+}
+
+func (g *Gateway) call(ctx context.Context, request Request) (Response, error) {
+	if !g.TakesCalls() {
+		return Response{}, errEarlierGateway
+	}
+	return g.calls.Call(ctx, request)
 }
 
 // awaitExit waits for the process to exit, and then cuts off the sandbox's network if the gateway left it connected.
@@ -185,6 +263,13 @@ func (g *Gateway) Close(ctx context.Context) error {
 func Stop(gateway proc.Identity) {
 	gateway.End(syscall.SIGTERM, stopTimeout)
 	gateway.Kill()
+}
+
+// StopProxy ends a gateway's proxy, and leaves the gateway running. It must be called before the proxy's cgroup is
+// removed. The sandbox can open no connection under a name rule afterwards. It is idempotent.
+func StopProxy(proxy proc.Identity) {
+	proxy.End(syscall.SIGTERM, stopTimeout)
+	proxy.Kill()
 }
 
 // inheritedFiles returns the descriptors that the gateway opens as HostNamespace and SandboxNamespace.

@@ -5,6 +5,8 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -13,9 +15,11 @@ const Program = "bulkhead-gateway"
 
 // Protocol is how the shim talks to the gateway. A shim that outlives an upgrade starts the new release's gateway, so
 // Config and Report may only gain fields. There are samples of each release's messages in testdata.
+//
+// Version 2 has the settings that a gateway must not ignore, such as network.deny and network.proxy.
 var Protocol = ipc.Protocol[Config, Report]{
 	Program:   Program,
-	Version:   1,
+	Version:   2,
 	Transport: ipc.Stdio,
 	// The first report has every route of the client's interfaces.
 	MaxReportSize: 64 << 20,
@@ -26,6 +30,9 @@ const (
 	HostNamespace    = "/proc/self/fd/3"
 	SandboxNamespace = "/proc/self/fd/4"
 )
+
+// CallsFD is the gateway's descriptor for the socket that carries each Request, if Config.Calls is set.
+const CallsFD = 5
 
 var (
 	// Address4 is the gateway's own IPv4 address, at which it serves DNS.
@@ -57,6 +64,51 @@ type Config struct {
 	// Restore asks only for the clean-up of an earlier gateway, in whose network namespace the program has been
 	// started. The other fields are then ignored.
 	Restore *MovedInterfaces `json:",omitempty"`
+
+	// Changes and ProxyAuth complete the sandbox's rules. See [egress.Rules].
+	Changes   []egress.Change `json:",omitempty"`
+	ProxyAuth string          `json:",omitempty"`
+	// MemoryLimit is the limit in bytes that the proxy's memory counts toward, or 0 if there is none.
+	MemoryLimit int64 `json:",omitempty"`
+	// ReportNames asks the gateway to send Report.Resolved.
+	ReportNames bool `json:",omitempty"`
+	// Calls is whether the gateway has inherited CallsFD.
+	Calls bool `json:",omitempty"`
+}
+
+// Rules returns the part of the config that can change while the sandbox runs.
+func (c *Config) Rules() egress.Rules {
+	return egress.Rules{Enforced: c.Enforced, Network: c.Network, Changes: c.Changes, ProxyAuth: c.ProxyAuth}
+}
+
+// SetRules replaces the part of the config that Rules returns.
+func (c *Config) SetRules(rules egress.Rules) {
+	c.Enforced = rules.Enforced
+	c.Network = rules.Network
+	c.Changes = rules.Changes
+	c.ProxyAuth = rules.ProxyAuth
+}
+
+// Request is a call from the shim to a running gateway. It has one field set.
+type Request struct {
+	// Update replaces the rules.
+	Update *egress.Rules `json:",omitempty"`
+	// Check asks what would happen to a connection.
+	Check *egress.Target `json:",omitempty"`
+}
+
+// Response answers a Request.
+type Response struct {
+	// Ended is the number of open connections that an update has ended.
+	Ended int `json:",omitempty"`
+	// Verdict answers Check.
+	Verdict egress.Verdict `json:",omitzero"`
+}
+
+// Resolved says that the sandbox was given addresses for a name.
+type Resolved struct {
+	Name      string
+	Addresses []netip.Addr
 }
 
 // MovedInterfaces has the interfaces that a gateway has moved out of a sandbox's namespace, as they were configured there.
@@ -74,12 +126,21 @@ type Report struct {
 	Blocked int `json:",omitempty"`
 	// Moved is set in the first report if Config.ReportMoved asked for it.
 	Moved *MovedInterfaces `json:",omitempty"`
+	// Proxy and Nameserver are set in the first report if Config.Calls is, and the sandbox has a network. Proxy is the
+	// unprivileged process that parses the sandbox's traffic, and Nameserver belongs in the sandbox's resolv.conf.
+	Proxy      proc.Identity `json:",omitzero"`
+	Nameserver netip.Addr    `json:",omitzero"`
+	// Resolved is sent before the sandbox gets a DNS answer that is new. It is rate-limited.
+	Resolved *Resolved `json:",omitempty"`
 }
 
 // The values of Attempt.Action.
 const (
 	Blocked = "blocked"
-	// WouldBlock and Allowed occur only in audit mode, and say what the profile's egress mode would have done.
+	// Failed marks a connection that the rules allow, and that network.proxy or a limit of the gateway did not.
+	Failed = "failed"
+	// WouldBlock and Allowed occur only in audit mode and under network.learn. They say what the profile's egress mode
+	// would have done.
 	WouldBlock = "would-block"
 	Allowed    = "allowed"
 	// Unrecorded marks a record that only counts the attempts that came too fast to be recorded one by one.
@@ -96,8 +157,10 @@ type Attempt struct {
 	Address netip.Addr `json:"address,omitzero"`
 	Port    uint16     `json:"port,omitempty"`
 	// Allow has the entries of network.allow that the attempt needs.
-	Allow  []string `json:"allow,omitempty"`
-	Detail string   `json:"detail,omitempty"`
+	Allow []string `json:"allow,omitempty"`
+	// AllowPrivate has the entries of network.allow_private that it needs.
+	AllowPrivate []string `json:"allow_private,omitempty"`
+	Detail       string   `json:"detail,omitempty"`
 	// Dropped is the number of attempts since the previous record that the rate limit left without one.
 	Dropped int `json:"dropped,omitempty"`
 }

@@ -50,11 +50,11 @@ func appendAddresses(list []netip.Addr, fields []string) []netip.Addr {
 	return list
 }
 
-// PointAtGateway rewrites a resolv.conf so that the gateway is its only name server. Other lines are kept.
-func PointAtGateway(text string) string {
+// PointAtGateway rewrites a resolv.conf so that the gateway's address is its only name server. Other lines are kept.
+func PointAtGateway(text string, address netip.Addr) string {
 	lines := slices.Collect(strings.Lines(text))
 	lines = slices.DeleteFunc(lines, func(line string) bool {
 		return strings.HasPrefix(strings.ToLower(strings.TrimSpace(line)), "nameserver")
 	})
-	return "nameserver " + Address4.String() + "\n" + strings.Join(lines, "")
+	return "nameserver " + address.String() + "\n" + strings.Join(lines, "")
 }

@@ -28,7 +28,7 @@ func FuzzResolvConf(f *testing.F) {
 	f.Add(" NAMESERVER ::1")
 	f.Fuzz(func(t *testing.T, text string) {
 		original := ParseResolvConf(text)
-		rewritten := ParseResolvConf(PointAtGateway(text))
+		rewritten := ParseResolvConf(PointAtGateway(text, Address4))
 		require.Equal(t, []netip.Addr{Address4}, rewritten.Servers)
 		require.Equal(t, original.Search, rewritten.Search)
 	})

@@ -43,7 +43,7 @@ func (c ResolvConf) Fill(behindGateway bool) error {
 	}
 	text := c.Text()
 	if behindGateway {
-		text = network.PointAtGateway(text)
+		text = network.PointAtGateway(text, network.Address4)
 	}
 	_, err := c.private.WriteString(text)
 	return err

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/reap"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
 )
 
 // examineBackends tests each backend that a profile lists. A failure is only a warning if the backend is no profile's

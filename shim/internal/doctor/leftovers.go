@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/reap"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 

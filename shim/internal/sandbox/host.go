@@ -102,7 +102,7 @@ func (LinuxHost) JoinCgroup(path string) error {
 
 // StartGateway implements Host.
 func (LinuxHost) StartGateway(ctx context.Context, config *network.Config, pid int, on GatewayCallbacks) (Gateway, error) {
-	gateway, err := network.Start(ctx, config, pid, on.Started, on.Attempt, on.Blocked)
+	gateway, err := network.Start(ctx, config, pid, network.Callbacks{Started: on.Started, Attempt: on.Attempt, Blocked: on.Blocked})
 	if err != nil {
 		return nil, err
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-runtime/bulkhead/internal/reap"
 	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
-	"github.com/bulkhead-runtime/bulkhead/shim/internal/reap"
 )
 
 func tempPath(t *testing.T, name string) string {
