@@ -26,6 +26,18 @@ type overrides struct {
 	egress  EgressMode
 }
 
+// strictestEgress returns the strictest mode that the annotations ask for, directly or through a trait.
+func (o overrides) strictestEgress() EgressMode { return max(o.egress, floorsOf(o.traits).egress) }
+
+// requestedEgress is strictestEgress for annotations that have been admitted already.
+func requestedEgress(annotations map[string]string) EgressMode {
+	mode := slices.Index(egressNames, foldKey(annotations[AnnotationEgress]))
+	return overrides{
+		traits: mapStrings(strings.Split(annotations[AnnotationTraits], ","), foldKey),
+		egress: max(EgressOpen, EgressMode(mode)),
+	}.strictestEgress()
+}
+
 func (a *admission) readAnnotations() {
 	for _, key := range slices.Sorted(maps.Keys(a.Spec.Annotations)) {
 		value := strings.ToLower(strings.TrimSpace(a.Spec.Annotations[key]))

@@ -24,7 +24,7 @@ func (a *admission) checkPod() {
 	podFloors := floorsOf(pod.Traits)
 	trait := a.traitWith(func(f floors) bool {
 		return f.isolation > pod.Backend.Isolation ||
-			f.egress > pod.Egress ||
+			f.egress > pod.Egress && !a.profile.Learn || // Under learn, the modes are compared below.
 			f.ownNetwork && !podFloors.ownNetwork ||
 			f.ownNamespaces && !podFloors.ownNamespaces
 	})

@@ -82,6 +82,10 @@ func (a *admission) unsupportedOnHost(status BackendStatus) string {
 		modes := mapStrings(append([]EgressMode{EgressOpen}, status.Egress...), EgressMode.String)
 		return fmt.Sprintf("it cannot enforce egress %s; it has the modes %s", egress, shortList(modes))
 	}
+	hasGateway := slices.Contains(status.Egress, EgressPublic) || slices.Contains(status.Egress, EgressAllowlist)
+	if setting := a.decision.restriction(); a.decision.Egress == EgressOpen && setting != "" && !hasGateway {
+		return "it cannot enforce " + setting + ", which holds in audit mode too; remove that, or use gvisor"
+	}
 	for _, event := range a.profile.Monitor.Reported() {
 		if !slices.Contains(status.Events, event) {
 			return "it cannot report " + event + " events; remove them from monitor.events"

@@ -146,9 +146,16 @@ func (d *Decision) Fingerprint() string {
 	if d.profile != nil {
 		terms = d.profile.ProfileSettings
 	}
-	auditOnly := ""
-	if terms.AuditOnly {
-		auditOnly = "true"
+	flag := func(set bool) string {
+		if set {
+			return "true"
+		}
+		return ""
+	}
+	entries := func(list []Destination) string { return strings.Join(mapStrings(list, Destination.String), ",") }
+	proxy := ""
+	if terms.Proxy != (Destination{}) {
+		proxy = terms.Proxy.String()
 	}
 
 	hash := sha256.New()
@@ -159,10 +166,17 @@ func (d *Decision) Fingerprint() string {
 		{"backend", d.Backend.Name},
 		{"traits", strings.Join(d.Traits, ",")},
 		{"egress", d.Egress.String()},
-		{"allow", strings.Join(mapStrings(terms.Allow, Destination.String), ",")},
+		{"allow", entries(terms.Allow)},
 		{"waive", strings.Join(terms.Waive, ",")},
 		{"capabilities", strings.Join(terms.Capabilities, ",")},
-		{"audit", auditOnly},
+		{"audit", flag(terms.AuditOnly)},
+		{"presets", strings.Join(terms.Presets, ",")},
+		{"allow_private", entries(terms.AllowPrivate)},
+		{"deny", entries(terms.Deny)},
+		{"learn", flag(terms.Learn)},
+		{"proxy", proxy},
+		{"no_proxy", entries(terms.NoProxy)},
+		{"proxy_auth_file", terms.ProxyAuthFile},
 	} {
 		if term.value != "" {
 			fmt.Fprintf(hash, "%s=%s\n", term.name, term.value)

@@ -17,6 +17,8 @@ func subset[T comparable](a, b []T) bool {
 	return every(a, func(v T) bool { return inB[v] })
 }
 
+func sameSet[T comparable](a, b []T) bool { return subset(a, b) && subset(b, a) }
+
 func mapStrings[T any](values []T, f func(T) string) []string {
 	texts := make([]string, len(values))
 	for i, v := range values {

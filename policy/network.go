@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"errors"
 	"io/fs"
 	"net/netip"
 	"slices"
@@ -11,7 +12,7 @@ import (
 // Network has the settings that a sandbox's egress mode needs.
 type Network struct {
 	// Watched is the mode that the audit log checks connections by. It is the
-	// one that is enforced, or in audit mode the stricter one of the profile.
+	// one that is enforced, or a stricter one in audit mode and under Learn.
 	Watched EgressMode
 	Allow   []Destination
 	// Resolvers are DNS servers. An empty list means those of the host.
@@ -42,34 +43,101 @@ type Network struct {
 // HasProxy reports whether network.proxy is set.
 func (n *Network) HasProxy() bool { return n.Proxy.Port != 0 }
 
-// Preset is a named list of destinations that ships with bulkhead.
-type Preset struct {
-	Name    string        `json:"name"`
-	Entries []Destination `json:"entries"`
+// ProfileNetwork returns the enforced mode and the settings that a container with no annotations gets under a profile.
+func (p *Policy) ProfileNetwork(profile string) (EgressMode, Network, error) {
+	name := foldKey(profile)
+	prof := p.profiles[name]
+	if prof == nil {
+		return EgressNone, Network{}, errors.New(safeLine("there is no profile %s; %s", profile, p.fixProfileName(name)))
+	}
+	enforced, network := prof.network(floorsOf(prof.Traits).egress, EgressOpen)
+	enforced = prof.noneIfEmpty(enforced)
+	network.Watched = max(network.Watched, enforced)
+	return enforced, network, nil
+}
+
+// network returns the mode to enforce, and its settings. floor is that of all the container's traits. requested is the
+// strictest mode that its annotations ask for, directly or through a trait, and holds even under learn.
+func (p *profile) network(floor, requested EgressMode) (EgressMode, Network) {
+	enforced := max(floor, requested)
+	watched := max(enforced, p.Egress)
+	switch {
+	case p.Learn:
+		enforced = max(EgressPublic, requested)
+		watched = max(EgressAllowlist, requested)
+	case !p.AuditOnly:
+		enforced = watched
+	}
+	return enforced, Network{
+		Watched:       watched,
+		Allow:         slices.Clone(p.Allow),
+		Resolvers:     slices.Clone(p.Resolvers),
+		Presets:       presetsNamed(p.Presets),
+		AllowPrivate:  slices.Clone(p.AllowPrivate),
+		Deny:          slices.Clone(p.Deny),
+		Learn:         p.Learn && enforced == EgressPublic,
+		Proxy:         p.Proxy,
+		NoProxy:       slices.Clone(p.NoProxy),
+		ProxyAuthFile: p.ProxyAuthFile,
+	}
+}
+
+// noneIfEmpty turns an allow-list that allows nothing into the mode none.
+func (p *profile) noneIfEmpty(mode EgressMode) EgressMode {
+	if mode == EgressAllowlist && len(p.Allow)+len(p.Presets)+len(p.AllowPrivate) == 0 && !p.Learn {
+		return EgressNone
+	}
+	return mode
+}
+
+// declaredEgress returns the mode that the profile and its traits ask for, which audit mode may then relax.
+func (p *profile) declaredEgress() EgressMode {
+	if p.Learn {
+		return EgressPublic
+	}
+	return max(p.Egress, floorsOf(p.Traits).egress)
 }
 
 // chooseEgress takes the strictest mode that anything asks for.
 func (a *admission) chooseEgress() {
-	egress := max(a.floors.egress, a.overrides.egress)
-	watched := max(egress, a.profile.Egress)
-	if a.profile.AuditOnly && watched > egress {
-		a.changed("left egress %s in place of %s (audit mode)", egress, watched)
-	} else {
-		egress = watched
+	enforced, network := a.profile.network(a.floors.egress, a.overrides.strictestEgress())
+	if network.Watched > enforced && !a.profile.Learn {
+		a.changed("left egress %s in place of %s (audit mode)", enforced, network.Watched)
 	}
-	if egress == EgressAllowlist && len(a.profile.Allow) == 0 {
-		egress = EgressNone
+	a.decision.Egress = a.profile.noneIfEmpty(enforced)
+	a.decision.Network = network
+}
+
+// restriction names a setting that restricts the container's traffic, or is empty if none does. network.deny and
+// network.proxy hold in audit mode too, where the mode itself can be open.
+func (d *Decision) restriction() string {
+	switch {
+	case d.Egress != EgressOpen:
+		return "egress " + d.Egress.String()
+	case len(d.Network.Deny) > 0:
+		return "network.deny"
+	case d.Network.HasProxy():
+		return "network.proxy"
 	}
-	a.decision.Egress = egress
-	a.decision.Network = Network{
-		Watched:   watched,
-		Allow:     slices.Clone(a.profile.Allow),
-		Resolvers: slices.Clone(a.profile.Resolvers),
+	return ""
+}
+
+// finishLearning flags network.learn among the changes. The pod's mode may have ended it since chooseEgress.
+func (a *admission) finishLearning() {
+	d := a.decision
+	d.Network.Learn = d.Network.Learn && d.Egress == EgressPublic
+	switch {
+	case !a.profile.Learn || d.Capabilities.modulesOnly():
+	case d.Network.Learn:
+		a.changed("left egress public in place of allowlist (network.learn)")
+	default:
+		a.changed("ignored network.learn, because an annotation asks for egress %s", d.Egress)
 	}
 }
 
 // finishNetwork adds what depends on the container's pod, namespaces and files.
 func (a *admission) finishNetwork() {
+	a.finishLearning()
 	n := &a.decision.Network
 	n.Watched = max(n.Watched, a.decision.Egress)
 	if slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == specs.NetworkNamespace }) {
@@ -91,7 +159,7 @@ var networkCapabilities = []string{"CAP_NET_ADMIN", "CAP_SYS_ADMIN"}
 
 // egressBypassCapabilities lists the process's capabilities that could bypass the egress mode at the given isolation.
 func (a *admission) egressBypassCapabilities(isolation Isolation) string {
-	if a.decision.Egress == EgressOpen || isolation != IsolationContainer {
+	if a.decision.restriction() == "" || isolation != IsolationContainer {
 		return ""
 	}
 	if a.process.Capabilities == nil {
@@ -106,7 +174,7 @@ func (a *admission) checkExecEgress() {
 		return // It inherits its container's capabilities, which have been checked.
 	}
 	if held := a.egressBypassCapabilities(a.decision.Backend.Isolation); held != "" {
-		a.refuse("floor.capability", "egress %s cannot be enforced on %s against an exec with %s; "+
-			"run it without --privileged", a.decision.Egress, a.decision.Backend.Name, held)
+		a.refuse("floor.capability", "%s cannot be enforced on %s against an exec with %s; "+
+			"run it without --privileged", a.decision.restriction(), a.decision.Backend.Name, held)
 	}
 }

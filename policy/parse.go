@@ -169,11 +169,7 @@ func (d *decoder) profile(n *node) *profile {
 	p.GPU = d.choice(f["gpu"], "false", "true") == 1
 	p.Limits = d.limits(f["limits"])
 	p.Monitor = d.monitor(f["monitor"])
-
-	network := d.fields(f["network"], "egress", "allow", "resolvers")
-	p.Egress = EgressMode(d.choice(network["egress"], egressNames...))
-	p.Allow = parseEach(d, network["allow"], parseDestination)
-	p.Resolvers = parseEach(d, network["resolvers"], parseResolver)
+	d.network(p, f["network"])
 
 	p.AuditOnly = d.choice(f["mode"], "enforce", "audit") == 1
 	p.Waive = d.waivers(f["waive"])
@@ -226,18 +222,23 @@ func (d *decoder) profileRef(n *node) *profile {
 	if p != nil {
 		return p
 	}
-	// With more profiles than this, the search for the nearest name takes too long.
-	const maxSearched = 256
-	fix := "define it, or correct the name"
-	if len(d.policy.profiles) <= maxSearched {
-		fix = suggest.Fix(name, slices.Sorted(maps.Keys(d.policy.profiles)))
-	}
+	fix := d.policy.fixProfileName(name)
 	if name == "" {
 		d.fail(n, "%s is empty; %s", n.Key, fix)
 	} else {
 		d.fail(n, "there is no profile %s; %s", n.Text, fix)
 	}
 	return nil
+}
+
+// fixProfileName says what to write in place of a name that no profile has.
+func (p *Policy) fixProfileName(name string) string {
+	// With more profiles than this, the search for the nearest name takes too long.
+	const maxSearched = 256
+	if len(p.profiles) > maxSearched {
+		return "define it, or correct the name"
+	}
+	return suggest.Fix(name, slices.Sorted(maps.Keys(p.profiles)))
 }
 
 func (d *decoder) rule(index int, n *node) rule {

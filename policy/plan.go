@@ -64,6 +64,10 @@ type PlanRequest struct {
 	Spec *specs.Spec `json:"spec"`
 }
 
+func (r PlanRequest) request() *Request {
+	return &Request{Namespace: r.Namespace, ID: r.ID, Runtime: r.Runtime, Bundle: r.Bundle, Spec: r.Spec}
+}
+
 // DeviceNumber identifies a character device.
 type DeviceNumber struct {
 	Major int64 `json:"major"`
@@ -135,16 +139,10 @@ func (p *Plan) Decision() *Decision {
 		Ephemeral:      c.Ephemeral,
 		GPU:            c.GPU,
 		Limits:         c.Limits,
-		request: &Request{
-			Namespace: c.Request.Namespace,
-			ID:        c.Request.ID,
-			Runtime:   c.Request.Runtime,
-			Bundle:    c.Request.Bundle,
-			Spec:      c.Request.Spec,
-		},
-		profile:    &profile{ProfileSettings: c.Settings},
-		protected:  c.Protected,
-		gpuDevices: c.GPUDevices,
+		request:        c.Request.request(),
+		profile:        &profile{ProfileSettings: c.Settings},
+		protected:      c.Protected,
+		gpuDevices:     c.GPUDevices,
 	}
 }
 

@@ -122,7 +122,7 @@ func DefaultWith(declared ...Declaration) *Policy {
 	return p
 }
 
-// namedPaths returns the files that the policy names, and that bulkhead writes or runs as root.
+// namedPaths returns the files that the policy names, and that bulkhead reads, writes or runs as root.
 func (p *Policy) namedPaths() []ProtectedPath {
 	paths := []ProtectedPath{{Path: p.auditPath, What: auditLog}}
 	for _, name := range p.backendNames() {
@@ -133,14 +133,21 @@ func (p *Policy) namedPaths() []ProtectedPath {
 			}
 		}
 	}
-	var programs []string
+	var programs, secrets []string
 	for _, profile := range p.profiles {
 		programs = append(programs, profile.Hooks...)
 		programs = append(programs, profile.Loggers...)
+		if profile.ProxyAuthFile != "" {
+			secrets = append(secrets, profile.ProxyAuthFile)
+		}
 	}
 	slices.Sort(programs)
 	for _, program := range slices.Compact(programs) {
 		paths = append(paths, ProtectedPath{Path: program, What: "a program that runs on the host"})
+	}
+	slices.Sort(secrets)
+	for _, file := range slices.Compact(secrets) {
+		paths = append(paths, ProtectedPath{Path: file, What: "a proxy's credentials"})
 	}
 	return paths
 }

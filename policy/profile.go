@@ -18,10 +18,18 @@ type ProfileSettings struct {
 	Limits    Limits   `json:"limits"`
 	Monitor   Monitor  `json:"monitor"`
 
-	// Egress, Allow and Resolvers are the table "network".
-	Egress    EgressMode    `json:"egress"`
-	Allow     []Destination `json:"allow"`
-	Resolvers []netip.Addr  `json:"resolvers"`
+	// These are the table "network". [Network] documents them. A setting that is added here must be omitted from JSON
+	// when it is unset, so that an upgrade does not change [Policy.ProfileDigest].
+	Egress        EgressMode    `json:"egress"`
+	Allow         []Destination `json:"allow"`
+	Resolvers     []netip.Addr  `json:"resolvers"`
+	Presets       []string      `json:"presets,omitempty"`
+	AllowPrivate  []Destination `json:"allow_private,omitempty"`
+	Deny          []Destination `json:"deny,omitempty"`
+	Learn         bool          `json:"learn,omitempty"`
+	Proxy         Destination   `json:"proxy,omitzero"`
+	NoProxy       []Destination `json:"no_proxy,omitempty"`
+	ProxyAuthFile string        `json:"proxy_auth_file,omitempty"`
 
 	// AuditOnly is mode = "audit", which waives every check that can be waived.
 	AuditOnly bool `json:"audit_only"`
@@ -57,15 +65,22 @@ func (p *profile) equal(other *profile) bool {
 		return false
 	}
 
-	// Regular expressions are compared by their text, and not by their compiled form.
 	a := p.ProfileSettings
 	b := other.ProfileSettings
-	if !slices.Equal(patternTexts(a.Monitor.Redact), patternTexts(b.Monitor.Redact)) {
+	if !sameMonitor(a.Monitor, b.Monitor) {
 		return false
 	}
-	a.Monitor.Redact = nil
-	b.Monitor.Redact = nil
+	a.Monitor = Monitor{}
+	b.Monitor = Monitor{}
 	return reflect.DeepEqual(a, b)
+}
+
+// sameMonitor compares regular expressions by their text, and not by their compiled form.
+func sameMonitor(a, b Monitor) bool {
+	samePatterns := slices.Equal(patternTexts(a.Redact), patternTexts(b.Redact))
+	a.Redact = nil
+	b.Redact = nil
+	return samePatterns && reflect.DeepEqual(a, b)
 }
 
 // limitsMounts reports whether the profile admits only the host directories in mounts.allow.

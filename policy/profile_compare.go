@@ -15,8 +15,7 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		}
 		return max(least, floorsOf(prof.Traits).isolation)
 	}
-	egress := func(prof *profile) EgressMode { return max(prof.Egress, floorsOf(prof.Traits).egress) }
-	networkListsMatter := egress(b) != EgressOpen && egress(a) != EgressNone
+	networkListsMatter := b.declaredEgress() != EgressOpen && a.declaredEgress() != EgressNone
 	for _, c := range []struct {
 		what string
 		more bool
@@ -25,7 +24,8 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		{"audit mode", a.AuditOnly && !b.AuditOnly},
 		{"waived checks", !subset(a.Waive, b.Waive)},
 		{"fewer traits", !subset(b.Traits, a.Traits)},
-		{"more of the network", egress(a) < egress(b) || networkListsMatter && !subset(a.Allow, b.Allow)},
+		{"more of the network", a.declaredEgress() < b.declaredEgress() || networkListsMatter && listsAllowMore(a, b)},
+		{"another route to the network", networkListsMatter && proxyDiffers(a, b)},
 		{"other DNS servers", networkListsMatter && !slices.Equal(a.Resolvers, b.Resolvers)},
 		{"more host directories", b.limitsMounts() && (!a.limitsMounts() || !allWithin(a.Mounts, b.Mounts))},
 		{"more capabilities", !subset(a.Capabilities, b.Capabilities)},
@@ -43,6 +43,20 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		}
 	}
 	return ""
+}
+
+func listsAllowMore(a, b *profile) bool {
+	return !subset(a.Allow, b.Allow) ||
+		!subset(a.Presets, b.Presets) ||
+		!subset(a.AllowPrivate, b.AllowPrivate) ||
+		!subset(b.Deny, a.Deny)
+}
+
+// proxyDiffers reports whether profile a can go round b's proxy, or has a proxy or credentials that b has not.
+func proxyDiffers(a, b *profile) bool {
+	return a.Proxy != b.Proxy ||
+		!subset(a.NoProxy, b.NoProxy) ||
+		a.ProxyAuthFile != "" && a.ProxyAuthFile != b.ProxyAuthFile
 }
 
 func anyLimitAbove(a, b Limits) bool {

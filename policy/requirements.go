@@ -80,8 +80,8 @@ func (a *admission) requireEgressEnforcement(c candidate) string {
 	if held == "" {
 		return ""
 	}
-	return fmt.Sprintf("it cannot enforce egress %s against %s; drop that, or use gvisor or firecracker",
-		a.decision.Egress, held)
+	return fmt.Sprintf("it cannot enforce %s against %s; drop that, or use gvisor or firecracker",
+		a.decision.restriction(), held)
 }
 
 func (a *admission) requireGPU(c candidate) string {

@@ -71,6 +71,7 @@ func comparisonCost(a, b *profile) int {
 	cost := costOfSettings + len(a.Mounts)*len(b.Mounts) + len(a.Monitor.Paths)*len(b.Monitor.Paths)
 	for _, p := range []*profile{a, b} {
 		cost += len(p.Allow) + len(p.Hooks) + len(p.Loggers) + len(p.Annotations) + len(p.Capabilities)
+		cost += len(p.AllowPrivate) + len(p.Deny) + len(p.NoProxy)
 		cost += len(p.Monitor.Redact) + costOfSettings*len(p.Monitor.Rules)
 	}
 	return cost

@@ -96,9 +96,9 @@ func (a *admission) checkFloorNamespaces() {
 		case trait != "":
 			a.refuse("floor.namespace", "trait %s rules out sharing the %s namespace of %s; give the container its own",
 				trait, string(ns.Type), ns.owner())
-		case network && a.decision.Egress != EgressOpen:
-			a.refuse("floor.namespace", "egress %s cannot be enforced in the network namespace of %s; "+
-				"give the container its own", a.decision.Egress, ns.owner())
+		case network && a.decision.restriction() != "":
+			a.refuse("floor.namespace", "%s cannot be enforced in the network namespace of %s; "+
+				"give the container its own", a.decision.restriction(), ns.owner())
 		}
 	}
 }

@@ -20,6 +20,8 @@ const (
 	Exit     = "exit"
 	ExecExit = "exec-exit"
 	Egress   = "egress"
+	// Network is a change to a running sandbox's egress rules. Its Action is allow, revoke, expire or reload.
+	Network = "network"
 
 	// Monitoring logs these two, and also policy.EventExec, policy.EventConnect and policy.EventWrite.
 	Threshold = "threshold"
@@ -52,7 +54,8 @@ type Record struct {
 	Waived     []policy.Violation  `json:"waived,omitempty"`
 	Changes    []string            `json:"changes,omitempty"`
 
-	// Attempt describes an egress event. Monitoring also uses its Action, Address, Port, Detail and Dropped.
+	// Attempt describes an egress event. Monitoring also uses its Action, Name, Address, Port, Detail and Dropped, and a
+	// network event its Action, Allow, AllowPrivate and Detail.
 	network.Attempt
 
 	*Process

@@ -134,6 +134,8 @@ func (d *decoder) decodeField(key string, r *Record) {
 		r.Port = uint16(d.readUint(math.MaxUint16)) //nolint:gosec // readUint has checked the range.
 	case "allow":
 		r.Allow = d.readStrings()
+	case "allow_private":
+		r.AllowPrivate = d.readStrings()
 	case "detail":
 		r.Detail = d.readString()
 	case "dropped":

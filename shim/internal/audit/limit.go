@@ -74,7 +74,7 @@ func (r *Record) truncatedTo(limit truncation) *Record {
 	} {
 		*text = truncateString(*text)
 	}
-	for _, list := range []*[]string{&short.Traits, &short.Changes, &short.Allow, &short.Args} {
+	for _, list := range []*[]string{&short.Traits, &short.Changes, &short.Allow, &short.AllowPrivate, &short.Args} {
 		short.Omitted += truncateList(list, limit.listEntries, truncateString)
 	}
 	for _, list := range []*[]policy.Violation{&short.Violations, &short.Waived} {
