@@ -2,6 +2,7 @@
 //
 // A Group is the cgroup that a runtime has put a process in: it gives the metrics, the OOM kills and the limits.
 // Manager creates a cgroup for a backend that has no OCI runtime, and Purge removes one that a runtime has left behind.
+// A Sidecar charges a helper process to a container.
 package cgroup
 
 import (

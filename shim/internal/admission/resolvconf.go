@@ -1,6 +1,7 @@
 package admission
 
 import (
+	"net/netip"
 	"os"
 	"slices"
 
@@ -36,14 +37,15 @@ func (c ResolvConf) Text() string {
 	return string(data[:n])
 }
 
-// Fill writes the container's private copy. It must be called before any process runs in the container.
-func (c ResolvConf) Fill(behindGateway bool) error {
+// Fill writes the container's private copy. It must be called before any process runs in the container. nameserver is
+// the gateway's address, or the zero value if there is no gateway.
+func (c ResolvConf) Fill(nameserver netip.Addr) error {
 	if c.private == nil {
 		return nil
 	}
 	text := c.Text()
-	if behindGateway {
-		text = network.PointAtGateway(text, network.Address4)
+	if nameserver.IsValid() {
+		text = network.PointAtGateway(text, nameserver)
 	}
 	_, err := c.private.WriteString(text)
 	return err

@@ -202,6 +202,13 @@ func (c *Container) decide(ctx context.Context, request *createRequest) *admissi
 	}
 	result := c.sandbox.admitter.Admit(ctx, request.Request, pause)
 	result.Violations = append(result.Violations, request.violations...)
+	if result.Admitted() && c.isRoot() {
+		var err error
+		c.sandbox.proxyAuth, err = admission.ReadProxyAuth(result.Egress, &result.Network)
+		if err != nil {
+			result.Violations = append(result.Violations, policy.Violationf("policy.invalid", "%s", err.Error()))
+		}
+	}
 
 	c.record.Profile = result.Profile
 	c.record.Backend = result.Backend.Name

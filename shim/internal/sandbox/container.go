@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -45,7 +46,9 @@ type Container struct {
 
 	// timersOnce guards the start of the lifetime and of the monitor's CPU rules.
 	timersOnce sync.Once
-	// limits are the cgroup limits that were last read back. Only Create and Update use them.
+	// limitsMu is held while the limits of the container or its proxy change, and guards limits.
+	limitsMu sync.Mutex
+	// limits are the cgroup limits that were last read back.
 	limits limits.Limits
 	// saveMu is held while the record is written, so that an older record cannot overwrite a newer one.
 	saveMu sync.Mutex
@@ -63,6 +66,15 @@ type Container struct {
 // Handle returns the backend's container, for the calls that concern no guard, such as Wait, Signal and Stats.
 func (c *Container) Handle() backends.Container {
 	return c.handle
+}
+
+// Pids returns the container's host processes. The proxy is not one of them, though it may be in their cgroup.
+func (c *Container) Pids(ctx context.Context) ([]int, error) {
+	pids, err := c.handle.Pids(ctx)
+	if proxy := c.sandbox.root.Record().Proxy; proxy.Pid != 0 {
+		pids = slices.DeleteFunc(pids, func(pid int) bool { return pid == proxy.Pid })
+	}
+	return pids, err
 }
 
 // Stdio returns init's streams, with each path replaced by the one that admission checked.

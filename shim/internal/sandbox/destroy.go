@@ -64,15 +64,21 @@ func (m *Manager) killShim(r *state.Record) {
 	if err == nil && latest.Shim == r.Shim {
 		*r = *latest
 	}
-	// The gateway is spared, because it must be stopped gracefully to restore the client's interfaces.
-	r.Shim.KillGroup(r.Session, r.Gateway)
+	// The gateway is spared, because it must be stopped gracefully to restore the client's interfaces. So is
+	// its proxy, whose death would end it too early.
+	r.Shim.KillGroup(r.Session, r.Gateway, r.Proxy)
 }
 
 // destroy removes everything that a container has on the host. It goes on after an error, to remove as much as it can.
 // The record is removed last, and only if all else is gone, so that destroy can be tried again.
 func (m *Manager) destroy(ctx context.Context, backend backends.Backend, r *state.Record) error {
 	var errs []error
+	if r.Proxy.Pid != 0 {
+		// The proxy may be in the container's cgroup, which the backend could then not remove.
+		m.config.Host.StopProxy(r.Proxy)
+	}
 	if r.Claimed() {
+		errs = append(errs, m.config.Host.RemoveProxyCgroup(r.ProxyCgroup))
 		errs = append(errs, destroyInBackend(ctx, backend, r.Instance))
 		errs = append(errs, m.config.Host.Unpin(r.Dir()))
 	}

@@ -2,8 +2,10 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"path/filepath"
 
@@ -12,7 +14,10 @@ import (
 	"github.com/opencontainers/cgroups"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
@@ -34,27 +39,38 @@ type Host interface {
 	StartGateway(ctx context.Context, config *network.Config, pid int, callbacks GatewayCallbacks) (Gateway, error)
 	// StopGateway stops a gateway, which another shim may have started.
 	StopGateway(gateway proc.Identity)
+	// PlanProxyCgroup chooses the cgroup for a gateway's proxy. memoryLimit is 0 if the proxy will have none there.
+	PlanProxyCgroup(request cgroup.SidecarRequest) (sidecar cgroup.Sidecar, memoryLimit int64, err error)
+	// ChargeProxy moves a proxy into that cgroup.
+	ChargeProxy(proxy proc.Identity, sidecar cgroup.Sidecar) error
+	// LimitProxy makes a proxy's limits follow those of its container.
+	LimitProxy(proxy proc.Identity, sidecar cgroup.Sidecar, container limits.Limits) error
+	// StopProxy stops a proxy, and leaves its gateway running.
+	StopProxy(proxy proc.Identity)
+	// RemoveProxyCgroup removes what ChargeProxy created, if anything.
+	RemoveProxyCgroup(sidecar cgroup.Sidecar) error
 	// ForwardLocalhost relays connections to localhost in a network namespace into a sandbox's own network stack.
 	ForwardLocalhost(namespacePath string, sandbox backends.Dialer) (io.Closer, error)
 }
 
 // GatewayCallbacks receive what a gateway has to tell.
-type GatewayCallbacks struct {
-	// Started is called before the gateway changes anything. If it fails, the gateway exits.
-	Started func(gateway proc.Identity) error
-	// Attempt is called for each connection or DNS query that belongs in the audit log.
-	Attempt func(network.Attempt)
-	// Blocked is called with the number of attempts that were blocked since its last call.
-	Blocked func(count int)
-}
+type GatewayCallbacks = network.Callbacks
 
-// Gateway is a running gateway.
+// Gateway is a running gateway. [network.Gateway] documents its methods.
 type Gateway interface {
+	Proxy() proc.Identity
+	Nameserver() netip.Addr
+	TakesCalls() bool
+	Update(ctx context.Context, rules egress.Rules) (ended int, err error)
+	Check(ctx context.Context, target egress.Target) (egress.Verdict, error)
 	// Wait returns once the gateway has exited and its callbacks have returned.
 	Wait()
 	// Close restores the client's interfaces after the gateway has been stopped.
 	Close(ctx context.Context) error
 }
+
+// errProxyExited keeps a later process with the proxy's PID from being moved or limited.
+var errProxyExited = errors.New("the proxy has exited")
 
 // LinuxHost is the real Host.
 type LinuxHost struct{}
@@ -102,7 +118,7 @@ func (LinuxHost) JoinCgroup(path string) error {
 
 // StartGateway implements Host.
 func (LinuxHost) StartGateway(ctx context.Context, config *network.Config, pid int, on GatewayCallbacks) (Gateway, error) {
-	gateway, err := network.Start(ctx, config, pid, network.Callbacks{Started: on.Started, Attempt: on.Attempt, Blocked: on.Blocked})
+	gateway, err := network.Start(ctx, config, pid, on)
 	if err != nil {
 		return nil, err
 	}
@@ -112,6 +128,37 @@ func (LinuxHost) StartGateway(ctx context.Context, config *network.Config, pid i
 // StopGateway implements Host.
 func (LinuxHost) StopGateway(gateway proc.Identity) {
 	network.Stop(gateway)
+}
+
+// PlanProxyCgroup implements Host.
+func (LinuxHost) PlanProxyCgroup(request cgroup.SidecarRequest) (cgroup.Sidecar, int64, error) {
+	return cgroup.PlanSidecar(request)
+}
+
+// ChargeProxy implements Host.
+func (LinuxHost) ChargeProxy(proxy proc.Identity, sidecar cgroup.Sidecar) error {
+	if !proxy.Alive() {
+		return errProxyExited
+	}
+	return sidecar.Join(proxy.Pid)
+}
+
+// LimitProxy implements Host.
+func (LinuxHost) LimitProxy(proxy proc.Identity, sidecar cgroup.Sidecar, container limits.Limits) error {
+	if !proxy.Alive() {
+		return errProxyExited
+	}
+	return sidecar.SetLimits(proxy.Pid, container)
+}
+
+// StopProxy implements Host.
+func (LinuxHost) StopProxy(proxy proc.Identity) {
+	network.StopProxy(proxy)
+}
+
+// RemoveProxyCgroup implements Host.
+func (LinuxHost) RemoveProxyCgroup(sidecar cgroup.Sidecar) error {
+	return sidecar.Remove()
 }
 
 // ForwardLocalhost implements Host.

@@ -22,6 +22,9 @@ func (c *Container) enforceLimits(want limits.Limits) error {
 // applyResources applies admitted resources, and reads the limits back. If that fails, it restores the earlier limits.
 // If those do not hold either, it kills the sandbox.
 func (c *Container) applyResources(ctx context.Context, resources *specs.LinuxResources) error {
+	c.limitsMu.Lock()
+	defer c.limitsMu.Unlock()
+
 	want := c.limits.Updated(resources)
 	err := c.handle.Update(ctx, resources)
 	if err == nil {
@@ -29,7 +32,7 @@ func (c *Container) applyResources(ctx context.Context, resources *specs.LinuxRe
 	}
 	if err == nil {
 		c.limits = want
-		return nil
+		return c.limitProxy()
 	}
 	if c.HasExited(ctx) {
 		return err

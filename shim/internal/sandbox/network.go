@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"net/netip"
 	"os"
 	"time"
 
@@ -28,6 +29,14 @@ type networkState struct {
 	portForward io.Closer
 }
 
+// nameserver returns the address of the gateway's DNS server, or the zero value if there is no gateway.
+func (n *networkState) nameserver() netip.Addr {
+	if n.gateway == nil {
+		return netip.Addr{}
+	}
+	return n.gateway.Nameserver()
+}
+
 // setUpNetwork must succeed before any process runs in the container. It does its work once.
 //
 // It is not part of Create, because a client may add interfaces to the namespace right up to Start.
@@ -36,7 +45,7 @@ func (c *Container) setUpNetwork(ctx context.Context) error {
 		defer c.resolvConf.Close()
 		used, err := c.joinOrCreateNetwork(ctx)
 		if err == nil {
-			err = c.resolvConf.Fill(used.gateway != nil)
+			err = c.resolvConf.Fill(used.nameserver())
 		}
 		c.networkErr = err
 	})
@@ -74,6 +83,13 @@ func (c *Container) startGateway(ctx context.Context) error {
 	if config == nil {
 		return nil
 	}
+	sidecar, memoryLimit, err := c.planProxyCgroup()
+	if err != nil {
+		return err
+	}
+	config.MemoryLimit = memoryLimit
+	config.ProxyAuth = c.sandbox.proxyAuth
+
 	gateway, err := c.manager.config.Host.StartGateway(ctx, config, c.handle.Pid(), GatewayCallbacks{
 		Started: func(process proc.Identity) error {
 			return c.updateRecord(func(r *state.Record) { r.Gateway = process })
@@ -95,7 +111,7 @@ func (c *Container) startGateway(ctx context.Context) error {
 			c.sandbox.Kill(context.WithoutCancel(ctx), reasonGatewayEnded)
 		}
 	}()
-	return nil
+	return c.chargeProxy(gateway.Proxy(), sidecar)
 }
 
 // startPortForward makes `kubectl port-forward` work for a pod whose backend has its own network stack. CRI connects to

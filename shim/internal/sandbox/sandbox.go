@@ -24,6 +24,8 @@ type Sandbox struct {
 	root *Container
 	// network is the root container's network, which members share.
 	network networkState
+	// proxyAuth is the content of network.proxy_auth_file.
+	proxyAuth string
 
 	mu sync.Mutex
 	// members holds each later container of a pod, from its Create until its Destroy.

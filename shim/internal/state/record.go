@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/invocation"
 )
@@ -53,6 +54,9 @@ type Record struct {
 
 	// Gateway is stored before the gateway changes anything.
 	Gateway proc.Identity `json:"gateway,omitzero"`
+	// Proxy is the gateway's unprivileged child. It is stored with ProxyCgroup, before it is moved there.
+	Proxy       proc.Identity  `json:"proxy,omitzero"`
+	ProxyCgroup cgroup.Sidecar `json:"proxy_cgroup,omitzero"`
 
 	Status string `json:"status"`
 	Pid    int    `json:"pid,omitempty"`

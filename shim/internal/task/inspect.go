@@ -60,7 +60,7 @@ func (s *Service) Pids(ctx context.Context, r *taskapi.PidsRequest) (*taskapi.Pi
 	}
 	ctx, cancel := context.WithTimeout(ctx, sandbox.CallTimeout)
 	defer cancel()
-	pids, err := c.sandboxed.Handle().Pids(ctx)
+	pids, err := c.sandboxed.Pids(ctx)
 	if err != nil {
 		return nil, c.sandboxed.ExplainError(ctx, "list the processes of", err)
 	}

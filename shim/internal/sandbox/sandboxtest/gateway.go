@@ -2,10 +2,14 @@ package sandboxtest
 
 import (
 	"context"
+	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
@@ -13,6 +17,12 @@ import (
 type Gateway struct {
 	Config    *network.Config
 	Callbacks sandbox.GatewayCallbacks
+
+	host  *Host
+	proxy proc.Identity
+
+	mu    sync.Mutex
+	rules egress.Rules
 
 	exitOnce sync.Once
 	exited   chan struct{}
@@ -32,6 +42,51 @@ func (g *Gateway) HasExited() bool {
 	default:
 		return false
 	}
+}
+
+// Rules returns the rules that the gateway was last given.
+func (g *Gateway) Rules() egress.Rules {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.rules
+}
+
+// Proxy implements sandbox.Gateway.
+func (g *Gateway) Proxy() proc.Identity {
+	return g.proxy
+}
+
+// Nameserver implements sandbox.Gateway.
+func (g *Gateway) Nameserver() netip.Addr {
+	return network.Address4
+}
+
+// TakesCalls implements sandbox.Gateway. It is false after Host.Fail("TakesCalls").
+func (g *Gateway) TakesCalls() bool {
+	return g.host.failure("TakesCalls") == nil
+}
+
+// Update implements sandbox.Gateway. It runs Host.OnUpdate first.
+func (g *Gateway) Update(ctx context.Context, rules egress.Rules) (ended int, err error) {
+	if g.host.OnUpdate != nil {
+		ended, err = g.host.OnUpdate(ctx)
+	}
+	if err != nil {
+		return 0, err
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.rules = rules
+	return ended, nil
+}
+
+// Check implements sandbox.Gateway. It resolves names with Host.Addresses.
+func (g *Gateway) Check(_ context.Context, target egress.Target) (egress.Verdict, error) {
+	if address, ok := g.host.Addresses[target.Name]; ok {
+		target.Address = address
+	}
+	rules := g.Rules().At(time.Now())
+	return egress.NewJudge(rules, egress.NewScope(nil, nil)).Connect(rules.Enforced, target), nil
 }
 
 // Wait implements sandbox.Gateway.

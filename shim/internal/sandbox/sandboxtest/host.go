@@ -3,6 +3,7 @@ package sandboxtest
 import (
 	"context"
 	"io"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -10,28 +11,46 @@ import (
 	"github.com/containerd/containerd/api/types"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
-// gatewayPid is above the kernel's limit, so no real process has it.
-const gatewayPid = 1 << 24
+// These PIDs are above the kernel's limit, so no real process has them.
+const (
+	gatewayPid = 1 << 24
+	proxyPid   = 1 << 25
+)
 
 // Host implements sandbox.Host. It changes nothing, and only notes what would be on the host now.
 type Host struct {
 	// GatewayDelay is how long StartGateway takes. Set it before the first Start.
 	GatewayDelay time.Duration
+	// OnUpdate, if set, gives the result of each Gateway.Update.
+	OnUpdate func(context.Context) (ended int, err error)
+	// Addresses are what names resolve to in Gateway.Check.
+	Addresses map[string]netip.Addr
 
 	mu       sync.Mutex
 	failures map[string]error
 	mounted  map[string]bool
 	gateways []*Gateway
 	forwards int
+	// proxies holds the PIDs of the proxies that are running.
+	proxies map[int]bool
+	// proxyCgroups holds the limits of each proxy's cgroup, by its container's ID.
+	proxyCgroups map[string]limits.Limits
 }
 
 func newHost() *Host {
-	return &Host{failures: map[string]error{}, mounted: map[string]bool{}}
+	return &Host{
+		failures:     map[string]error{},
+		mounted:      map[string]bool{},
+		proxies:      map[int]bool{},
+		proxyCgroups: map[string]limits.Limits{},
+	}
 }
 
 // Fail makes each later call of a method fail with err. A nil err makes it work again.
@@ -47,7 +66,7 @@ func (h *Host) failure(method string) error {
 	return h.failures[method]
 }
 
-// Leftovers describes the mounts, gateways and port-forwards that exist now.
+// Leftovers describes the mounts, processes, cgroups and port-forwards that exist now.
 func (h *Host) Leftovers() []string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -60,6 +79,12 @@ func (h *Host) Leftovers() []string {
 		if !gateway.closed.Load() {
 			leftovers = append(leftovers, "a gateway")
 		}
+	}
+	for range h.proxies {
+		leftovers = append(leftovers, "a proxy")
+	}
+	for range h.proxyCgroups {
+		leftovers = append(leftovers, "a proxy's cgroup")
 	}
 	for range h.forwards {
 		leftovers = append(leftovers, "a port-forward")
@@ -116,10 +141,12 @@ func (h *Host) StartGateway(
 	if err := h.failure("StartGateway"); err != nil {
 		return nil, err
 	}
-	gateway := &Gateway{Config: config, Callbacks: callbacks, exited: make(chan struct{})}
+	gateway := &Gateway{Config: config, Callbacks: callbacks, host: h, rules: config.Rules(), exited: make(chan struct{})}
 
 	h.mu.Lock()
 	process := proc.Identity{Pid: gatewayPid + len(h.gateways)}
+	gateway.proxy = proc.Identity{Pid: proxyPid + len(h.gateways)}
+	h.proxies[gateway.proxy.Pid] = true
 	h.gateways = append(h.gateways, gateway)
 	h.mu.Unlock()
 	return gateway, callbacks.Started(process)
@@ -128,6 +155,52 @@ func (h *Host) StartGateway(
 // StopGateway implements sandbox.Host.
 func (h *Host) StopGateway(gateway proc.Identity) {
 	h.Gateways()[gateway.Pid-gatewayPid].Exit()
+}
+
+// PlanProxyCgroup implements sandbox.Host. Each cgroup is named after its container.
+func (h *Host) PlanProxyCgroup(request cgroup.SidecarRequest) (cgroup.Sidecar, int64, error) {
+	return cgroup.Sidecar{Name: request.Instance.ID}, request.Limits.Memory, nil
+}
+
+// ChargeProxy implements sandbox.Host. Like the real one, it can fail after it has created the cgroup.
+func (h *Host) ChargeProxy(_ proc.Identity, sidecar cgroup.Sidecar) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.proxyCgroups[sidecar.Name] = limits.Limits{}
+	return h.failures["ChargeProxy"]
+}
+
+// LimitProxy implements sandbox.Host.
+func (h *Host) LimitProxy(_ proc.Identity, sidecar cgroup.Sidecar, container limits.Limits) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.proxyCgroups[sidecar.Name] = container
+	return h.failures["LimitProxy"]
+}
+
+// ProxyLimits returns the limits that the proxy of a container was last given.
+func (h *Host) ProxyLimits(id string) limits.Limits {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.proxyCgroups[id]
+}
+
+// StopProxy implements sandbox.Host.
+func (h *Host) StopProxy(proxy proc.Identity) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.proxies, proxy.Pid)
+}
+
+// RemoveProxyCgroup implements sandbox.Host.
+func (h *Host) RemoveProxyCgroup(sidecar cgroup.Sidecar) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err := h.failures["RemoveProxyCgroup"]; err != nil {
+		return err
+	}
+	delete(h.proxyCgroups, sidecar.Name)
+	return nil
 }
 
 // ForwardLocalhost implements sandbox.Host.
