@@ -26,9 +26,8 @@ func (p *Policy) Warnings() []Problem {
 					r.Name, prof.Name, fix)
 			}
 		}
-		if egress := max(prof.Egress, floors.egress); len(prof.Allow) > 0 && (egress == EgressOpen || egress == EgressNone) {
-			warn(prof.line, "network.allow has no effect in profile %s, where egress is %s; set network.egress to allowlist",
-				prof.Name, egress)
+		for _, message := range prof.networkWarnings() {
+			found = append(found, Problem{prof.line, message})
 		}
 		for _, dir := range prof.Mounts {
 			for _, g := range builtinGuards {
