@@ -56,7 +56,7 @@ func (o Options) policyPaths(handlers []ctdconfig.Runtime) []string {
 	return paths
 }
 
-// examinePolicy checks a policy, and then the audit log, the backends and the monitoring that it asks for.
+// examinePolicy checks a policy, and then the audit log, backends, network and monitoring that it asks for.
 func (o Options) examinePolicy(ctx context.Context, path, frontPath string) []Finding {
 	const subject = "policy"
 	loaded, err := admission.LoadPolicy(path, o.Backends)
@@ -70,6 +70,8 @@ func (o Options) examinePolicy(ctx context.Context, path, frontPath string) []Fi
 	}
 	findings = append(findings, examineAuditLog(loaded.AuditPath()))
 	findings = append(findings, o.examineBackends(ctx, loaded.Policy, frontPath)...)
+	findings = append(findings, examineGateway(loaded.Policy, tunDevice)...)
+	findings = append(findings, examineProxyAuthFiles(loaded.Policy)...)
 	findings = append(findings, o.examineMonitoring(loaded.Policy)...)
 	return findings
 }
