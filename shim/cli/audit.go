@@ -39,7 +39,7 @@ type auditOptions struct {
 
 // auditEvents are the values that --event accepts.
 var auditEvents = []string{
-	audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit, audit.Egress,
+	audit.Admit, audit.Refuse, audit.Exit, audit.ExecExit, audit.Egress, audit.Network,
 	policy.EventExec, policy.EventConnect, policy.EventWrite, audit.Threshold, audit.Dropped,
 }
 
@@ -77,7 +77,8 @@ and may be compressed.`,
 	flags.DurationVar(&o.since, "since", 0, "only the last `DURATION`, such as 10m")
 	flags.BoolVarP(&o.follow, "follow", "f", false, "keep printing new records, across log rotation")
 	flags.BoolVar(&o.json, "json", false, "print the records as they are stored")
-	flags.BoolVar(&o.allowList, "allow-list", false, "print the network.allow list that permits the recorded egress")
+	flags.BoolVar(&o.allowList, "allow-list", false,
+		"print the network.allow and network.allow_private lists that permit the recorded egress")
 	cmd.MarkFlagsMutuallyExclusive("allow-list", "follow")
 	completeFlag(cmd, "event", auditEvents...)
 	return cmd

@@ -37,7 +37,7 @@ func newAuditPrinter(cmd *cobra.Command, o *auditOptions) *auditPrinter {
 		auditOptions: o,
 		cmd:          cmd,
 		stdout:       stdout,
-		allowed:      allowList{entries: map[string]bool{}},
+		allowed:      allowList{public: entrySet{}, private: entrySet{}},
 		summaries:    summarizer{out: stdout, current: map[containerKey]*runSummary{}},
 	}
 	if o.since > 0 {

@@ -88,3 +88,54 @@ func TestAllowListCountsDroppedEventsOnlyFromEgressRecords(t *testing.T) {
 	assert.Equal(t, `{"allow":["a:1","b:1"],"dropped":2}`+"\n", stdout)
 	assert.Empty(t, stderr)
 }
+
+func TestAllowListHasPrivateEntriesAndOnlyTheLookupsThatNothingCovers(t *testing.T) {
+	var log logBuilder
+	for _, entry := range []string{"a.test:53", "a.test:443", "db:53", "x.b.test:53", "*.b.test:443", "b.test:53", "1.1.1.1:53"} {
+		log.add("web", `"event":"egress","action":"would-block","allow":[%q]`, entry)
+	}
+	log.add("web", `"event":"egress","action":"blocked","allow_private":["db:5432"]`)
+	log.add("web", `"event":"egress","action":"blocked","name":"denied.test"`)
+	log.add("web", `"event":"egress","action":"failed","name":"slow.test"`)
+	log.add("web", `"event":"network","action":"revoke","allow":["revoked.test"]`)
+	path := writeTempFile(t, "audit.jsonl", log.String())
+
+	stdout, stderr, _ := runBulkhead(t, "audit", "--file", path, "--allow-list", "--json")
+	assert.JSONEq(t, `{"allow":["*.b.test:443","1.1.1.1:53","a.test:443","b.test:53"],"allow_private":["db:5432"],"dropped":0}`,
+		stdout)
+	assert.Contains(t, stderr, "1 attempts have no entry that can be suggested")
+
+	stdout, _, _ = runBulkhead(t, "audit", "--file", path, "--allow-list")
+	assert.Contains(t, stdout, "  \"b.test:53\",\n]\nnetwork.allow_private = [\n  \"db:5432\",\n]\n")
+	pasted := writeTempFile(t, "policy.toml", "version = 1\n[profiles.sandboxed]\nnetwork.egress = 'allowlist'\n"+stdout)
+	_, stderr, status := runBulkhead(t, "policy", "validate", pasted)
+	assert.Zero(t, status)
+	assert.Empty(t, stderr)
+}
+
+func TestNetworkRecordsAreShownAloneAndInASummary(t *testing.T) {
+	var log logBuilder
+	log.add("web", `"event":"egress","action":"blocked","protocol":"tcp","name":"db","allow_private":["db:5432"]`)
+	log.add("web", `"event":"network","action":"allow","allow_private":["db:5432"],"detail":"for 1h"`)
+	log.add("web", `"event":"network","action":"revoke","allow":["a.test"]`)
+	log.add("web", `"event":"network","action":"reload","policy":"/etc/p.toml"`)
+	log.add("web", `"event":"egress","action":"failed","name":"c.test","allow":["c.test:443"],"detail":"the proxy said 407"`)
+	log.add("web", `"event":"connect","name":"a.test","address":"192.0.2.1","port":443`)
+	log.add("web", `"event":"connect","name":"b.test","address":"192.0.2.1","port":443`)
+	path := writeTempFile(t, "audit.jsonl", log.String())
+
+	for _, selector := range []string{"--event=egress,network,connect", "web"} {
+		stdout, _, _ := runBulkhead(t, "audit", "--file", path, selector)
+		for _, line := range []string{
+			`blocked tcp db; it needs network.allow_private = ["db:5432"]`,
+			"allow db:5432 (private): for 1h",
+			"revoke a.test",
+			"reload /etc/p.toml",
+			"failed c.test: the proxy said 407",
+			"a.test 192.0.2.1:443",
+			"b.test 192.0.2.1:443",
+		} {
+			assert.Contains(t, stdout, "  "+line+"\n", selector)
+		}
+	}
+}

@@ -230,6 +230,7 @@ type checkReport struct {
 	Rule       string              `json:"rule"`
 	Floors     []policy.Floor      `json:"floors"`
 	Egress     string              `json:"egress"`
+	Network    checkedNetwork      `json:"network,omitzero"`
 	PassedOver []policy.PassedOver `json:"passed_over"`
 	Waived     []policy.Violation  `json:"waived"`
 	Changes    []string            `json:"changes"`
@@ -245,6 +246,7 @@ func newCheckReport(policyName string, d *policy.Decision) *checkReport {
 		Rule:       d.Rule,
 		Floors:     orEmpty(d.Floors),
 		Egress:     d.Egress.String(),
+		Network:    newCheckedNetwork(d),
 		PassedOver: orEmpty(d.PassedOver),
 		Waived:     orEmpty(d.Waived),
 		Changes:    orEmpty(d.Changes),
@@ -280,6 +282,9 @@ func (r *checkReport) print(w io.Writer) {
 	}
 	if r.Backend != "" {
 		line("backend", "%s, with egress %s", r.Backend, r.Egress)
+		for _, setting := range r.Network.lines() {
+			line("network", "%s", setting)
+		}
 	}
 
 	for _, v := range r.Waived {

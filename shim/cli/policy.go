@@ -45,7 +45,8 @@ func policyValidateCommand(deps dependencies) *cobra.Command {
 		Use:   "validate [flags] FILE",
 		Short: "Report a policy's errors, and warn of likely mistakes",
 		Long: `Report a policy's errors, and warn of likely mistakes: rules that can never
-match, and rules that let a workload's author choose a less strict profile.
+match, rules that let a workload's author choose a less strict profile, settings
+that have no effect, and profiles that are left with network.learn on.
 
 Exit status: 0 valid (warnings are allowed), 2 invalid or unreadable.`,
 		Example: "  bulkhead policy validate /etc/bulkhead/policy.toml",

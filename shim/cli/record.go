@@ -107,12 +107,16 @@ func describeDecision(r *audit.Record) string {
 	return text
 }
 
-// describeEvent describes something that the workload did.
+// describeEvent describes something that the workload did, or a change to its egress rules.
 func describeEvent(r *audit.Record) string {
 	var text string
 	switch r.Event {
 	case audit.Egress:
 		return describeAttempt(r.Attempt)
+	case audit.Network:
+		text = describeNetworkChange(r)
+	case policy.EventConnect:
+		text = describeConnect(r)
 	case audit.Dropped:
 		return describeDropped(r.Dropped)
 	case policy.EventExec:
@@ -161,13 +165,48 @@ func describeAttempt(a network.Attempt) string {
 	if a.Detail != "" {
 		text += ": " + a.Detail
 	}
-	if len(a.Allow) > 0 && a.Action != network.Allowed {
-		text += "; it needs network.allow = [" + strings.Join(quoteAll(a.Allow), ", ") + "]"
+	if needs := describeNeeds(a); needs != "" {
+		text += "; it needs " + needs
 	}
 	if a.Dropped > 0 {
 		text += fmt.Sprintf(" (%d earlier attempts were not recorded)", a.Dropped)
 	}
 	return text
+}
+
+// describeNeeds returns the settings that would let an attempt pass, or "" if it has passed the rules or none would.
+func describeNeeds(a network.Attempt) string {
+	if a.Action == network.Allowed || a.Action == network.Failed {
+		return ""
+	}
+	var settings []string
+	if len(a.Allow) > 0 {
+		settings = append(settings, "network.allow = ["+strings.Join(quoteAll(a.Allow), ", ")+"]")
+	}
+	if len(a.AllowPrivate) > 0 {
+		settings = append(settings, "network.allow_private = ["+strings.Join(quoteAll(a.AllowPrivate), ", ")+"]")
+	}
+	return strings.Join(settings, " and ")
+}
+
+// describeConnect returns the address of a monitored connect event, after the name that it was resolved from.
+func describeConnect(r *audit.Record) string {
+	if r.Name == "" {
+		return r.Subject()
+	}
+	return r.Name + " " + r.Subject()
+}
+
+// describeNetworkChange returns what was done to a running sandbox's rules, and with which entry or policy file.
+func describeNetworkChange(r *audit.Record) string {
+	words := append([]string{r.Action}, r.Allow...)
+	for _, entry := range r.AllowPrivate {
+		words = append(words, entry+" (private)")
+	}
+	if r.Policy != "" {
+		words = append(words, r.Policy)
+	}
+	return strings.Join(words, " ")
 }
 
 func describeDropped(events int) string {

@@ -94,13 +94,14 @@ func (z *summarizer) fingerprint(r *audit.Record) uint64 {
 		}
 	}
 
-	add(r.Event, r.Program, r.Path)
+	add(r.Event, r.Program, r.Path, r.Name)
 	if len(r.Args) > 1 {
 		add(r.Args[1:]...)
 	}
 	if r.Action != "" || r.Rule != "" || r.Detail != "" {
-		add(r.Action, r.Rule, r.Detail, r.Protocol, r.Name)
+		add(r.Action, r.Rule, r.Detail, r.Protocol)
 		add(r.Allow...)
+		add(r.AllowPrivate...)
 	}
 	if r.Address.IsValid() {
 		key, _ = r.Address.AppendBinary(key) // It never fails.
@@ -146,10 +147,11 @@ type runSummary struct {
 	// size estimates the summary's memory, in bytes.
 	size int
 
-	// decisions and exits hold formatted records. They are printed first and last.
+	// decisions and exits hold formatted records. They are printed first and last. A change to the egress rules counts
+	// as a decision.
 	decisions, exits []byte
 	// These count all records of their kind, printed or not.
-	admits, refusals, execExits int
+	admits, refusals, networkChanges, execExits int
 
 	processes                     processTree
 	destinations, writes, denials section
@@ -162,7 +164,7 @@ func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 	r.Missed = 0 // The summary prints the total, so appendRecord must not print it for each record.
 
 	matchedMonitorRule := r.Rule != "" && r.Request == ""
-	if matchedMonitorRule || r.Action == network.Blocked || r.Action == network.WouldBlock {
+	if matchedMonitorRule || r.Action == network.Blocked || r.Action == network.WouldBlock || r.Action == network.Failed {
 		s.size += s.denials.add(r, fingerprint, describeEvent)
 	}
 
@@ -177,6 +179,11 @@ func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 		if s.refusals <= maxSectionEntries {
 			s.decisions = s.appendRecord(s.decisions, r)
 		}
+	case audit.Network:
+		s.networkChanges++
+		if s.networkChanges <= maxSectionEntries {
+			s.decisions = s.appendRecord(s.decisions, r)
+		}
 	case audit.ExecExit:
 		s.execExits++
 		if s.execExits <= maxSectionEntries {
@@ -189,7 +196,7 @@ func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 			s.size += s.processes.add(r, fingerprint)
 		}
 	case policy.EventConnect:
-		s.size += s.destinations.add(r, fingerprint, (*audit.Record).Subject)
+		s.size += s.destinations.add(r, fingerprint, describeConnect)
 	case policy.EventWrite:
 		s.size += s.writes.add(r, fingerprint, (*audit.Record).Subject)
 	case audit.Egress:
@@ -212,6 +219,7 @@ func (s *runSummary) appendTo(text []byte) []byte {
 	text = append(text, s.decisions...)
 	text = appendOmittedCount(text, audit.Admit, s.admits)
 	text = appendOmittedCount(text, audit.Refuse, s.refusals)
+	text = appendOmittedCount(text, audit.Network, s.networkChanges)
 
 	processes := s.processes.section()
 	text = processes.appendTo(text, "processes")
