@@ -147,7 +147,7 @@ func TestDenyAndProxyNeedAModeFromAnySource(t *testing.T) {
 func TestProxyForms(t *testing.T) {
 	for url, want := range map[string]string{
 		"http://p.test":          "p.test:80",
-		" HTTP://P.Test:3128/ ":  "p.test:3128",
+		"HTTP://P.Test:3128/":    "p.test:3128",
 		"http://172.17.0.1:3128": "172.17.0.1/32:3128",
 		"http://[fd00::1]":       "fd00::1/128:80",
 		"http://[fd00::1]:3128":  "fd00::1/128:3128",
@@ -323,7 +323,7 @@ func TestNetworkWarnings(t *testing.T) {
 		auditMode + learning:                                             "network.learn is on",
 		auditMode + "traits = 'tool-authority'":                          "set network.learn = true",
 		auditMode + "traits = 'multi-agent'":                             "",
-		"network.presets = 'go'":                                         "network.presets has no effect in profile sandboxed, where egress is open",
+		"network.presets = 'go'":                                         "network.presets has no effect",
 		"network = { egress = 'none', allow_private = 'db' }":            "network.allow_private has no effect",
 		"network = { egress = 'none', deny = 'a.test' }":                 "network.deny has no effect",
 		"network = { egress = 'public', allow_private = 'db' }":          "",

@@ -90,7 +90,8 @@ func TestProfileDigest(t *testing.T) {
 	} {
 		assert.NotEqual(t, original, digest(edited), edited)
 	}
-	assert.NotEqual(t, digest("monitor = { events = 'exec', redact = 'a+' }"), digest("monitor = { events = 'exec', redact = 'b+' }"))
+	const redact = "monitor.events = 'exec'\nmonitor.redact = "
+	assert.NotEqual(t, digest(redact+"'a+'"), digest(redact+"'b+'"))
 	assert.NotEqual(t, digest(other), parse(t, "version = 1\ndefault_profile = 'other'\n"+other).ProfileDigest("sandboxed"))
 	assert.Empty(t, policy.Default().ProfileDigest("other"))
 }

@@ -1,16 +1,14 @@
 package doctor
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 )
 
 const tunDevice = "/dev/net/tun"
@@ -47,36 +45,21 @@ func usesGateway(p *policy.Policy, backend string) bool {
 	return settings.Shim == "" && p.Capabilities(backend).LinuxPrograms
 }
 
-// examineProxyAuthFiles checks the network.proxy_auth_file of each profile that is in use.
+// examineProxyAuthFiles reads the network.proxy_auth_file of each profile that is in use, as a shim would.
 func examineProxyAuthFiles(p *policy.Policy) []Finding {
 	var findings []Finding
 	for _, name := range slices.Sorted(maps.Keys(p.Backends())) {
-		_, settings, err := p.ProfileNetwork(name)
-		if err != nil || settings.ProxyAuthFile == "" {
+		mode, settings, err := p.ProfileNetwork(name)
+		if err != nil {
 			continue
 		}
 		subject := "proxy of profile " + name
-		if err := checkReadable(settings.ProxyAuthFile); err != nil {
-			fix := "run doctor as root, and put USER:PASSWORD in that file, or correct network.proxy_auth_file"
-			findings = append(findings, problem(subject, err.Error(), fix))
-		} else {
+		credentials, err := admission.ReadProxyAuth(mode, &settings)
+		if err != nil {
+			findings = append(findings, fromMessage(subject, Problem, err.Error()))
+		} else if credentials != "" {
 			findings = append(findings, passed(subject, settings.ProxyAuthFile))
 		}
 	}
 	return findings
-}
-
-func checkReadable(path string) error {
-	// O_NONBLOCK keeps the open from waiting for the writer of a FIFO.
-	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-
-	info, err := f.Stat()
-	if err == nil && !info.Mode().IsRegular() {
-		return errors.New(path + " is not a regular file")
-	}
-	return err
 }
