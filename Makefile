@@ -96,9 +96,10 @@ test-vm-faults: $(TEST_SETUP) guest ## Inject a tenth as many on Firecracker, in
 test-soak: $(TEST_SETUP) ## Run thousands of containers and execs, and look for leaks
 	TIMEOUT=3h BACKENDS=$${BACKENDS:-runc,gvisor} integration/run-tests integration -suite=soak
 
-# The race detector needs cgo. halt_on_error makes the shim exit at its first race, which fails the test.
-test-race: $(TEST_SETUP) ## Run the integration tests with the resident and the gateway built with -race
-	CGO_ENABLED=1 go build -race $(GO_FLAGS) -o bin/ ./cmd/bulkhead-resident ./cmd/bulkhead-gateway
+# The race detector needs cgo, and a program with cgo cannot enter the proxy's jail, so the gateway is built without it.
+# halt_on_error makes the shim exit at its first race, which fails the test.
+test-race: $(TEST_SETUP) ## Run the integration tests with the resident built with -race
+	CGO_ENABLED=1 go build -race $(GO_FLAGS) -o bin/ ./cmd/bulkhead-resident
 	GORACE='halt_on_error=1 atexit_sleep_ms=0' integration/run-tests integration; \
 		status=$$?; $(MAKE) build; exit $$status
 
@@ -144,9 +145,13 @@ downloads: packages test-packages client-packages $(TOOLS)/containerd-debian $(T
 packages:
 	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
 
-# The tests set up networks, and run a coding agent's usual programs in containers.
+# The tests set up networks, and run a coding agent's usual programs in containers. Node.js and Java often come from
+# their makers' own packages, which conflict with the distribution's, so those are installed only if a program is missing.
+unless_installed = $(if $(wildcard /usr/bin/$(1)),,$(2))
+
 test-packages:
-	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip logrotate
+	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip logrotate $(call unless_installed,node,nodejs) \
+		$(call unless_installed,npm,npm) $(call unless_installed,javac,default-jdk-headless)
 
 # nerdctl, Docker and Kubernetes set up their networks with these.
 client-packages:

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // flood makes many lookups or connections of one kind, each to another name or address where it can.
@@ -39,13 +40,33 @@ func flood(kind string, times int) error {
 		}),
 		"relayed-connections": func(int) error { return echo("tcp", netip.AddrPortFrom(server[0], 7).String(), greet) },
 	}[kind]
+	return inParallel(times, once)
+}
+
+// knock tries to reach each target again and again, and ignores the outcome. The servers tell whether it got through.
+func knock(targets []string) {
+	for ; ; time.Sleep(time.Millisecond) {
+		for _, target := range targets {
+			for _, network := range []string{"tcp", "udp"} {
+				conn, err := net.DialTimeout(network, target, 100*time.Millisecond) //nolint:gosec // That is its job.
+				if err == nil {
+					_ = greet(conn)
+					_ = conn.Close()
+				}
+			}
+		}
+	}
+}
+
+// inParallel calls do for 1 to times, from a few goroutines. Each goroutine stops at its first error.
+func inParallel(times int, do func(i int) error) error {
 	var next atomic.Int64
 	var workers sync.WaitGroup
 	errs := make([]error, 16)
 	for w := range errs {
 		workers.Go(func() {
 			for i := int(next.Add(1)); i <= times && errs[w] == nil; i = int(next.Add(1)) {
-				errs[w] = once(i)
+				errs[w] = do(i)
 			}
 		})
 	}

@@ -5,7 +5,10 @@
 //	probe tcp|udp|raw HOST:PORT   an echo server; raw builds the UDP packet's frame itself
 //	probe ping HOST
 //	probe dns SERVER:PORT NAME    prints the addresses, asked over TCP
-//	probe flood KIND TIMES
+//	probe talk tcp|udp HOST:PORT STEP...   follows a script; see talk.go
+//	probe flood KIND TIMES        many lookups or connections; see flood.go
+//	probe load KIND NUMBER        holds many connections or queries open; see load.go
+//	probe knock HOST:PORT...      tries each over TCP and UDP until it is killed
 //	probe call NAME TARGET        one of the system calls in calls.go; it exits with 1 if that fails
 package main
 
@@ -39,6 +42,13 @@ func main() {
 	case "flood":
 		times, _ := strconv.Atoi(os.Args[3])
 		err = flood(target, times)
+	case "load":
+		number, _ := strconv.Atoi(os.Args[3])
+		err = load(target, number)
+	case "talk":
+		err = talk(target, os.Args[3], os.Args[4:])
+	case "knock":
+		knock(os.Args[2:])
 	case "call":
 		err = call(target, os.Args[3])
 	case "raw":
