@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"testing"
 	"time"
 
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
@@ -116,6 +117,22 @@ func (c *container) remove() {
 		require.NoError(c.host, err)
 	}
 	require.NoError(c.host, meta.Delete(c.host.ctx, containerd.WithSnapshotCleanup))
+}
+
+// subtest runs a subtest that shares the container, and gives it a view whose failures are the subtest's own.
+func (c *container) subtest(t *testing.T, name string, test func(t *testing.T, c *container)) {
+	t.Run(name, func(t *testing.T) {
+		h := *c.host
+		h.TB = t
+		test(t, &container{process: process{Process: c.Process, host: &h}, meta: c.meta, task: c.task})
+	})
+}
+
+// reconnect loads the container's task again, after containerd has been restarted.
+func (c *container) reconnect() {
+	c.meta = must(c.host.client.LoadContainer(c.host.ctx, c.meta.ID()))
+	c.task = must(c.meta.Task(c.host.ctx, nil))
+	c.Process = c.task
 }
 
 func (p *process) ioCreator(stdin io.Reader, opts ...cio.Opt) cio.Creator {

@@ -23,9 +23,6 @@ func peakMemory(pid int) int {
 
 func TestEgressKeepsItsSizeUnderAFlood(t *testing.T) {
 	slowUnderEmulation(t)
-	if os.Getenv("GORACE") != "" {
-		t.Skip("the race detector multiplies the memory that the gateway uses")
-	}
 	needBackend(t, "runc") // The gateway is the same on every backend.
 	inet := newFakeInternet(t)
 	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", egressProfile("allowlist"))
@@ -34,11 +31,14 @@ func TestEgressKeepsItsSizeUnderAFlood(t *testing.T) {
 	flood := scaled(100_000, 500)
 	for _, kind := range []string{"allowed-names", "blocked-names", "blocked-connections", "relayed-connections"} {
 		require.Equal(t, result{}, c.exec(fmt.Sprint("/test/probe flood ", kind, " ", flood)), kind)
-		t.Logf("after %d %s, the gateway has had %d MiB and the shim %d MiB", flood, kind, peakMemory(c.gatewayPid())/mib,
-			peakMemory(c.shimPid())/mib)
+		t.Logf("after %d %s, the proxy has had %d MiB, the gateway %d MiB and the shim %d MiB", flood, kind,
+			peakMemory(c.proxyPid())/mib, peakMemory(c.gatewayPid())/mib, peakMemory(c.shimPid())/mib)
 	}
-	assert.Less(t, peakMemory(c.gatewayPid()), 48*mib)
-	assert.Less(t, peakMemory(c.shimPid()), 48*mib)
+	assert.Less(t, peakMemory(c.proxyPid()), 48*mib)
+	assert.Less(t, peakMemory(c.gatewayPid()), 24*mib)
+	if os.Getenv("GORACE") == "" { // The race detector multiplies the memory that the shim uses.
+		assert.Less(t, peakMemory(c.shimPid()), 48*mib)
+	}
 	assert.Less(t, len(h.egressAttempts(c.ID())), 1000)
 	assert.Equal(t, result{}, c.exec(curl+"https://site.test/"))
 }

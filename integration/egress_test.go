@@ -20,6 +20,8 @@ const (
 	searchingResolvConf = "nameserver " + resolverAddress +
 		"\nsearch team.svc.cluster.test svc.cluster.test\noptions ndots:5\n"
 	curl = "curl -sSf -m 60 -o /dev/null "
+	// proxyName is the proxy's comm, and a part of the name of any cgroup that is made for it.
+	proxyName = "bulkhead-proxy"
 )
 
 // egressProfile returns settings for an egress mode. It waives mount.protected for withHostPrograms.
@@ -98,7 +100,7 @@ func TestEgressModes(t *testing.T) {
 				ns, _ := inet.newConnectedNetns(t)
 				const settings = "ip -brief address; ip route; ip -6 route"
 				before := ns.run(settings)
-				inet.queriedNames()
+				inet.queried.take()
 				c := h.newContainer(newID(), commands.String()+"echo done", ns.spec(),
 					inet.withNetworkTools(t, searchingResolvConf),
 					oci.WithEnv([]string{fmt.Sprint("SUBNET=", inet.subnets)})).start(nil)
@@ -119,7 +121,7 @@ func TestEgressModes(t *testing.T) {
 					assert.Equal(t, []string{
 						"alias.test.", "api.team.svc.cluster.test.", "echo.test.", "files.wild.test.", "rebind.test.",
 						"site.test.", "six.test.",
-					}, inet.queriedNames())
+					}, inet.queried.take())
 				}
 				if h.backend == "runc" || mode != "open" && mode != "none" {
 					assert.ElementsMatch(t, strings.Fields(before), strings.Fields(ns.run(settings)),
@@ -135,6 +137,9 @@ func (h *host) egressAttempts(id string) (found []string) {
 	for _, r := range h.auditRecords(id) {
 		if r.Event == "egress" {
 			line := fmt.Sprintln(r.Action, r.Protocol, r.Name, r.Address, r.Allow)
+			if len(r.AllowPrivate) > 0 {
+				line += fmt.Sprint("private ", r.AllowPrivate)
+			}
 			found = append(found, strings.Join(strings.Fields(line), " "))
 		}
 	}
@@ -154,9 +159,9 @@ func TestEgressThatIsBlockedIsAuditedWithItsFix(t *testing.T) {
 			inet.withNetworkTools(t, "nameserver 127.0.0.53\nsearch svc.cluster.test\noptions ndots:5\n")).start(nil)
 		c.finish()
 		assert.ElementsMatch(t, []string{
-			"blocked dns other.test [other.test]",
+			"blocked dns other.test [other.test:443]",
 			"blocked tcp site.test 203.0.113.10 [site.test:7]",
-			"blocked tcp rebind.test 10.9.0.5 [rebind.test 10.9.0.5:7]",
+			"blocked tcp rebind.test 10.9.0.5 [] private [rebind.test:7]",
 			"blocked tcp shared.test 203.0.113.10 [shared.test:80]",
 		}, h.egressAttempts(c.ID()))
 		assert.Contains(t, bulkhead("audit", "--file", h.auditLog, c.ID()).stdout,
@@ -257,7 +262,7 @@ func TestEgressReachesAResolverInsideTheNamespace(t *testing.T) {
 					inet.withNetworkTools(t, "nameserver 127.0.0.11\noptions ndots:0\n"))
 				assert.Equal(t, result{}, got)
 				if mode == "allowlist" {
-					assert.Equal(t, []string{"db."}, dockerResolver.queriedNames())
+					assert.Equal(t, []string{"db."}, dockerResolver.queried.take())
 				}
 			})
 		})
@@ -269,6 +274,14 @@ func (c *container) gatewayPid() int {
 	require.NoError(c.host, json.Unmarshal([]byte(readFile(c.bundle()+"/bulkhead.json")), &stored))
 	require.Contains(c.host, readFile(fmt.Sprintf("/proc/%d/cmdline", stored.Gateway.Pid)), "bulkhead-gateway")
 	return stored.Gateway.Pid
+}
+
+// proxyPid returns the PID of the gateway's unprivileged child, which parses the sandbox's traffic.
+func (c *container) proxyPid() int {
+	var stored struct{ Proxy struct{ Pid int } }
+	require.NoError(c.host, json.Unmarshal([]byte(readFile(c.bundle()+"/bulkhead.json")), &stored))
+	require.Equal(c.host, proxyName+"\n", readFile(fmt.Sprintf("/proc/%d/comm", stored.Proxy.Pid)))
+	return stored.Proxy.Pid
 }
 
 func TestEgressStaysShutWhateverDies(t *testing.T) {
@@ -296,16 +309,21 @@ func TestEgressStaysShutWhateverDies(t *testing.T) {
 			assert.Contains(t, ns.run("ip route"), "default via 10.200.")
 		})
 	})
-	t.Run("the gateway", func(t *testing.T) {
-		onEachBackend(t, egressProfile("public"), func(t *testing.T, h *host) {
-			ns, _ := inet.newConnectedNetns(t)
-			c := h.startIdle(ns.spec())
-			require.NoError(t, syscall.Kill(c.gatewayPid(), syscall.SIGKILL))
-			assert.Equal(t, 137, c.finish().code)
-			assert.Equal(t, "its network gateway ended", h.exitRecord(c.ID()).Reason)
-			assert.Contains(t, ns.run("ip route"), "default via 10.200.")
+	for name, pidOf := range map[string]func(*container) int{
+		"the gateway": (*container).gatewayPid,
+		"the proxy":   (*container).proxyPid,
+	} {
+		t.Run(name, func(t *testing.T) {
+			onEachBackend(t, egressProfile("public"), func(t *testing.T, h *host) {
+				ns, _ := inet.newConnectedNetns(t)
+				c := h.startIdle(ns.spec())
+				require.NoError(t, syscall.Kill(pidOf(c), syscall.SIGKILL))
+				assert.Equal(t, 137, c.finish().code)
+				assert.Equal(t, "its network gateway ended", h.exitRecord(c.ID()).Reason)
+				assert.Contains(t, ns.run("ip route"), "default via 10.200.")
+			})
 		})
-	})
+	}
 }
 
 func TestEgressHoldsAgainstNetAdmin(t *testing.T) {

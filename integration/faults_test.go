@@ -83,6 +83,7 @@ var faults = []fault{
 		}
 	}},
 	{name: "kill a backend process", inject: func(r *round) { r.signal(syscall.SIGKILL, false) }},
+	{name: "kill the proxy", inject: func(r *round) { r.killProxy() }},
 	{name: "cancel the request", inject: func(r *round) { r.cancel() }},
 	{name: "fill the state disk", inject: func(r *round) { r.fillDisk("/run") }},
 	{name: "fill the log disk", inject: func(r *round) { r.fillDisk(filepath.Dir(r.auditLog)) }},
@@ -266,6 +267,17 @@ func (r *round) signal(sig syscall.Signal, shim bool) {
 	}
 }
 
+// killProxy kills the egress proxy, if this round has started one by now.
+func (r *round) killProxy() {
+	for _, item := range processes() {
+		var pid int
+		_, _ = fmt.Sscanf(item, "process /proc/%d", &pid)
+		if readFile(fmt.Sprintf("/proc/%d/comm", pid)) == proxyName+"\n" && !slices.Contains(r.before, item) {
+			_ = syscall.Kill(pid, syscall.SIGKILL)
+		}
+	}
+}
+
 // fillDisk shrinks one of the test's own disks to what is on it.
 func (r *round) fillDisk(dir string) {
 	resize := func(size string) error { return unix.Mount("", dir, "", unix.MS_REMOUNT, "size="+size) }
@@ -282,8 +294,9 @@ func (fh *faultHarness) runRounds(failed func(name string, problems []string)) (
 	rounds = cmp.Or(*faultsFlag, len(faults))
 	first := fh.random.IntN(len(lifecycleSteps))
 	for i := range rounds {
-		f := faults[i%len(faults)]
-		at := (first + i) % len(lifecycleSteps)
+		lap, kind := i/len(faults), i%len(faults)
+		f := faults[kind]
+		at := (first + kind + lap) % len(lifecycleSteps)
 		began := time.Now()
 		problems := fh.runRound(f, at)
 		if took := time.Since(began); took > 10*time.Second {

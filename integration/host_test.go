@@ -59,6 +59,14 @@ func (h *host) withProfile(backend, settings string) *host {
 	return h
 }
 
+// editPolicy replaces a part of the policy file.
+func (h *host) editPolicy(old, replacement string) {
+	h.Helper()
+	text := readFile(h.policy)
+	require.Contains(h, text, old)
+	writeFile(h, h.policy, strings.Replace(text, old, replacement, 1))
+}
+
 // usesHostKernel reports whether the host's workloads share its kernel.
 func (h *host) usesHostKernel() bool { return h.backend == "runc" || h.backend == "external" }
 
@@ -92,6 +100,8 @@ type auditRecord struct {
 	Args                                            []string
 	Pid, Parent, UID, Port, Dropped                 int
 	Allow                                           []string
+	AllowPrivate                                    []string `json:"allow_private"`
+	Detail                                          string
 	Changes                                         []string
 	Violations, Waived                              []struct{ Check, Message string }
 }
@@ -130,6 +140,6 @@ func (h *host) auditEvents(id string, kinds ...string) []auditRecord {
 // moveAuditLog changes the policy so that the audit log is in dir.
 func (h *host) moveAuditLog(dir string) {
 	moved := filepath.Join(dir, "audit.jsonl")
-	writeFile(h, h.policy, strings.Replace(readFile(h.policy), h.auditLog, moved, 1))
+	h.editPolicy(h.auditLog, moved)
 	h.auditLog = moved
 }

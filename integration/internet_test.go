@@ -36,14 +36,23 @@ const (
 	siteAddress6  = "2001:db8:1::10"
 	otherAddress6 = "2001:db8:1::20"
 	// resolverAddress is the one that the policy names, and secondResolver another.
-	resolverAddress = "10.9.0.53"
-	secondResolver  = "203.0.113.53"
+	resolverAddress  = "10.9.0.53"
+	resolverAddress6 = "fd00:9::53"
+	secondResolver   = "203.0.113.53"
+	// insideResolver knows no name but that of the corporate proxy.
+	insideResolver = "10.9.0.54"
+	// briefAddress belongs to brief.test alone, whose record has a TTL of one second.
+	briefAddress    = "203.0.113.14"
+	proxyAddress    = "203.0.113.40"
+	corporateProxy  = "10.9.0.8"
 	privateAddress  = "10.9.0.5"
 	listedPrivate   = "10.9.5.5"
 	privateAddress6 = "fd00:9::5"
 	linkLocal       = "169.254.7.7"
 	// hostAddress is a public address of the host.
 	hostAddress = "198.51.100.1"
+	// unroutedAddress6 is one that the host has no route to. Nothing answers on it.
+	unroutedAddress6 = "2001:db8:dead::1"
 )
 
 var zone = []string{
@@ -51,6 +60,10 @@ var zone = []string{
 	"six.test. AAAA " + siteAddress6, "other6.test. AAAA " + otherAddress6,
 	"alias.test. CNAME edge.cdn.test.", "edge.cdn.test. A 203.0.113.11", "files.wild.test. A 203.0.113.12",
 	"rebind.test. A " + privateAddress, "api.team.svc.cluster.test. A " + listedPrivate, "echo.test. A 203.0.113.13",
+	"brief.test. 1 A " + briefAddress, "proxy.test. A " + proxyAddress,
+	"dual.test. A " + siteAddress, "dual.test. AAAA " + unroutedAddress6, "secret.wild.test. A 203.0.113.12",
+	// These two are in the preset python.
+	"pypi.org. A " + siteAddress, "files.pythonhosted.org. A " + siteAddress,
 }
 
 // fakeInternet is a network namespace with servers in it, which the test's own namespace routes to.
@@ -60,9 +73,31 @@ type fakeInternet struct {
 	// files is the web server's root directory. It also has the server's certificate, ca.pem.
 	files   string
 	subnets int
+	tls     *tls.Config
 
+	// queried has the names that the resolvers were asked for, and requested the hosts that the web servers were.
+	queried, requested journal
+}
+
+// journal collects what a server has seen.
+type journal struct {
 	mu      sync.Mutex
-	queried []string
+	entries []string
+}
+
+func (j *journal) add(entry string) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.entries = append(j.entries, entry)
+}
+
+// take returns the distinct entries since the last call, in order of their text.
+func (j *journal) take() []string {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	distinct := slices.Compact(slices.Sorted(slices.Values(j.entries)))
+	j.entries = nil
+	return distinct
 }
 
 func newNetnsFile(t testing.TB) string {
@@ -93,33 +128,41 @@ func newFakeInternet(t testing.TB) *fakeInternet {
 		echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad; echo 0 >/proc/sys/net/ipv6/conf/uplink/accept_dad
 		ip address add `+hostAddress+
 		`/24 dev uplink; ip address add 2001:db8:f::1/64 dev uplink nodad; ip link set uplink up
-		ip route add default via 198.51.100.2; ip route add default via 2001:db8:f::2`)
-	t.Cleanup(func() { shell(t, "ip link delete uplink") })
+		ip route add default via 198.51.100.2; ip route add default via 2001:db8:f::2
+		ip route add unreachable `+unroutedAddress6)
+	t.Cleanup(func() { shell(t, "ip link delete uplink; ip route delete unreachable "+unroutedAddress6) })
 
 	hosted := []string{siteAddress, otherAddress, listedAddress, siteAddress6, otherAddress6, resolverAddress,
-		secondResolver,
+		resolverAddress6, secondResolver, insideResolver, briefAddress, proxyAddress, corporateProxy,
 		privateAddress, listedPrivate, privateAddress6, linkLocal, "203.0.113.11", "203.0.113.12", "203.0.113.13"}
 	netns{t, inet.path}.run(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set lo up; ip link set eth0 up
 		ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8:f::2/64 dev eth0 nodad
 		ip route add default via ` + hostAddress + `; ip route add default via 2001:db8:f::1
 		for a in ` + strings.Join(hosted, " ") + `; do ip address add $a dev lo; done`)
 
-	web := &http.Server{Handler: inet.site(), TLSConfig: inet.certificate(), ErrorLog: log.New(io.Discard, "", 0)}
-	plainWeb := &http.Server{Handler: web.Handler}
+	inet.tls = inet.certificate()
+	web := &http.Server{Handler: inet.site(), TLSConfig: inet.tls.Clone(), ErrorLog: log.New(io.Discard, "", 0)}
+	plainWeb := &http.Server{Handler: web.Handler, Protocols: new(http.Protocols)}
+	plainWeb.Protocols.SetHTTP1(true)
+	plainWeb.Protocols.SetUnencryptedHTTP2(true)
 	t.Cleanup(func() { _ = web.Close() })
 	t.Cleanup(func() { _ = plainWeb.Close() })
 
 	inNetns(t, inet.path, func() {
-		plain := inet.listen(":80")
+		for _, plain := range []net.Listener{inet.listen(":80"), inet.listen(":8080")} {
+			go func() { _ = plainWeb.Serve(plain) }()
+		}
 		secure := inet.listen(":443")
-		go func() { _ = plainWeb.Serve(plain) }()
 		go func() { _ = web.ServeTLS(secure, "", "") }()
 		inet.echoTCP(":7")
+		inet.serveOtherProtocols()
 		for _, address := range hosted {
 			inet.echoUDP(net.JoinHostPort(address, "7"))
 		}
 		inet.echoUDP(siteAddress + ":443")
 		inet.serveDNS(resolverAddress, zone)
+		inet.serveDNS(resolverAddress6, zone)
+		inet.serveDNS(insideResolver, []string{"proxy.corp.test. A " + corporateProxy})
 		inet.serveDNS(secondResolver, []string{"secret.test. A " + otherAddress})
 	})
 	inet.echoTCP(":7") // This one listens on the host.
@@ -138,16 +181,26 @@ func (inet *fakeInternet) listenUDP(address string) net.PacketConn {
 	return conn
 }
 
-func (inet *fakeInternet) echoTCP(address string) {
-	listener := inet.listen(address)
+// serveConnections calls serve for each connection, in a goroutine, and then closes the connection.
+func serveConnections(listener net.Listener, serve func(net.Conn)) {
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
 			go func() {
 				defer conn.Close()
-				_, _ = io.Copy(conn, conn)
+				serve(conn)
 			}()
 		}
 	}()
+}
+
+// echo sends back what it reads. It hides the two ends' types from io.CopyBuffer, which would otherwise use splice(2),
+// and hold a pipe's two descriptors for each of thousands of connections.
+func echo(to io.Writer, from io.Reader) {
+	_, _ = io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, make([]byte, 2048))
+}
+
+func (inet *fakeInternet) echoTCP(address string) {
+	serveConnections(inet.listen(address), func(conn net.Conn) { echo(conn, conn) })
 }
 
 func (inet *fakeInternet) echoUDP(address string) {
@@ -160,7 +213,8 @@ func (inet *fakeInternet) echoUDP(address string) {
 	}()
 }
 
-// serveDNS serves records on port 53 of an address, and records each name that is queried.
+// serveDNS serves records on port 53 of an address, and records each name that is queried. It never answers for
+// a name below slow.test.
 func (inet *fakeInternet) serveDNS(address string, records []string) {
 	var parsed []dns.RR
 	for _, text := range records {
@@ -168,9 +222,10 @@ func (inet *fakeInternet) serveDNS(address string, records []string) {
 	}
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 		question := query.Question[0]
-		inet.mu.Lock()
-		inet.queried = append(inet.queried, question.Name)
-		inet.mu.Unlock()
+		inet.queried.add(question.Name)
+		if strings.HasSuffix(question.Name, ".slow.test.") {
+			return
+		}
 		reply := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
 		reply.RecursionAvailable = true
 		known := parsed
@@ -198,24 +253,16 @@ func (inet *fakeInternet) serveDNS(address string, records []string) {
 		}
 		_ = w.WriteMsg(reply)
 	})
+	address = net.JoinHostPort(address, "53")
 	for _, server := range []*dns.Server{
-		{PacketConn: inet.listenUDP(address + ":53"), Handler: handler},
-		{Listener: inet.listen(address + ":53"), Handler: handler},
+		{PacketConn: inet.listenUDP(address), Handler: handler},
+		{Listener: inet.listen(address), Handler: handler},
 	} {
 		go func() { _ = server.ActivateAndServe() }()
 	}
 }
 
-// queriedNames returns the names that were queried since the last call.
-func (inet *fakeInternet) queriedNames() []string {
-	inet.mu.Lock()
-	defer inet.mu.Unlock()
-	asked := slices.Compact(slices.Sorted(slices.Values(inet.queried)))
-	inet.queried = nil
-	return asked
-}
-
-// site serves a page, a git repository, a Python package, and /zeros/N.
+// site serves a page, a git repository, a Python package, /zeros/MIB, and the paths of addStreams.
 func (inet *fakeInternet) site() http.Handler {
 	writeFile(inet.t, inet.files+"/index.html", "served\n")
 	shell(inet.t, "cd "+inet.files+
@@ -244,10 +291,16 @@ func (inet *fakeInternet) site() http.Handler {
 		block := make([]byte, mib)
 		w.Header().Set("Content-Length", strconv.Itoa(size*mib))
 		for range size {
-			_, _ = w.Write(block)
+			if _, err := w.Write(block); err != nil {
+				return
+			}
 		}
 	})
-	return mux
+	inet.addStreams(mux)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		inet.requested.add(r.Host)
+		mux.ServeHTTP(w, r)
+	})
 }
 
 func (inet *fakeInternet) certificate() *tls.Config {
@@ -255,6 +308,7 @@ func (inet *fakeInternet) certificate() *tls.Config {
 	template := &x509.Certificate{
 		DNSNames: []string{
 			"site.test", "shared.test", "other.test", "six.test", "other6.test", "alias.test", "*.wild.test",
+			"brief.test", "dual.test", "pypi.org", "files.pythonhosted.org",
 		},
 		NotAfter: time.Now().Add(24 * time.Hour), IsCA: true, BasicConstraintsValid: true,
 	}
@@ -292,6 +346,29 @@ func (inet *fakeInternet) withNetworkTools(t testing.TB, resolvConf string) oci.
 	return oci.Compose(withHostPrograms(), bind(dir, "/test", "ro"),
 		bind(writeFile(t, dir+"/resolv.conf", resolvConf), "/etc/resolv.conf", "ro"),
 		oci.WithEnv([]string{"CURL_CA_BUNDLE=/test/ca.pem", "GIT_SSL_CAINFO=/test/ca.pem", "PIP_CERT=/test/ca.pem"}))
+}
+
+// startSandbox starts an idle container that is connected to the fake internet, and has the network tools.
+func (inet *fakeInternet) startSandbox(h *host, opts ...oci.SpecOpts) *container {
+	h.Helper()
+	ns, _ := inet.newConnectedNetns(h)
+	return inet.startSandboxIn(h, ns, opts...)
+}
+
+func (inet *fakeInternet) startSandboxIn(h *host, ns netns, opts ...oci.SpecOpts) *container {
+	h.Helper()
+	tools := inet.withNetworkTools(h, "nameserver "+resolverAddress+"\nnameserver "+resolverAddress6+"\n")
+	// git looks up the host's own name, which clients such as Docker therefore put in /etc/hosts.
+	hosts := bind(writeFile(h, h.TempDir()+"/hosts", "127.0.0.1 localhost sandbox\n"), "/etc/hosts", "ro")
+	return h.newContainer(newID(), "exec sleep 10000", ns.spec(), tools, hosts, oci.WithHostname("sandbox"),
+		oci.Compose(opts...)).start(nil)
+}
+
+// withGoClient mounts a copy of the program in the directory goclient at /goclient.
+func withGoClient(t testing.TB) oci.SpecOpts {
+	dir := t.TempDir()
+	shell(t, "cp "+toolsDir+"/goclient "+dir)
+	return oci.Compose(bind(dir+"/goclient", "/goclient", "ro"), oci.WithEnv([]string{"SSL_CERT_FILE=/test/ca.pem"}))
 }
 
 // withProbe mounts the probe at path. It mounts a copy, since the directory of bulkhead's programs is protected.

@@ -58,7 +58,9 @@ func interfaces() (items []string) {
 func cgroups() (items []string) {
 	v2 := "/sys/fs/cgroup" + cgroupRoot + "/*"
 	v1 := "/sys/fs/cgroup/*" + cgroupRoot + "/*"
-	for _, path := range glob(v2, v1, "/sys/fs/cgroup/bulkhead.slice/*") {
+	// A proxy's cgroup can be one level further down, beside those of a pod's containers.
+	const proxies = "/*" + proxyName + "*"
+	for _, path := range glob(v2, v1, v2+proxies, v1+proxies, "/sys/fs/cgroup/bulkhead.slice/*") {
 		if info, err := os.Lstat(path); err == nil && info.IsDir() {
 			items = append(items, "path "+path)
 		}

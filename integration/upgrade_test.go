@@ -170,6 +170,20 @@ func TestUpgradeKeepsEgressRulesAndAnOldShimStartsTheNewGateway(t *testing.T) {
 			})
 		}
 
+		// An old shim takes no changes, whichever gateway it has. The new command line says so, and the rules stay.
+		for sandbox, workload := range map[*container]*container{running: running, pause: member} {
+			for _, command := range [][]string{
+				{"network", "allow", sandbox.ID(), "other.test:80"},
+				{"network", "revoke", sandbox.ID(), "site.test"},
+				{"policy", "reload", sandbox.ID()},
+			} {
+				got := runCommand(nil, inst.prefix+"/bin/bulkhead", command...)
+				assert.NotZero(t, got.code, command)
+				assert.Regexp(t, "earlier release.*cannot be changed", got.stdout+got.stderr, command)
+			}
+			assert.Equal(t, result{stdout: "served\nblocked\n"}, workload.exec(fetchBoth))
+		}
+
 		// When the shims crash, the new release stops both gateways and restores the network namespaces.
 		running.killShim()
 		pause.killShim()
