@@ -179,7 +179,8 @@ func TestUpgradeKeepsEgressRulesAndAnOldShimStartsTheNewGateway(t *testing.T) {
 			} {
 				got := runCommand(nil, inst.prefix+"/bin/bulkhead", command...)
 				assert.NotZero(t, got.code, command)
-				assert.Regexp(t, "earlier release.*cannot be changed", got.stdout+got.stderr, command)
+				assert.Contains(t, got.stdout+got.stderr, "cannot be changed", command)
+				assert.Contains(t, got.stdout+got.stderr, "earlier release", command)
 			}
 			assert.Equal(t, result{stdout: "served\nblocked\n"}, workload.exec(fetchBoth))
 		}
