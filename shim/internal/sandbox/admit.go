@@ -16,6 +16,7 @@ import (
 	"gvisor.dev/gvisor/pkg/cleanup"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
@@ -130,6 +131,7 @@ func (c *Container) readRequest(ctx context.Context, r *taskapi.CreateTaskReques
 	if specErr == nil {
 		request.Spec = spec
 		c.record.Pod = request.PodID()
+		c.record.DockerDir = dockerDir(&request.Request)
 	}
 	// The policy is needed even if the spec is unreadable, because it says where the refusal is logged.
 	fatal := c.joinOrCreateSandbox(request.options.ConfigPath)
@@ -143,6 +145,21 @@ func (c *Container) readRequest(ctx context.Context, r *taskapi.CreateTaskReques
 		return nil, c.refuse(ctx, audit.Record{Request: "create"}, append(fatal, request.violations...)...)
 	}
 	return request, nil
+}
+
+// dockerDir returns the directory in which Docker keeps the container's settings, or "". The spec leads to it through the
+// hostname file, which is another container's if the two share a network.
+func dockerDir(request *policy.Request) string {
+	if !request.FromDocker() {
+		return ""
+	}
+	for _, m := range request.Spec.Mounts {
+		containers := filepath.Dir(filepath.Dir(m.Source))
+		if m.Destination == "/etc/hostname" && filepath.IsAbs(containers) && filepath.Base(containers) == "containers" {
+			return filepath.Join(containers, request.ID)
+		}
+	}
+	return ""
 }
 
 // joinOrCreateSandbox puts c in its pod's sandbox, or in a new one under the policy that is in force now. It returns
@@ -169,6 +186,7 @@ func (c *Container) joinOrCreateSandbox(policyPath string) []policy.Violation {
 	c.sandbox = &Sandbox{
 		manager:     c.manager,
 		root:        c,
+		egress:      egressState{gateways: map[*Container]Gateway{}},
 		loggedBytes: map[string]int64{},
 		admitter: &admission.Admitter{
 			Policy:   loaded,
@@ -203,11 +221,7 @@ func (c *Container) decide(ctx context.Context, request *createRequest) *admissi
 	result := c.sandbox.admitter.Admit(ctx, request.Request, pause)
 	result.Violations = append(result.Violations, request.violations...)
 	if result.Admitted() && c.isRoot() {
-		var err error
-		c.sandbox.proxyAuth, err = admission.ReadProxyAuth(result.Egress, &result.Network)
-		if err != nil {
-			result.Violations = append(result.Violations, policy.Violationf("policy.invalid", "%s", err.Error()))
-		}
+		result.Violations = c.sandbox.adoptDecision(ctx, result.Decision)
 	}
 
 	c.record.Profile = result.Profile
@@ -216,6 +230,20 @@ func (c *Container) decide(ctx context.Context, request *createRequest) *admissi
 		c.useBackend(request, result)
 	}
 	return result
+}
+
+// adoptDecision takes the sandbox's first egress rules from its root container's decision, and notes which policy they
+// come from. It returns the reasons why it could not.
+func (s *Sandbox) adoptDecision(ctx context.Context, decision *policy.Decision) []policy.Violation {
+	proxyAuth, err := admission.ReadProxyAuth(decision.Egress, &decision.Network)
+	if err != nil {
+		return []policy.Violation{policy.Violationf("policy.invalid", "%s", err.Error())}
+	}
+	s.setRules(ctx, egress.Rules{Enforced: decision.Egress, Network: decision.Network, ProxyAuth: proxyAuth})
+
+	s.root.record.Policy = s.admitter.Policy.Path
+	s.root.record.PolicyDigest = s.admitter.Policy.ProfileDigest(decision.Profile)
+	return nil
 }
 
 // useBackend notes the chosen backend, and all that its Destroy will need.

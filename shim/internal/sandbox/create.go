@@ -99,6 +99,11 @@ func (c *Container) finishCreate(ctx context.Context) error {
 	if err := c.enforceLimits(c.limits); err != nil {
 		return err
 	}
+	if c.isRoot() {
+		if err := c.sandbox.serveControl(ctx); err != nil {
+			return err
+		}
+	}
 	err := c.updateRecord(func(r *state.Record) {
 		r.Status = state.Created
 		r.Pid = c.handle.Pid()
@@ -125,6 +130,9 @@ func (c *Container) Abandon(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), CallTimeout)
 	defer cancel()
 
+	if c.isRoot() {
+		c.sandbox.closeControl()
+	}
 	record := c.Record()
 	exit := backends.Exit{Status: StatusNeverRan, At: time.Now()}
 	c.manager.audit.recordExit(ctx, record, exit, reasonCreateFailed, backends.ResourceUsage{})

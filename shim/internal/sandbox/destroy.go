@@ -16,8 +16,10 @@ import (
 // Destroy removes a container whose exit has been recorded. If it fails, it can be called again.
 func (c *Container) Destroy(ctx context.Context) error {
 	if c.isRoot() {
+		c.sandbox.closeControl()
 		c.sandbox.killGatewayUsers(ctx)
 	}
+	c.sandbox.egress.dropGateway(c)
 	if err := c.manager.destroy(ctx, c.backend, c.Record()); err != nil {
 		return err
 	}

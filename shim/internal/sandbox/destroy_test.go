@@ -53,6 +53,7 @@ func newOrphan(t *testing.T, env *sandboxtest.Env) (*taskapi.CreateTaskRequest, 
 	require.NoError(t, shim.Start())
 	t.Cleanup(func() { _ = shim.Wait() })
 
+	env.Host.RealSockets = true
 	request := env.Request("app")
 	c, err := env.Manager.Admit(t.Context(), request)
 	require.NoError(t, err)

@@ -29,6 +29,7 @@ const (
 	reasonCreateFailed = "create failed"
 	reasonOutOfMemory  = "out of memory"
 	reasonGatewayEnded = "its network gateway ended"
+	reasonChangeFailed = "its egress rules could not be changed"
 	reasonLimitsLost   = "its limits no longer hold"
 	reasonShimLost     = "shim lost"
 )

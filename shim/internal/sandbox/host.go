@@ -19,6 +19,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/control"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
@@ -49,6 +50,8 @@ type Host interface {
 	StopProxy(proxy proc.Identity)
 	// RemoveProxyCgroup removes what ChargeProxy created, if anything.
 	RemoveProxyCgroup(sidecar cgroup.Sidecar) error
+	// ServeControl serves a sandbox's control socket until the result is closed.
+	ServeControl(path string, handle control.Handler) (io.Closer, error)
 	// ForwardLocalhost relays connections to localhost in a network namespace into a sandbox's own network stack.
 	ForwardLocalhost(namespacePath string, sandbox backends.Dialer) (io.Closer, error)
 }
@@ -159,6 +162,11 @@ func (LinuxHost) StopProxy(proxy proc.Identity) {
 // RemoveProxyCgroup implements Host.
 func (LinuxHost) RemoveProxyCgroup(sidecar cgroup.Sidecar) error {
 	return sidecar.Remove()
+}
+
+// ServeControl implements Host.
+func (LinuxHost) ServeControl(path string, handle control.Handler) (io.Closer, error) {
+	return control.Listen(path, handle)
 }
 
 // ForwardLocalhost implements Host.

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 
+	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/ledger"
@@ -27,11 +28,19 @@ func (c *Container) newMonitor(ctx context.Context, result *admission.Result) *m
 		// The monitor itself counts the events that it cannot log.
 		Log: func(entry audit.Record) (int, error) {
 			record := c.Record()
-			return audit.AppendSized(record.AuditPath, withContainer(entry, record))
+			return audit.AppendSized(record.AuditPath, withContainer(c.withName(entry), record))
 		},
-		Keep: func(entry audit.Record) { c.appendAudit(ctx, entry) },
+		Keep: func(entry audit.Record) { c.appendAudit(ctx, c.withName(entry)) },
 		Kill: func(reason string) { c.sandbox.Kill(ctx, reason) },
 	})
+}
+
+// withName gives a connect record the name that last resolved to its address.
+func (c *Container) withName(entry audit.Record) audit.Record {
+	if entry.Event == policy.EventConnect {
+		entry.Name = c.sandbox.resolved.nameOf(entry.Address)
+	}
+	return entry
 }
 
 // logBudget returns how many bytes of monitor.max_log the container's earlier runs have used, and a function that

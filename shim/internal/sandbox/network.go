@@ -12,7 +12,9 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
@@ -88,16 +90,11 @@ func (c *Container) startGateway(ctx context.Context) error {
 		return err
 	}
 	config.MemoryLimit = memoryLimit
-	config.ProxyAuth = c.sandbox.proxyAuth
+	config.ReportNames = c.plan.Monitor.Needs(policy.EventConnect)
 
-	gateway, err := c.manager.config.Host.StartGateway(ctx, config, c.handle.Pid(), GatewayCallbacks{
-		Started: func(process proc.Identity) error {
-			return c.updateRecord(func(r *state.Record) { r.Gateway = process })
-		},
-		Attempt: func(attempt network.Attempt) {
-			c.appendAudit(ctx, audit.Record{Event: audit.Egress, Attempt: attempt})
-		},
-		Blocked: c.monitor.Blocked,
+	gateway, err := c.sandbox.egress.startGateway(c, func(rules egress.Rules) (Gateway, error) {
+		config.SetRules(rules)
+		return c.manager.config.Host.StartGateway(ctx, config, c.handle.Pid(), c.gatewayCallbacks(ctx))
 	})
 	if err != nil {
 		return err
@@ -112,6 +109,24 @@ func (c *Container) startGateway(ctx context.Context) error {
 		}
 	}()
 	return c.chargeProxy(gateway.Proxy(), sidecar)
+}
+
+func (c *Container) gatewayCallbacks(ctx context.Context) GatewayCallbacks {
+	s := c.sandbox
+	return GatewayCallbacks{
+		Started: func(process proc.Identity) error {
+			return c.updateRecord(func(r *state.Record) { r.Gateway = process })
+		},
+		Attempt: func(attempt network.Attempt) {
+			// Whoever has seen the audit record must find the destination in the list too.
+			if attempt.Action == network.Blocked {
+				s.blocked.add(attempt, s.egress.currentJudge())
+			}
+			c.appendAudit(ctx, audit.Record{Event: audit.Egress, Attempt: attempt})
+		},
+		Blocked:  c.monitor.Blocked,
+		Resolved: s.resolved.add,
+	}
 }
 
 // startPortForward makes `kubectl port-forward` work for a pod whose backend has its own network stack. CRI connects to

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 
@@ -17,15 +18,19 @@ import (
 type Sandbox struct {
 	manager *Manager
 	// admitter holds the policy that was in force when the sandbox was created. Members and execs are judged by it too,
-	// so editing the policy file changes no running sandbox.
+	// so editing the policy file changes no running sandbox. A reload changes only egress.
 	admitter *admission.Admitter
 	// root is the first container. Its plan fixes the backend and the floors for the members, its lifetime ends the
 	// whole sandbox, and its record names the sandbox's gateway.
 	root *Container
 	// network is the root container's network, which members share.
 	network networkState
-	// proxyAuth is the content of network.proxy_auth_file.
-	proxyAuth string
+	egress  egressState
+	blocked blockedList
+	// resolved is empty unless connections are monitored.
+	resolved resolvedNames
+	// controlSocket is set from the root container's Create until its Destroy.
+	controlSocket io.Closer
 
 	mu sync.Mutex
 	// members holds each later container of a pod, from its Create until its Destroy.

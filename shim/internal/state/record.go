@@ -52,6 +52,14 @@ type Record struct {
 	Session int    `json:"session,omitempty"`
 	Socket  string `json:"socket,omitempty"`
 
+	// Policy is the file that a root container was admitted under, or "" for the built-in policy. PolicyDigest is what
+	// its profile's digest was then, or at the last reload. It is empty in the record of a release that has no control
+	// socket, and in that of a pod's member.
+	Policy       string `json:"policy,omitempty"`
+	PolicyDigest string `json:"policy_digest,omitempty"`
+	// DockerDir is where Docker keeps the container's settings, including its name.
+	DockerDir string `json:"docker_dir,omitempty"`
+
 	// Gateway is stored before the gateway changes anything.
 	Gateway proc.Identity `json:"gateway,omitzero"`
 	// Proxy is the gateway's unprivileged child. It is stored with ProxyCgroup, before it is moved there.
@@ -76,6 +84,11 @@ type Exit struct {
 // never be removed recursively.
 func (r *Record) Dir() string {
 	return r.store.containerDir(r.Namespace, r.ID)
+}
+
+// ControlSocket returns the path of a root container's control socket. It can be too long for a socket's address.
+func (r *Record) ControlSocket() string {
+	return filepath.Join(r.Dir(), "control.sock")
 }
 
 func (r *Record) path() string       { return filepath.Join(r.Bundle, invocation.RecordFile) }
@@ -144,6 +157,7 @@ func (r *Record) Claimed() bool {
 func (r *Record) Remove() error {
 	if r.Claimed() {
 		r.removeBackup()
+		_ = os.Remove(r.ControlSocket())
 		if err := os.Remove(r.bundleLink()); err != nil {
 			return err
 		}

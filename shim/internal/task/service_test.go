@@ -251,6 +251,7 @@ func TestOnlyARunningProcessIsResized(t *testing.T) {
 
 func TestDeleteOrphanReportsTheExitThatItRecords(t *testing.T) {
 	env := sandboxtest.New(t)
+	env.Host.RealSockets = true
 	request := env.Request(app)
 	c, err := env.Manager.Admit(t.Context(), request)
 	require.NoError(t, err)

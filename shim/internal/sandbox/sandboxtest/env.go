@@ -39,9 +39,10 @@ type Env struct {
 	Store   state.Store
 	// PolicyPath and AuditPath are the policy file and the audit log.
 	PolicyPath, AuditPath string
+	// RunDir is the Store's directory.
+	RunDir string
 
-	t      *testing.T
-	runDir string
+	t *testing.T
 }
 
 // New returns an Env whose policy has one profile. settings are TOML lines for that profile.
@@ -53,9 +54,9 @@ func New(t *testing.T, settings ...string) *Env {
 		PolicyPath: filepath.Join(dir, "policy.toml"),
 		AuditPath:  filepath.Join(dir, "log", "audit.jsonl"),
 		t:          t,
-		runDir:     filepath.Join(dir, "run"),
+		RunDir:     filepath.Join(dir, "run"),
 	}
-	e.Store = state.NewStore(backends.Dirs{Run: e.runDir})
+	e.Store = state.NewStore(backends.Dirs{Run: e.RunDir})
 	e.Manager = sandbox.NewManager(sandbox.Config{
 		Namespace:       Namespace,
 		DefaultAuditLog: e.AuditPath,
@@ -165,7 +166,7 @@ func (e *Env) AssertNothingLeft(r *taskapi.CreateTaskRequest) {
 	assert.Empty(e.t, e.Host.Leftovers())
 	assert.NoFileExists(e.t, filepath.Join(r.GetBundle(), "bulkhead.json"))
 
-	containerDirs, err := filepath.Glob(filepath.Join(e.runDir, "*", "*"))
+	containerDirs, err := filepath.Glob(filepath.Join(e.RunDir, "*", "*"))
 	require.NoError(e.t, err)
 	assert.Empty(e.t, containerDirs)
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/control"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
 )
 
@@ -30,6 +32,8 @@ type Host struct {
 	GatewayDelay time.Duration
 	// OnUpdate, if set, gives the result of each Gateway.Update.
 	OnUpdate func(context.Context) (ended int, err error)
+	// RealSockets makes ServeControl create a socket, which cannot be done in a synctest bubble.
+	RealSockets bool
 	// Addresses are what names resolve to in Gateway.Check.
 	Addresses map[string]netip.Addr
 
@@ -38,6 +42,8 @@ type Host struct {
 	mounted  map[string]bool
 	gateways []*Gateway
 	forwards int
+	// handlers holds the handler of each open control socket, by its sandbox's ID.
+	handlers map[string]control.Handler
 	// proxies holds the PIDs of the proxies that are running.
 	proxies map[int]bool
 	// proxyCgroups holds the limits of each proxy's cgroup, by its container's ID.
@@ -48,6 +54,7 @@ func newHost() *Host {
 	return &Host{
 		failures:     map[string]error{},
 		mounted:      map[string]bool{},
+		handlers:     map[string]control.Handler{},
 		proxies:      map[int]bool{},
 		proxyCgroups: map[string]limits.Limits{},
 	}
@@ -66,7 +73,7 @@ func (h *Host) failure(method string) error {
 	return h.failures[method]
 }
 
-// Leftovers describes the mounts, processes, cgroups and port-forwards that exist now.
+// Leftovers describes the mounts, processes, cgroups, sockets and port-forwards that exist now.
 func (h *Host) Leftovers() []string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -85,6 +92,9 @@ func (h *Host) Leftovers() []string {
 	}
 	for range h.proxyCgroups {
 		leftovers = append(leftovers, "a proxy's cgroup")
+	}
+	for range h.handlers {
+		leftovers = append(leftovers, "a control socket")
 	}
 	for range h.forwards {
 		leftovers = append(leftovers, "a port-forward")
@@ -200,6 +210,40 @@ func (h *Host) RemoveProxyCgroup(sidecar cgroup.Sidecar) error {
 		return err
 	}
 	delete(h.proxyCgroups, sidecar.Name)
+	return nil
+}
+
+// ServeControl implements sandbox.Host.
+func (h *Host) ServeControl(path string, handle control.Handler) (io.Closer, error) {
+	if h.RealSockets {
+		return control.Listen(path, handle)
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err := h.failures["ServeControl"]; err != nil {
+		return nil, err
+	}
+	id := filepath.Base(filepath.Dir(path))
+	h.handlers[id] = handle
+	return controlSocket{h, id}, nil
+}
+
+// Control returns the handler of a sandbox's control socket, or nil if that is not open.
+func (h *Host) Control(id string) control.Handler {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.handlers[id]
+}
+
+type controlSocket struct {
+	host *Host
+	id   string
+}
+
+func (s controlSocket) Close() error {
+	s.host.mu.Lock()
+	defer s.host.mu.Unlock()
+	delete(s.host.handlers, s.id)
 	return nil
 }
 

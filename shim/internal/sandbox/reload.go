@@ -1,0 +1,177 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/control"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
+)
+
+// This file implements `bulkhead policy reload`.
+
+// partlyReloaded is the digest of a sandbox that has only part of a policy. It matches no file, not even the one that
+// the sandbox started under.
+const partlyReloaded = "partly reloaded"
+
+// reload applies the network settings that the sandbox's policy file has now. Members and execs are still admitted under
+// the policy that the sandbox started with.
+func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
+	s.egress.changeMu.Lock()
+	defer s.egress.changeMu.Unlock()
+
+	running, err := s.beginChange(ctx)
+	if err != nil {
+		return control.Outcome{}, err
+	}
+	loaded, err := s.readPolicyAgain()
+	if err != nil {
+		return control.Outcome{}, err
+	}
+	reloaded, err := loaded.Reload(s.root.plan)
+	if err != nil {
+		return control.Outcome{}, control.Refusal(err.Error())
+	}
+	if s.root.plan.Network.Watched == policy.EgressOpen && s.hasOriginalProfile(loaded) {
+		// Audit mode watches nothing in a network namespace that is shared, and a new container would fare no better.
+		reloaded.Network.Watched = policy.EgressOpen
+	}
+	rules, skipped := clampRules(running, egress.Rules{Enforced: reloaded.Egress, Network: reloaded.Network})
+	rules.ProxyAuth, err = admission.ReadProxyAuth(rules.Enforced, &rules.Network)
+	if err != nil {
+		return control.Outcome{}, fmt.Errorf("nothing was changed: %w", err)
+	}
+
+	outcome := control.Outcome{Changed: !reflect.DeepEqual(rules, running), Skipped: append(skipped, reloaded.Skipped...)}
+	if err := s.auditChange(ctx, reloadRecord(loaded, rules, outcome)); err != nil {
+		return control.Outcome{}, err
+	}
+	if outcome.Changed {
+		outcome.Ended, err = s.applyRules(ctx, rules)
+		if err != nil {
+			return control.Outcome{}, err
+		}
+	}
+
+	err = s.root.updateRecord(func(r *state.Record) {
+		switch {
+		case len(outcome.Skipped) == 0:
+			r.PolicyDigest = loaded.ProfileDigest(r.Profile)
+		case outcome.Changed:
+			r.PolicyDigest = partlyReloaded
+		}
+	})
+	warn(ctx, "save the container's record", err)
+	return outcome, nil
+}
+
+func (s *Sandbox) hasOriginalProfile(loaded admission.Policy) bool {
+	profile := s.root.plan.Profile
+	return loaded.ProfileDigest(profile) == s.admitter.Policy.ProfileDigest(profile)
+}
+
+// readPolicyAgain reads the file that the sandbox was admitted under.
+func (s *Sandbox) readPolicyAgain() (admission.Policy, error) {
+	original := s.admitter.Policy
+	if original.Path == "" {
+		if path := admission.PolicyPath(""); path != "" {
+			return admission.Policy{}, control.Refusal("it was admitted under the built-in policy, before " + path +
+				" existed; start the container again")
+		}
+		return original, nil
+	}
+
+	loaded, err := admission.LoadPolicy(original.Path, s.manager.config.Backends)
+	if err != nil {
+		return admission.Policy{}, fmt.Errorf("nothing was changed: %w", err)
+	}
+	return loaded, nil
+}
+
+func reloadRecord(loaded admission.Policy, rules egress.Rules, outcome control.Outcome) audit.Record {
+	detail := "the rules are as they were"
+	if outcome.Changed {
+		detail = "replaced the profile's rules"
+	}
+	if len(outcome.Skipped) > 0 {
+		detail += "; not applied: " + strings.Join(outcome.Skipped, "; ")
+	}
+	return audit.Record{
+		Event:   audit.Network,
+		Policy:  loaded.Name(),
+		Egress:  rules.Enforced.String(),
+		Attempt: network.Attempt{Action: "reload", Detail: detail},
+	}
+}
+
+// clampRules returns as much of the wanted rules as a running sandbox can take, and a sentence for the rest.
+func clampRules(running, wanted egress.Rules) (rules egress.Rules, skipped []string) {
+	const fix = "; start the container again"
+	wanted.Changes = running.Changes
+
+	switch {
+	case running.Enforced == policy.EgressNone:
+		if wanted.Enforced != policy.EgressNone {
+			skipped = append(skipped, "its egress is none, and a sandbox with no network cannot be given one"+fix)
+		}
+		return running, skipped
+
+	case running.Enforced == policy.EgressOpen:
+		// It may have no gateway, and may hold the capabilities to get round one.
+		unfiltered := running.Watched == policy.EgressOpen && wanted.Watched == policy.EgressOpen
+		if wanted.Enforced != policy.EgressOpen || (!unfiltered && !reflect.DeepEqual(wanted.Network, running.Network)) {
+			skipped = append(skipped, "it started with open egress, so its rules cannot be added to or changed"+fix)
+		}
+		return running, skipped
+
+	case wanted.Learn && !running.Learn:
+		skipped = append(skipped, "network.learn cannot be turned on while it runs"+fix)
+		wanted.Learn = false
+		wanted.Watched = running.Watched
+
+	case wanted.Enforced < running.Enforced:
+		skipped = append(skipped, fmt.Sprintf("its egress stays %s, because a running sandbox cannot be loosened to %s%s",
+			running.Enforced, wanted.Enforced, fix))
+	}
+
+	if wanted.Enforced < running.Enforced {
+		wanted.Network = withEntriesOf(running, wanted)
+		wanted.Enforced = running.Enforced
+		wanted.Watched = max(wanted.Watched, running.Enforced)
+	}
+	return wanted, skipped
+}
+
+// withEntriesOf returns the looser settings, together with the running entries that their mode allows without listing.
+// A policy that allows more need not list those, and must not cut the sandbox off from them.
+func withEntriesOf(running, looser egress.Rules) policy.Network {
+	scope := egress.NewScope(nil, nil)
+	isOpen := looser.Enforced == policy.EgressOpen
+	settings := looser.Network
+
+	for _, entry := range running.Allow {
+		isPublic := entry.Name != "" || (entry.Prefix.IsSingleIP() && scope.IsPublic(entry.Prefix.Addr()))
+		if (isOpen || isPublic) && !slices.Contains(settings.Allow, entry) {
+			settings.Allow = append(settings.Allow, entry)
+		}
+	}
+	for _, entry := range running.AllowPrivate {
+		if isOpen && !slices.Contains(settings.AllowPrivate, entry) {
+			settings.AllowPrivate = append(settings.AllowPrivate, entry)
+		}
+	}
+	for _, preset := range running.Presets {
+		if !slices.ContainsFunc(settings.Presets, func(p policy.Preset) bool { return p.Name == preset.Name }) {
+			settings.Presets = append(settings.Presets, preset)
+		}
+	}
+	return settings
+}
