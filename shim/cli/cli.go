@@ -18,7 +18,8 @@ import (
 
 // The exit statuses other than 0.
 const (
-	// statusRejected means that check refused the spec, or that doctor found a problem.
+	// statusRejected means that check refused the spec, that doctor found a problem, that a destination is blocked, or
+	// that a sandbox did not take a change.
 	statusRejected = 1
 	// statusError means that the arguments are wrong, or that an input is unreadable or invalid.
 	statusError = 2
@@ -76,12 +77,15 @@ func rootCommand(deps dependencies) *cobra.Command {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
+	policyCmd := policyCommand(deps)
+	policyCmd.AddCommand(policyReloadCommand(deps))
 	root.AddCommand(
 		auditCommand(deps),
 		checkCommand(deps),
 		doctorCommand(deps),
 		installCommand(deps),
-		policyCommand(deps),
+		networkCommand(deps),
+		policyCmd,
 		psCommand(deps),
 	)
 	root.SetFlagErrorFunc(usageError)

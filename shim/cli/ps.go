@@ -44,12 +44,7 @@ func (o *psOptions) run(cmd *cobra.Command, deps dependencies) error {
 
 	// An unreadable record must not hide the other containers, so listErr is reported after they are printed.
 	records, listErr := state.NewStore(deps.dirs).List()
-	entries := []psEntry{}
-	for _, r := range records {
-		if o.namespace == "" || r.Namespace == o.namespace {
-			entries = append(entries, newPsEntry(r))
-		}
-	}
+	entries := o.entries(containerList{records: records}, newPolicyFiles(deps.backends))
 
 	var printErr error
 	if o.json {
@@ -58,6 +53,22 @@ func (o *psOptions) run(cmd *cobra.Command, deps dependencies) error {
 		printErr = printPsTable(cmd.OutOrStdout(), entries)
 	}
 	return errors.Join(printErr, listErr)
+}
+
+func (o *psOptions) entries(containers containerList, policies *policyFiles) []psEntry {
+	entries := []psEntry{}
+	for _, r := range containers.records {
+		if o.namespace != "" && r.Namespace != o.namespace {
+			continue
+		}
+		entry := newPsEntry(r)
+		if sandbox, found := containers.sandboxOf(r); found && r.Exit == nil && sandbox.PolicyDigest != "" {
+			entry.compared = true
+			entry.Stale = policies.isStale(sandbox)
+		}
+		entries = append(entries, entry)
+	}
+	return entries
 }
 
 // psEntry is one element of the output of ps --json.
@@ -71,6 +82,21 @@ type psEntry struct {
 	Pid       int       `json:"pid"`
 	Created   time.Time `json:"created"`
 	ExitCode  *int      `json:"exit_code,omitempty"`
+	Stale     bool      `json:"stale"`
+
+	// compared is false for a container that has exited, or that an earlier release started.
+	compared bool
+}
+
+func (e psEntry) describePolicy() string {
+	switch {
+	case e.Stale:
+		return "stale"
+	case e.compared:
+		return "current"
+	default:
+		return "-"
+	}
 }
 
 func newPsEntry(r *state.Record) psEntry {
@@ -94,13 +120,13 @@ func newPsEntry(r *state.Record) psEntry {
 
 func printPsTable(w io.Writer, entries []psEntry) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NAMESPACE\tID\tPOD\tPROFILE\tBACKEND\tSTATUS\tPID\tAGE")
+	fmt.Fprintln(table, "NAMESPACE\tID\tPOD\tPROFILE\tBACKEND\tSTATUS\tPID\tAGE\tPOLICY")
 	for _, e := range entries {
 		pod := cmp.Or(shortID(e.Pod), "-")
 		age := units.HumanDuration(time.Since(e.Created))
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\n",
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\n",
 			printable(e.Namespace), shortID(e.ID), pod,
-			printable(e.Profile), printable(e.Backend), printable(e.Status), e.Pid, age)
+			printable(e.Profile), printable(e.Backend), printable(e.Status), e.Pid, age, e.describePolicy())
 	}
 	return table.Flush()
 }
