@@ -216,8 +216,9 @@ func (g *Group) limitSocketBuffers() error {
 func (s Sidecar) Remove() error {
 	switch {
 	case s.Path != "":
-		// systemd stops a scope by itself once it is empty.
-		return Purge(s.Path, s.Name, s.Systemd)
+		// Remove stops the systemd unit, and Purge waits for the threads that are still exiting.
+		removeErr := Remove(s.instance())
+		return errors.Join(removeErr, Purge(s.Path, s.Name, s.Systemd))
 	case s.Child != "":
 		return purgeDir(s.Child)
 	default:
