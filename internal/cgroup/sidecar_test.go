@@ -21,9 +21,9 @@ func TestASeparateSidecarIsBesideItsContainer(t *testing.T) {
 	process := proc.Identity{Pid: 7, Started: 99}
 
 	for wantPath, inst := range map[string]backends.Instance{
-		"/kubepods/pod1/bulkhead-proxy-7-99":                            {ID: "app", CgroupsPath: "/kubepods/pod1/app"},
-		"/kubepods.slice/kubepods-pod1.slice/bulkhead-proxy-7-99.scope": {CgroupsPath: "kubepods-pod1.slice:cri:app", SystemdCgroup: true},
-		"/system.slice/bulkhead-proxy-7-99.scope":                       {ID: "app", SystemdCgroup: true},
+		"/kubepods/pod1/bulkhead-proxy-7-99":        {ID: "app", CgroupsPath: "/kubepods/pod1/app"},
+		"/kubepods.slice/bulkhead-proxy-7-99.scope": {CgroupsPath: "kubepods.slice:cri:app", SystemdCgroup: true},
+		"/system.slice/bulkhead-proxy-7-99.scope":   {ID: "app", SystemdCgroup: true},
 	} {
 		s := group.separateSidecar(&inst, process)
 		path, owned := ownedPath(s.Path, s.Name, s.Systemd)

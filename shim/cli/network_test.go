@@ -30,8 +30,8 @@ type fakeHost struct {
 	t *testing.T
 }
 
-func newFakeHost(t *testing.T, settings string) fakeHost {
-	env := sandboxtest.New(t, settings)
+func newFakeHost(t *testing.T) fakeHost {
+	env := sandboxtest.New(t, listedNetwork)
 	env.Host.RealSockets = true
 	return fakeHost{env, t}
 }
@@ -60,13 +60,14 @@ func (h fakeHost) ps() []psEntry {
 }
 
 func TestABlockedAgentIsAllowedByTheCommandThatShowPrints(t *testing.T) {
-	h := newFakeHost(t, listedNetwork)
+	h := newFakeHost(t)
 	h.start("agent")
 	for _, name := range []string{"pypi.org", "--private", "x\n    bulkhead network allow agent $(reboot) \x1b[2J"} {
 		attempt := network.Attempt{Action: network.Blocked, Protocol: "dns", Name: name, Allow: []string{name + ":443"}}
 		h.Host.Gateways()[0].Callbacks.Attempt(attempt)
 	}
-	assert.Contains(t, h.expect(1, "network check agent https://pypi.org/simple"), "fix: bulkhead network allow agent pypi.org:443")
+	const fix = "fix: bulkhead network allow agent pypi.org:443"
+	assert.Contains(t, h.expect(1, "network check agent https://pypi.org/simple"), fix)
 
 	shown := h.expect(0, "network show agent")
 	assert.Regexp(t, `allow +a\.example:443 +network\.allow\n`, shown)
@@ -87,12 +88,13 @@ func TestABlockedAgentIsAllowedByTheCommandThatShowPrints(t *testing.T) {
 	require.Len(t, report.Blocked, 1)
 	assert.Empty(t, report.Blocked[0].Commands)
 
-	assert.Equal(t, "k8s.io/agent: revoked pypi.org, and ended 0 open connections\n", h.expect(0, "network revoke agent pypi.org"))
-	assert.Contains(t, h.expect(1, "network check agent pypi.org"), "fix: bulkhead network allow agent pypi.org:443")
+	revoked := h.expect(0, "network revoke agent pypi.org")
+	assert.Equal(t, "k8s.io/agent: revoked pypi.org, and ended 0 open connections\n", revoked)
+	assert.Contains(t, h.expect(1, "network check agent pypi.org"), fix)
 }
 
 func TestNetworkExitStatuses(t *testing.T) {
-	h := newFakeHost(t, listedNetwork)
+	h := newFakeHost(t)
 	h.Host.Addresses = map[string]netip.Addr{"db": netip.MustParseAddr("10.0.0.5")}
 	h.start("agent")
 
@@ -125,7 +127,7 @@ func TestNetworkExitStatuses(t *testing.T) {
 }
 
 func TestAPolicyIsStaleUntilAllOfItIsReloaded(t *testing.T) {
-	h := newFakeHost(t, listedNetwork)
+	h := newFakeHost(t)
 	h.start("pod", sandboxtest.Pause("pod"))
 	h.start("member", sandboxtest.MemberOf("pod"))
 	assertPolicy := func(want string) {
@@ -154,7 +156,7 @@ func TestAPolicyIsStaleUntilAllOfItIsReloaded(t *testing.T) {
 }
 
 func TestASandboxOfAnEarlierReleaseSaysThatItCannotBeChanged(t *testing.T) {
-	h := newFakeHost(t, listedNetwork)
+	h := newFakeHost(t)
 	record := h.start("old").Record()
 	record.Policy = ""
 	record.PolicyDigest = ""
@@ -167,7 +169,7 @@ func TestASandboxOfAnEarlierReleaseSaysThatItCannotBeChanged(t *testing.T) {
 }
 
 func TestAShimThatDoesNotAnswerIsSentNoChange(t *testing.T) {
-	h := newFakeHost(t, listedNetwork)
+	h := newFakeHost(t)
 	record := h.start("agent").Record()
 	requests := make(chan control.Request, 2)
 	socket, err := control.Listen(record.ControlSocket(), func(request control.Request) (control.Response, error) {

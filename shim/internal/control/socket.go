@@ -78,7 +78,7 @@ func shorten(path string) (dir *os.File, shortPath string, err error) {
 func restrictMode(_, _ string, conn syscall.RawConn) error {
 	var chmodErr error
 	err := conn.Control(func(fd uintptr) {
-		chmodErr = unix.Fchmod(int(fd), 0o600) //nolint:gosec // A descriptor fits in an int.
+		chmodErr = unix.Fchmod(int(fd), 0o600)
 	})
 	return errors.Join(err, chmodErr)
 }
@@ -112,7 +112,7 @@ func peerUID(conn *net.UnixConn) (int, error) {
 	var peer *unix.Ucred
 	var sockoptErr error
 	err = raw.Control(func(fd uintptr) {
-		peer, sockoptErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) //nolint:gosec // As above.
+		peer, sockoptErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	})
 	if err := errors.Join(err, sockoptErr); err != nil {
 		return 0, err

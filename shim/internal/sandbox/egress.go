@@ -178,7 +178,7 @@ func changeRecord(action string, change egress.Change, detail string) audit.Reco
 }
 
 // auditChange writes the record of a change, which must not be made if that fails.
-func (s *Sandbox) auditChange(ctx context.Context, entry audit.Record) error {
+func (s *Sandbox) auditChange(entry audit.Record) error {
 	record := s.root.Record()
 	// This is not auditLog.append, which would put a change that was never made in containerd's log.
 	if err := audit.Append(record.AuditPath, withContainer(entry, record)); err != nil {

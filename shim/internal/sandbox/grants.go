@@ -42,7 +42,7 @@ func (s *Sandbox) allow(ctx context.Context, grant control.Grant) (control.Outco
 		}
 	}
 
-	if err := s.auditChange(ctx, changeRecord("allow", change, detail)); err != nil {
+	if err := s.auditChange(changeRecord("allow", change, detail)); err != nil {
 		return control.Outcome{}, err
 	}
 	ended, err := s.applyRules(ctx, after)

@@ -51,7 +51,7 @@ func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
 	}
 
 	outcome := control.Outcome{Changed: !reflect.DeepEqual(rules, running), Skipped: append(skipped, reloaded.Skipped...)}
-	if err := s.auditChange(ctx, reloadRecord(loaded, rules, outcome)); err != nil {
+	if err := s.auditChange(reloadRecord(loaded, rules, outcome)); err != nil {
 		return control.Outcome{}, err
 	}
 	if outcome.Changed {
