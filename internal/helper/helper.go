@@ -2,6 +2,7 @@ package helper
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,6 +38,8 @@ func Find(program string) (string, error) {
 type Spec struct {
 	// Path is the program to run. The default is what Find returns for the protocol's Program.
 	Path string
+	// Name is the program's name in its command line. The default is Path.
+	Name string
 	// Args are the arguments after the program's name.
 	Args []string
 	// Env is the whole environment. A helper inherits none of the shim's.
@@ -168,6 +171,7 @@ func (s Spec) withTransport(transport ipc.Transport, helperEnds ends) Spec {
 
 func spawn(spec Spec) (*child.Process, error) {
 	cmd := exec.Command(spec.Path, spec.Args...)
+	cmd.Args[0] = cmp.Or(spec.Name, spec.Path)
 	cmd.Env = append([]string{}, spec.Env...) // With a nil Env, the helper would inherit the shim's.
 	cmd.ExtraFiles = spec.Files
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: spec.Namespaces, Setsid: true, Setctty: spec.Console != nil}

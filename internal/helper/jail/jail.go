@@ -25,6 +25,19 @@ type Jail struct {
 	// Syscalls, if set, lists the SYS_* constants that a seccomp filter allows. The filter also allows clone, but only
 	// to create a thread. Every other system call fails with ENOSYS.
 	Syscalls []int
+	// Restricted lists more system calls for that filter, which it allows only with certain arguments.
+	Restricted []Restriction
+}
+
+// Restriction allows a system call if its first argument is in a range. A system call may have several.
+type Restriction struct {
+	Syscall       int
+	FirstArgument Range
+}
+
+// Range includes both of its ends.
+type Range struct {
+	Min, Max uint64
 }
 
 // Enter confines the process. It cannot be undone. After an error the process is partly confined, and must exit.
@@ -47,7 +60,7 @@ func (j Jail) Enter() error {
 	}
 	// The filter comes last, so that it need not allow the calls above.
 	if j.Syscalls != nil {
-		if err := loadFilter(j.Syscalls); err != nil {
+		if err := loadFilter(j.Syscalls, j.Restricted); err != nil {
 			return fmt.Errorf("load the seccomp filter: %w", err)
 		}
 	}

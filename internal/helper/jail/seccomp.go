@@ -24,7 +24,7 @@ var cloneThread = seccomp.NameWithConditions{
 
 // assembleFilter returns a program that allows the given system calls and cloneThread. It fails all others with
 // ENOSYS, including those of another ABI, such as i386 and x32 on x86-64.
-func assembleFilter(syscalls []int) ([]bpf.Instruction, error) {
+func assembleFilter(syscalls []int, restricted []Restriction) ([]bpf.Instruction, error) {
 	// The assembler takes names, but its names differ between architectures (newfstatat is fstatat on arm64), and a
 	// wrong one would show only at run time. The compiler checks the SYS_* constants.
 	native, err := arch.GetInfo("")
@@ -41,6 +41,15 @@ func assembleFilter(syscalls []int) ([]bpf.Instruction, error) {
 			return nil, fmt.Errorf("system call %d is unknown on %s", number, native.Name)
 		}
 		allowed.Names = append(allowed.Names, name)
+	}
+	for _, restriction := range restricted {
+		allowed.NamesWithCondtions = append(allowed.NamesWithCondtions, seccomp.NameWithConditions{
+			Name: native.SyscallNumbers[restriction.Syscall], // The assembler refuses an empty name.
+			Conditions: seccomp.ArgumentConditions{
+				{Argument: 0, Operation: seccomp.GreaterOrEqual, Value: restriction.FirstArgument.Min},
+				{Argument: 0, Operation: seccomp.LessOrEqual, Value: restriction.FirstArgument.Max},
+			},
+		})
 	}
 
 	policy := seccomp.Policy{DefaultAction: seccomp.ActionErrno, Syscalls: []seccomp.SyscallGroup{allowed}}
@@ -64,8 +73,8 @@ func returnErrno(errno unix.Errno) bpf.Instruction {
 
 // loadFilter installs the filter on every thread. It does not use the library's LoadFilter, which ignores the thread
 // ID that seccomp(2) returns when SECCOMP_FILTER_FLAG_TSYNC fails, and so reports success with no filter installed.
-func loadFilter(syscalls []int) error {
-	program, err := assembleFilter(syscalls)
+func loadFilter(syscalls []int, restricted []Restriction) error {
+	program, err := assembleFilter(syscalls, restricted)
 	if err != nil {
 		return err
 	}

@@ -11,7 +11,11 @@ import (
 )
 
 func TestFilterVerdicts(t *testing.T) {
-	program, err := assembleFilter([]int{unix.SYS_READ, unix.SYS_NEWFSTATAT})
+	program, err := assembleFilter([]int{unix.SYS_READ, unix.SYS_NEWFSTATAT}, []Restriction{
+		{Syscall: unix.SYS_SOCKET, FirstArgument: Range{Min: unix.AF_INET, Max: unix.AF_INET}},
+		{Syscall: unix.SYS_SOCKET, FirstArgument: Range{Min: unix.AF_INET6, Max: unix.AF_INET6}},
+		{Syscall: unix.SYS_CONNECT, FirstArgument: Range{Min: 7, Max: 1000}},
+	})
 	require.NoError(t, err)
 	vm, err := bpf.NewVM(program)
 	require.NoError(t, err)
@@ -25,16 +29,27 @@ func TestFilterVerdicts(t *testing.T) {
 		thread = unix.CLONE_VM | unix.CLONE_SIGHAND | unix.CLONE_THREAD
 	)
 	// verdict runs the filter on a struct seccomp_data. The VM loads each 32-bit word as big-endian.
-	verdict := func(auditArch, number, arg0 uint32) int {
+	verdict := func(auditArch, number uint32, arg0 uint64) int {
 		data := make([]byte, 64)
 		binary.BigEndian.PutUint32(data[0:], number)
 		binary.BigEndian.PutUint32(data[4:], auditArch)
-		binary.BigEndian.PutUint32(data[16:], arg0)
+		binary.BigEndian.PutUint32(data[16:], uint32(arg0))
+		binary.BigEndian.PutUint32(data[20:], uint32(arg0>>32))
 		result, err := vm.Run(data)
 		require.NoError(t, err)
 		return result
 	}
 	own := uint32(native.ID)
+
+	// Every number is tried, because the assembler keeps the system call's number and its arguments in one register.
+	for argument := range uint64(1100) {
+		isFamily := argument == unix.AF_INET || argument == unix.AF_INET6
+		require.Equal(t, isFamily, verdict(own, unix.SYS_SOCKET, argument) == allow, "socket(%d)", argument)
+		inRange := 7 <= argument && argument <= 1000
+		require.Equal(t, inRange, verdict(own, unix.SYS_CONNECT, argument) == allow, "connect(%d)", argument)
+		require.Equal(t, enosys, verdict(own, unix.SYS_CLONE, argument), "clone(%d)", argument)
+	}
+	require.Equal(t, enosys, verdict(own, unix.SYS_CONNECT, 1<<32+5), "the kernel ignores a descriptor's high bits")
 
 	require.Equal(t, allow, verdict(own, unix.SYS_READ, 0))
 	require.Equal(t, allow, verdict(own, unix.SYS_NEWFSTATAT, 0))

@@ -120,6 +120,11 @@ func (j *Judge) Lookup(mode policy.EgressMode, name string) Verdict {
 	return blocked
 }
 
+// HasPrivateNames reports whether any name may resolve to a private address.
+func (j *Judge) HasPrivateNames() bool {
+	return slices.ContainsFunc(j.names, func(entry Entry) bool { return entry.Private })
+}
+
 // Bypasses reports whether network.no_proxy covers a target.
 func (j *Judge) Bypasses(t Target) bool {
 	return slices.ContainsFunc(j.NoProxy, func(entry policy.Destination) bool { return covers(entry, t) })

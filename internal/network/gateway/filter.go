@@ -2,255 +2,163 @@ package gateway
 
 import (
 	"net/netip"
-	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/proxy"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// The ports that the gateway listens on, at its own addresses.
+// The conntrack marks.
 const (
-	dnsPort = 53
-	// redirectedDNSPort receives, through DNAT, the queries that were addressed to another server.
-	redirectedDNSPort = 54
-	// proxyPort receives, through DNAT, the TCP connections to addresses in the allow set.
-	proxyPort = 55
+	// gatewayMark is on the proxy's own connections. It is also the fwmark of their inbound packets.
+	gatewayMark = 1 << iota
+	// approvedMark is on the flows that the proxy has let pass, or has found to be allowed after a change of the rules.
+	approvedMark
+	// revokedMark is on the flows that a change of the rules has ended.
+	revokedMark
 )
-
-// The regular chains that accept a destination. Each returns to its caller if it does not.
-const (
-	// listedChain accepts the addresses and CIDRs in network.allow.
-	listedChain = "listed"
-	// publicChain accepts public addresses.
-	publicChain = "public"
-	// namedChain accepts UDP and ICMP to the allow set.
-	namedChain = "named"
-)
-
-// webPorts are the ports on which an allowed name permits only TLS and HTTP over TCP. UDP is blocked there, because
-// the gateway does not check the SNI in QUIC.
-var webPorts = []uint16{80, 443}
-
-// bothFamilies has an address of each family.
-var bothFamilies = []netip.Addr{network.Address4, network.Address6}
 
 var (
-	fromSandbox = metaIs(expr.MetaKeyIIFGROUP, vethGroup)
-	toSandbox   = metaIs(expr.MetaKeyOIFGROUP, vethGroup)
+	fromSandbox  = metaIs(expr.MetaKeyIIFGROUP, vethGroup)
+	toSandbox    = metaIs(expr.MetaKeyOIFGROUP, vethGroup)
+	fromLoopback = metaIs(expr.MetaKeyIIF, loopbackIndex)
+	toLoopback   = metaIs(expr.MetaKeyOIF, loopbackIndex)
 
 	isNew         = conntrackHas(expr.CtKeySTATE, expr.CtStateBitNEW)
 	isEstablished = conntrackHas(expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
 	isInvalid     = conntrackHas(expr.CtKeySTATE, expr.CtStateBitINVALID)
-	// isGatewayConnection matches the connections that the gateway process itself has opened.
+
 	isGatewayConnection = conntrackHas(expr.CtKeyMARK, gatewayMark)
+	isApproved          = conntrackHas(expr.CtKeyMARK, approvedMark)
+	isRevoked           = conntrackHas(expr.CtKeyMARK, revokedMark)
 )
 
-// filter is the nftables table in the gateway's namespace. It implements allowSet.
+// filter is the nftables table in the gateway's namespace. Its base chains never change. They jump to the chains in
+// destinations.go for all that depends on the rules.
 type filter struct {
 	*nftTable
-	// allowed4 and allowed6 are the allow set: the addresses, with their ports, that allowed names have resolved to.
-	allowed4, allowed6 *nftables.Set
+	refuse clause
+	// destinations has the chains that are replaced when the rules change.
+	destinations destinationChains
 }
 
+// installFilter adds a table that lets nothing out until setDestinations is called.
 func (g *gateway) installFilter() (*filter, error) {
 	table, err := newNFTTable()
 	if err != nil {
 		return nil, err
 	}
-	f := &filter{nftTable: table}
+	f := &filter{nftTable: table, refuse: table.addRefuseChain(), destinations: addDestinationChains(table)}
 
-	f.allowed4, err = f.addDestinationSet("allowed4", nftables.TypeIPAddr)
-	if err != nil {
-		return nil, err
-	}
-	f.allowed6, err = f.addDestinationSet("allowed6", nftables.TypeIP6Addr)
-	if err != nil {
-		return nil, err
-	}
-
-	refuse := f.addRefuseChain()
-	f.addListedChain(g.egress.ranges)
-	f.addPublicChain(g.egress.nonPublic)
-	f.addNamedChain()
-
-	f.addAntiSpoofChain(g.sandboxPrefixes())
-	f.addMarkChains()
-	f.addInputChain(refuse)
-	f.addDNATChain(g.Enforced, g.Watched, g.ownAddresses())
-	f.addForwardChain(g.Enforced, g.Watched, refuse)
+	own := g.ownAddresses()
+	f.addRawChains(g.sandboxPrefixes(), own)
+	f.addMangleChain()
+	f.addDNATChain(g.Watched, own)
+	f.addInputChain(own)
+	f.addOutputChain()
+	f.addForwardChain()
 	return f, f.commit()
 }
 
-// addDestinationSet adds a set whose keys are an address and a port.
-func (f *filter) addDestinationSet(name string, addressType nftables.SetDatatype) (*nftables.Set, error) {
-	set := &nftables.Set{
-		Table:   f.table,
-		Name:    name,
-		KeyType: nftables.MustConcatSetType(addressType, nftables.TypeInetService),
-	}
-	return set, f.conn.AddSet(set, nil)
-}
+// addRawChains drops packets from the sandbox whose source address is not its own, before conntrack sees them. It also
+// keeps DNS over UDP from conntrack, whose table a flood of queries would fill.
+func (f *filter) addRawChains(sandboxPrefixes []netip.Prefix, ownAddresses []netip.Addr) {
+	inbound := f.addBaseChain("raw", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	outbound := f.addBaseChain("raw-output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityRaw)
 
-// setFor returns the part of the allow set for the family of an address.
-func (f *filter) setFor(address netip.Addr) *nftables.Set {
-	if address.Is4() {
-		return f.allowed4
+	inbound.add(not(fromSandbox), accept)
+	for _, own := range ownAddresses {
+		inbound.add(isUDP, destinationIn(singleIP(own)), destinationPortIs(proxy.DNSPort), notrack)
+		outbound.add(isUDP, sourceIn(singleIP(own)), sourcePortIs(proxy.DNSPort), notrack)
 	}
-	return f.allowed6
-}
-
-func (f *filter) addListedChain(ranges []policy.Destination) {
-	chain := f.addChain(listedChain)
-	for _, entry := range ranges {
-		if entry.Port == 0 {
-			chain.add(destinationIn(entry.Prefix), accept)
-			continue
-		}
-		chain.add(destinationIn(entry.Prefix), isTCP, destinationPortIs(entry.Port), accept)
-		chain.add(destinationIn(entry.Prefix), isUDP, destinationPortIs(entry.Port), accept)
-	}
-}
-
-func (f *filter) addPublicChain(nonPublic []netip.Prefix) {
-	chain := f.addChain(publicChain)
-	for _, prefix := range nonPublic {
-		chain.add(destinationIn(prefix), returnToCaller)
-	}
-	chain.add(accept)
-}
-
-// addNamedChain has no rule for TCP, which goes through the proxy and is not forwarded.
-func (f *filter) addNamedChain() {
-	chain := f.addChain(namedChain)
-	for _, port := range webPorts {
-		chain.add(isUDP, destinationPortIs(port), returnToCaller)
-	}
-	for _, family := range bothFamilies {
-		set := f.setFor(family)
-		chain.add(isUDP, destinationAndPortInSet(set, family), accept)
-		for _, protocol := range []byte{unix.IPPROTO_UDP, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6} {
-			chain.add(protocolIs(protocol), destinationInSet(set, family), accept)
-		}
-	}
-}
-
-// addAntiSpoofChain drops packets from the sandbox whose source address is not its own, before conntrack sees them.
-func (f *filter) addAntiSpoofChain(sandboxPrefixes []netip.Prefix) {
-	chain := f.addBaseChain("antispoof", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
-	chain.add(not(fromSandbox), accept)
 	for _, prefix := range sandboxPrefixes {
-		chain.add(sourceIn(singleIP(prefix.Addr())), accept)
+		inbound.add(sourceIn(singleIP(prefix.Addr())), accept)
 	}
-	chain.add(drop)
+	inbound.add(drop)
 }
 
-// addMarkChains sets gatewayMark on the inbound packets that are for the gateway and not for the sandbox, which has
-// the same address. Those are the replies in the gateway's own connections, and NDP.
-func (f *filter) addMarkChains() {
-	output := f.addBaseChain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityFilter)
-	output.add(not(toSandbox), isNew, setConntrackMark(gatewayMark))
-
-	inbound := f.addBaseChain("mangle", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
-	inbound.add(fromSandbox, accept)
-	inbound.add(isGatewayConnection, setMark(gatewayMark))
-	inbound.add(isNeighbourDiscovery(), setMark(gatewayMark))
+// addMangleChain sets gatewayMark on the inbound packets that are for the proxy and not for the sandbox, which has the
+// same address. Those are the replies in the proxy's own connections, and NDP.
+func (f *filter) addMangleChain() {
+	chain := f.addBaseChain("mangle", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	chain.add(fromSandbox, accept)
+	chain.add(isGatewayConnection, setMark(gatewayMark))
+	chain.add(isNeighbourDiscovery(), setMark(gatewayMark))
 }
 
-// addInputChain protects the gateway's own sockets. The sandbox reaches only the DNS server and what DNAT leads it to.
-func (f *filter) addInputChain(refuse clause) {
+// addDNATChain sends the proxy all DNS queries, and the connections that it has chosen to relay.
+func (f *filter) addDNATChain(watched policy.EgressMode, ownAddresses []netip.Addr) {
+	chain := f.addBaseChain("nat", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
+	for _, own := range ownAddresses {
+		chain.add(hasVerdict(packet.Relay), isTCP, dnatTo(own, proxy.RelayPort))
+		chain.add(destinationIn(singleIP(own)), accept)
+	}
+	if watched == policy.EgressOpen {
+		return
+	}
+
+	chain.add(not(fromSandbox), accept)
+	for _, own := range ownAddresses {
+		chain.add(isUDP, destinationPortIs(proxy.DNSPort), dnatTo(own, proxy.RedirectedDNSPort))
+		chain.add(isTCP, destinationPortIs(proxy.DNSPort), dnatTo(own, proxy.RedirectedDNSPort))
+	}
+}
+
+// addInputChain protects the sockets in the gateway's namespace. The sandbox reaches only the DNS server and what DNAT
+// leads it to.
+func (f *filter) addInputChain(ownAddresses []netip.Addr) {
 	const statusDNAT = 1 << 5 // IPS_DST_NAT in linux/netfilter/nf_conntrack_common.h
 
 	chain := f.addBaseChain("input", nftables.ChainTypeFilter, nftables.ChainHookInput, nftables.ChainPriorityFilter)
 	chain.add(metaIs(expr.MetaKeyMARK, gatewayMark), accept)
-	chain.add(not(fromSandbox), drop)
+	chain.add(not(fromSandbox), not(fromLoopback), drop)
 	chain.add(conntrackHas(expr.CtKeySTATUS, statusDNAT), accept)
-	chain.add(destinationIn(singleIP(network.Address4)), destinationPortIs(dnsPort), accept)
-	chain.add(refuse)
+	for _, own := range ownAddresses {
+		chain.add(destinationIn(singleIP(own)), destinationPortIs(proxy.DNSPort), accept)
+	}
+	chain.add(f.refuse)
 }
 
-// addDNATChain redirects DNS to the gateway's DNS server, and TCP that only a name allows to the proxy.
-func (f *filter) addDNATChain(enforced, watched policy.EgressMode, ownAddresses []netip.Addr) {
-	chain := f.addBaseChain("nat", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
-	chain.add(not(fromSandbox), accept)
-	chain.add(destinationIn(singleIP(network.Address4)), accept)
-	if watched == policy.EgressOpen {
-		return
-	}
+// addOutputChain marks the proxy's own connections, and keeps them within bounds, in case a workload has taken it over.
+func (f *filter) addOutputChain() {
+	connect := f.addChain("connect")
+	connect.add(setConntrackMark(gatewayMark))
+	connect.add(toLoopback, accept)
+	connect.add(jump(serversChain))
+	connect.add(jump(boundsChain))
+	connect.add(f.refuse)
 
-	for _, own := range ownAddresses {
-		chain.add(isUDP, destinationPortIs(dnsPort), dnatTo(own, redirectedDNSPort))
-		chain.add(isTCP, destinationPortIs(dnsPort), dnatTo(own, redirectedDNSPort))
-	}
-	if enforced != policy.EgressAllowlist {
-		return
-	}
-
-	// A destination that is listed by address needs no check of its name, so it bypasses the proxy.
-	chain.add(jump(listedChain))
-	for _, own := range ownAddresses {
-		chain.add(isTCP, destinationAndPortInSet(f.setFor(own), own), dnatTo(own, proxyPort))
-		chain.add(isTCP, destinationInSet(f.setFor(own), own), dnatTo(own, proxyPort))
-	}
+	chain := f.addBaseChain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityFilter)
+	chain.add(isNew, not(toSandbox), goTo(connect.chain.Name))
 }
 
 // addForwardChain enforces the egress mode on everything that is routed between the sandbox and the network.
-func (f *filter) addForwardChain(enforced, watched policy.EgressMode, refuse clause) {
+func (f *filter) addForwardChain() {
+	injected := f.addChain("injected")
+	injected.add(hasVerdict(packet.Unreachable), rejectWithNoRoute)
+	injected.add(not(hasVerdict(packet.Pass)), f.refuse)
+	injected.add(setConntrackMark(approvedMark), jump(boundsChain))
+	injected.add(f.refuse)
+
 	chain := f.addBaseChain("forward", nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
-	chain.add(not(fromSandbox), toSandbox, accept)
-	chain.add(not(fromSandbox), drop)
-	// The sandbox has the same source address as the gateway, and must not inject packets into its connections.
+	chain.add(isRevoked, hasVerdict(packet.Provoke), accept)
+	chain.add(isRevoked, f.refuse)
+	// The sandbox has the same source address as the proxy, and must not inject packets into its connections.
 	chain.add(isGatewayConnection, drop)
+	chain.add(fromLoopback, goTo(injected.chain.Name))
+	chain.add(not(fromSandbox), toSandbox, goTo(inboundChain))
+	chain.add(not(fromSandbox), drop)
+
 	chain.add(isEstablished, accept)
-	if watched == policy.EgressOpen {
-		return
-	}
+	chain.add(isApproved, accept)
+	chain.add(jump(directChain))
 
-	if enforced != policy.EgressOpen {
-		chain.add(isInvalid, drop)
-	}
-
-	// In audit mode every new connection is logged, so that the audit log has all the destinations that a run needed.
-	// Otherwise only the connections that are about to be refused are logged.
-	logPacket := slices.Concat(limitPerSecond(nflogPacketsPerSecond), logTo(nflogGroup, nflogSnaplen))
-	auditMode := watched != enforced
-	if auditMode {
-		chain.add(logPacket)
-	}
-	if enforced == policy.EgressOpen {
-		return
-	}
-
-	chain.add(jump(listedChain))
-	if enforced == policy.EgressPublic {
-		chain.add(jump(publicChain))
-	} else {
-		chain.add(jump(namedChain))
-	}
-	if !auditMode {
-		chain.add(logPacket)
-	}
-	chain.add(refuse)
-}
-
-// update adds and removes elements of the allow set. It is not safe for concurrent use.
-func (f *filter) update(added, removed []netip.AddrPort) error {
-	for _, destination := range added {
-		err := f.conn.SetAddElements(f.setFor(destination.Addr()), setElements(destination))
-		f.noteChange(err)
-	}
-	for _, destination := range removed {
-		err := f.conn.SetDeleteElements(f.setFor(destination.Addr()), setElements(destination))
-		f.noteChange(err)
-	}
-	return f.commit()
-}
-
-// setElements encodes one destination. Each field of a concatenated key is padded to a multiple of four bytes.
-func setElements(destination netip.AddrPort) []nftables.SetElement {
-	key := slices.Concat(destination.Addr().AsSlice(), portBytes(destination.Port()), []byte{0, 0})
-	return []nftables.SetElement{{Key: key}}
+	// The proxy decides the rest. The packet is dropped here, and comes back on lo with its verdict.
+	chain.add(isInvalid, drop)
+	chain.add(isSYN(), logTo(packet.NFLOGGroup), drop)
+	chain.add(not(isTCP), logTo(packet.NFLOGGroup), drop)
+	chain.add(f.refuse)
 }

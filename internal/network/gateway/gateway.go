@@ -6,13 +6,13 @@
 //	sandbox's namespace         gateway's namespace
 //	eth0 (veth) <------------>  bulkhead-in0 <- routing, nftables ->  eth0 (the client's) <--> network
 //
-// The kernel does the filtering, with nftables rules in the gateway's namespace (filter.go). The process itself:
+// The gateway runs as root, and never parses the sandbox's traffic. It sets up the interfaces and the nftables rules
+// (filter.go), and starts an unprivileged child that does the parsing (package proxy). While the sandbox runs, it:
 //
-//   - answers the sandbox's DNS queries (dns.go);
-//   - adds the addresses that allowed names resolve to, for their TTL, to an nftables set (resolvednames.go);
-//   - proxies TCP connections to those addresses, to check the TLS SNI or the HTTP Host (proxy.go, inspect.go);
-//   - reads logged packets from NFLOG, and reports them to the shim for the audit log (nflog.go, reporter.go);
-//   - moves the interfaces back when it is stopped (restore.go).
+//   - applies the shim's changes to the rules (update.go), and ends the flows that they revoke (revoke.go);
+//   - passes the proxy's reports on to the shim (reports.go);
+//   - removes interfaces that are added to the sandbox (linkwatch.go);
+//   - moves the client's interfaces back when it is stopped (restore.go).
 package gateway
 
 import (
@@ -21,20 +21,21 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/proxy"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-const (
-	ownNamespacePath = "/proc/self/ns/net"
-	// expiryInterval is how often addresses whose TTL has run out are removed from the allow set.
-	expiryInterval = 5 * time.Second
-)
+const ownNamespacePath = "/proc/self/ns/net"
 
 const (
 	exitFailure = 1
@@ -43,6 +44,10 @@ const (
 
 // Main runs the gateway until it gets SIGTERM or a part of it fails, and returns its exit status.
 func Main() int {
+	if slices.Equal(os.Args[1:], []string{proxy.Name}) {
+		return proxy.Main()
+	}
+
 	conn := network.Protocol.Connect()
 	config, err := conn.ReadConfig()
 	if _, ok := errors.AsType[*ipc.VersionError](err); ok {
@@ -69,8 +74,9 @@ func Main() int {
 
 // gateway is the state of the process.
 type gateway struct {
+	// Config has the rules that the sandbox started with. rules has those in force.
 	network.Config
-	reporter *reporter
+	reports *reports
 	// failed receives the first error from a part of the gateway that has stopped working.
 	failed chan error
 
@@ -83,14 +89,23 @@ type gateway struct {
 	// restoring is set once the client's interfaces may reappear in the sandbox's namespace.
 	restoring atomic.Bool
 
-	// egress and names are nil in egress mode none.
-	egress *egressPolicy
-	names  *resolvedNames
+	// The fields in this group are nil if the sandbox started in egress mode none.
+	filter    *filter
+	proxy     *proxyProcess
+	resolvers *resolverAccess
+	// injector is a packet socket, for the probes of revoked connections.
+	injector *os.File
+
+	// mu is held while the rules are changed, and guards the fields below.
+	mu    sync.Mutex
+	rules egress.Rules
+	// expiry fires when the next timed grant ends.
+	expiry *time.Timer
 }
 
 // run serves one sandbox. send writes a report to the shim.
 func run(config network.Config, send func(network.Report) error) error {
-	// With more than one, each packet that the proxy relays would wake a second thread.
+	// The gateway is idle for most of its life, and each processor costs memory.
 	runtime.GOMAXPROCS(1)
 	// If the shim dies, writing a report raises SIGPIPE. The gateway must go on serving the sandbox.
 	signal.Ignore(syscall.SIGPIPE)
@@ -98,19 +113,20 @@ func run(config network.Config, send func(network.Report) error) error {
 	signal.Notify(terminated, syscall.SIGTERM)
 
 	g := &gateway{
-		Config:   config,
-		reporter: newReporter(send, config.Count),
-		failed:   make(chan error, 1),
+		Config:  config,
+		reports: newReports(send),
+		failed:  make(chan error, 1),
 	}
 	err := g.start()
 	g.reportStart(err)
 	if err == nil {
+		g.serveShim()
 		select {
 		case <-terminated:
 		case err = <-g.failed:
 		}
 	}
-	g.reporter.flush()
+	g.proxy.stop()
 
 	// The interfaces are restored after a failure too.
 	restoreErr := g.restoreInterfaces()
@@ -126,7 +142,11 @@ func (g *gateway) reportStart(startErr error) {
 	if g.ReportMoved {
 		first.Moved = g.movedInterfaces()
 	}
-	g.reporter.sendFirst(first)
+	if g.Calls && g.proxy != nil && startErr == nil {
+		first.Proxy = g.proxy.identity
+		first.Nameserver = g.nameserver()
+	}
+	g.reports.sendFirst(first)
 }
 
 // start sets the gateway up. The order fails closed: the sandbox has no interface until the rules are in place.
@@ -136,11 +156,11 @@ func (g *gateway) start() (err error) {
 	if err != nil {
 		return err
 	}
-
-	hostPrefixes, err := listHostPrefixes()
-	if err != nil {
-		return fmt.Errorf("list the host's addresses: %w", err)
+	// The proxy must inherit neither the namespaces nor the shim's socket.
+	for fd := syscall.Stderr + 1; fd <= network.CallsFD; fd++ {
+		syscall.CloseOnExec(fd)
 	}
+
 	resolverMark, err := g.installSandboxRules()
 	if err != nil {
 		return fmt.Errorf("add rules to the sandbox's namespace, which needs nftables in the kernel: %w", err)
@@ -150,7 +170,6 @@ func (g *gateway) start() (err error) {
 	}
 
 	if g.Enforced != policy.EgressNone {
-		g.egress = newEgressPolicy(g.Allow, append(hostPrefixes, g.sandboxPrefixes()...))
 		if err := g.connectSandbox(resolverMark); err != nil {
 			return err
 		}
@@ -158,33 +177,36 @@ func (g *gateway) start() (err error) {
 	return g.watchLinks()
 }
 
-// connectSandbox installs the filter, gives the sandbox its veths, and starts the DNS server and the TCP proxy.
-func (g *gateway) connectSandbox(resolverMark uint32) error {
-	filter, err := g.installFilter()
+// connectSandbox installs the filter, gives the sandbox its veths, and starts the proxy.
+func (g *gateway) connectSandbox(resolverMark uint32) (err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.rules = g.Rules().At(time.Now())
+
+	g.injector, err = packet.OpenSocket()
+	if err != nil {
+		return err
+	}
+	g.resolvers = newResolverAccess(g, resolverMark)
+	defer g.resolvers.closeSockets()
+	// The proxy's program loads while the network is set up. It does nothing until it is configured.
+	if err := g.startProxy(); err != nil {
+		return err
+	}
+
+	g.filter, err = g.installFilter()
 	if err != nil {
 		return fmt.Errorf("add the gateway's rules: %w", err)
-	}
-	g.names = newResolvedNames(g.egress, filter)
-	g.supervise("expire addresses from the allow set", func() error { return g.names.expireEvery(expiryInterval) })
-
-	// This must precede routing, so that no packet is logged while the NFLOG socket is being configured.
-	if err := g.watchLoggedPackets(); err != nil {
-		return err
 	}
 	if err := g.setUpRouting(); err != nil {
 		return err
 	}
 
-	resolver := newResolver(g, g.upstreams(resolverMark))
-	for _, address := range g.ownAddresses() {
-		if err := resolver.listen(address); err != nil {
-			return err
-		}
-		if err := g.listenProxy(address); err != nil {
-			return err
-		}
+	settings, err := g.enforce()
+	if err != nil {
+		return err
 	}
-	return nil
+	return g.configureProxy(settings)
 }
 
 // supervise runs a part of the gateway in a goroutine, and stops the gateway if that part returns an error.

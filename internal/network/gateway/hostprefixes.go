@@ -1,17 +1,21 @@
 package gateway
 
 import (
+	"fmt"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/proxy"
 )
 
-// listHostPrefixes returns the host's own addresses, and the prefixes that it routes to its containers.
-func listHostPrefixes() ([]netip.Prefix, error) {
-	var prefixes []netip.Prefix
+// readScope works out which addresses are not public, from the host's own and those that it routes to its containers.
+func (g *gateway) readScope() (egress.Scope, error) {
+	own := []netip.Prefix{singleIP(network.Address6), proxy.Synthetic6}
+	local := g.sandboxPrefixes()
 	err := netns.Do(network.HostNamespace, func() error {
 		links, err := netlink.LinkList()
 		if err != nil {
@@ -27,12 +31,15 @@ func listHostPrefixes() ([]netip.Prefix, error) {
 		}
 
 		for _, address := range addresses {
-			prefixes = append(prefixes, singleIP(netns.Address(address.IP)))
+			own = append(own, singleIP(netns.Address(address.IP)))
 		}
-		prefixes = append(prefixes, containerPrefixes(links, routes)...)
+		local = append(local, containerPrefixes(links, routes)...)
 		return nil
 	})
-	return prefixes, err
+	if err != nil {
+		return egress.Scope{}, fmt.Errorf("list the host's addresses: %w", err)
+	}
+	return egress.NewScope(own, local), nil
 }
 
 // containerPrefixes returns the destinations of the on-link routes that lead to containers: a subnet on a bridge, or

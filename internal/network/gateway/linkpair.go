@@ -30,6 +30,8 @@ type linkPair struct {
 	netns.Interface
 	// inner is nil until the veth exists, and always in egress mode none.
 	inner netlink.Link
+	// syntheticRoutes are added to the client's on both sides of the gateway.
+	syntheticRoutes []netns.Route
 }
 
 func innerLinkName(index int) string {
@@ -55,10 +57,26 @@ func (g *gateway) sandboxPrefixes() []netip.Prefix {
 // ownAddresses returns the addresses that the gateway listens on. It includes the IPv6 one only if the sandbox has an
 // IPv6 address, because the kernel may lack IPv6.
 func (g *gateway) ownAddresses() []netip.Addr {
-	if slices.ContainsFunc(g.sandboxPrefixes(), isIPv6) {
+	if g.hasIPv6() {
 		return []netip.Addr{network.Address4, network.Address6}
 	}
 	return []netip.Addr{network.Address4}
+}
+
+func (g *gateway) hasIPv4() bool {
+	return slices.ContainsFunc(g.sandboxPrefixes(), func(prefix netip.Prefix) bool { return prefix.Addr().Is4() })
+}
+
+func (g *gateway) hasIPv6() bool {
+	return slices.ContainsFunc(g.sandboxPrefixes(), isIPv6)
+}
+
+// nameserver returns the address at which the sandbox reaches the DNS server.
+func (g *gateway) nameserver() netip.Addr {
+	if g.hasIPv6() && !g.hasIPv4() {
+		return network.Address6
+	}
+	return network.Address4
 }
 
 // moveInterfacesOut moves the client's interfaces from the sandbox's namespace to the gateway's.
@@ -160,10 +178,13 @@ func (p *linkPair) configureInner(sandboxMAC net.HardwareAddr, ownAddresses []ne
 // only for listed addresses, so every IPv6 route goes through one link-local router instead, which has innerMAC.
 func (p *linkPair) sandboxEndConfig(innerMAC net.HardwareAddr) netns.Interface {
 	router := netip.MustParseAddr("fe80::1")
-	routeToGateway := netns.Route{To: singleIP(network.Address4), Scope: unix.RT_SCOPE_LINK}
+	toGateway := []netns.Route{{To: singleIP(network.Address4), Scope: unix.RT_SCOPE_LINK}}
+	if slices.ContainsFunc(p.routablePrefixes(), isIPv6) {
+		toGateway = append(toGateway, netns.Route{To: singleIP(network.Address6)})
+	}
 
 	config := p.Interface
-	config.Routes = append(slices.Clone(p.Routes), routeToGateway)
+	config.Routes = slices.Concat(p.Routes, p.syntheticRoutes, toGateway)
 	config.Neighbours = map[netip.Addr]string{}
 	for i, route := range config.Routes {
 		if isIPv6(route.To) && !route.To.Addr().IsLinkLocalUnicast() {

@@ -79,7 +79,7 @@ func (g *gateway) removeIfUnexpected(link netlink.Link) error {
 		// A physical device cannot be deleted, and neither can a fallback tunnel such as tunl0, which every namespace has.
 		err = netlink.LinkSetDown(link)
 	} else if err == nil {
-		g.reporter.report(network.Attempt{
+		g.reports.attempt(network.Attempt{
 			Action: network.Blocked,
 			Detail: "removed the interface " + link.Attrs().Name + ", which was added after the start",
 		})

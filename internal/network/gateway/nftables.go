@@ -91,6 +91,19 @@ func (c nftChain) add(clauses ...clause) {
 	c.table.noteChange(nil)
 }
 
+// flush removes the chain's rules.
+func (c nftChain) flush() {
+	c.table.conn.FlushChain(c.chain)
+	c.table.noteChange(nil)
+}
+
+// remove deletes a chain that no rule jumps to.
+func (c nftChain) remove() {
+	c.flush()
+	c.table.conn.DelChain(c.chain)
+	c.table.noteChange(nil)
+}
+
 // addRefuseChain adds a chain that rejects a packet, so that its connection fails at once instead of timing out.
 // It returns the verdict that sends a packet there.
 func (t *nftTable) addRefuseChain() clause {

@@ -6,9 +6,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
 )
 
 // clause is one match or statement of an nftables rule, as the kernel's expressions. The comments in this file give
@@ -20,12 +21,14 @@ var (
 	accept         = clause{&expr.Verdict{Kind: expr.VerdictAccept}}
 	drop           = clause{&expr.Verdict{Kind: expr.VerdictDrop}}
 	returnToCaller = clause{&expr.Verdict{Kind: expr.VerdictReturn}}
+	notrack        = clause{&expr.Notrack{}}
 
 	rejectWithReset           = clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
 	rejectWithPortUnreachable = clause{&expr.Reject{
 		Type: unix.NFT_REJECT_ICMPX_UNREACH,
 		Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH,
 	}}
+	rejectWithNoRoute = clause{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_NO_ROUTE}}
 )
 
 var (
@@ -88,33 +91,31 @@ func addressIn(load *expr.Payload, prefix netip.Prefix) clause {
 	)
 }
 
-// destinationPortIs is "th dport PORT".
+// destinationPortIs is "th dport PORT". TCP and UDP have their ports at the same offsets.
 func destinationPortIs(port uint16) clause {
-	return equal(loadDestinationPort(1), portBytes(port))
+	load := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}
+	return equal(load, portBytes(port))
 }
 
-// destinationAndPortInSet is "ip daddr . th dport @SET", in the family of the given address.
-func destinationAndPortInSet(set *nftables.Set, family netip.Addr) clause {
-	address := loadDestination(family)
-	port := loadDestinationPort(registerAfter(address))
-	return append(sameFamilyAs(family), address, port, lookUp(set))
+// sourcePortIs is "th sport PORT".
+func sourcePortIs(port uint16) clause {
+	return equal(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 2}, portBytes(port))
 }
 
-// destinationInSet is "ip daddr . 0 @SET". It matches the elements with port 0, which stands for every port.
-func destinationInSet(set *nftables.Set, family netip.Addr) clause {
-	address := loadDestination(family)
-	port := &expr.Immediate{Register: registerAfter(address), Data: portBytes(0)}
-	return append(sameFamilyAs(family), address, port, lookUp(set))
+// isSYN is "tcp flags & (fin | syn | rst | ack) == syn".
+func isSYN() clause {
+	const flagsOffset, fin, syn, rst, ack = 13, 0x01, 0x02, 0x04, 0x10
+	return append(slices.Clone(isTCP),
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{fin | syn | rst | ack}, Xor: []byte{0}},
+		&expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: []byte{syn}},
+	)
 }
 
-// registerAfter returns the 32-bit register that follows a load into register 1. The kernel reads the key of a
-// concatenation from consecutive registers.
-func registerAfter(load *expr.Payload) uint32 {
-	return unix.NFT_REG32_00 + load.Len/4
-}
-
-func lookUp(set *nftables.Set) *expr.Lookup {
-	return &expr.Lookup{SourceRegister: 1, SetName: set.Name, SetID: set.ID}
+// hasVerdict matches a packet that was injected on lo with the given verdict.
+func hasVerdict(verdict packet.Verdict) clause {
+	load := &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseLLHeader, Offset: packet.VerdictOffset, Len: 1}
+	return slices.Concat(metaIs(expr.MetaKeyIIF, loopbackIndex), equal(load, []byte{byte(verdict)}))
 }
 
 // isNeighbourDiscovery is "icmpv6 type 133-136": NDP's router and neighbour solicitations and advertisements.
@@ -160,15 +161,10 @@ func dnatTo(address netip.Addr, port uint16) clause {
 	)
 }
 
-// limitPerSecond is "limit rate PACKETS/second burst PACKETS packets".
-func limitPerSecond(packets uint32) clause {
-	return clause{&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(packets), Unit: expr.LimitTimeSecond, Burst: packets}}
-}
-
-// logTo is "log group GROUP snaplen SNAPLEN queue-threshold 1", which sends each packet to NFLOG without batching.
-func logTo(group uint16, snaplen uint32) clause {
-	const attributes = 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_SNAPLEN | 1<<unix.NFTA_LOG_QTHRESHOLD
-	return clause{&expr.Log{Key: attributes, Group: group, Snaplen: snaplen, QThreshold: 1}}
+// logTo is "log group GROUP queue-threshold 1", which sends each packet to NFLOG whole and without batching.
+func logTo(group uint16) clause {
+	const attributes = 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_QTHRESHOLD
+	return clause{&expr.Log{Key: attributes, Group: group, QThreshold: 1}}
 }
 
 // loadSource loads a packet's source address into register 1. The packet must be in the family of the given address.
@@ -185,11 +181,6 @@ func loadDestination(family netip.Addr) *expr.Payload {
 		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 16, Len: net.IPv4len}
 	}
 	return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 24, Len: net.IPv6len}
-}
-
-// loadDestinationPort loads the destination port, which TCP and UDP have at the same offset.
-func loadDestinationPort(register uint32) *expr.Payload {
-	return &expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}
 }
 
 func familyOf(address netip.Addr) byte {

@@ -3,22 +3,21 @@ package gateway
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/proxy"
 )
 
 // The gateway and the sandbox both have the client's addresses, so the network cannot tell them apart. Policy routing
 // sends a packet for one of those addresses to the sandbox, unless the filter has set gatewayMark on it.
-const (
-	// gatewayMark is the conntrack mark of the gateway's own connections, and the fwmark of their inbound packets.
-	gatewayMark = 1
-	// sandboxRouteTable is the routing table that has the routes to the sandbox.
-	sandboxRouteTable = 100
-)
+//
+// sandboxRouteTable is the routing table that has the routes to the sandbox.
+const sandboxRouteTable = 100
 
 // The gateway's ephemeral ports are below those of Linux and gVisor, so that its connections never collide with the
 // sandbox's, which come from the same address.
@@ -34,6 +33,7 @@ var routerSysctls = []sysctl{
 	{"ipv4/conf/all/accept_local", "1"},
 	{"ipv4/conf/all/rp_filter", "0"},
 	{"ipv4/conf/default/rp_filter", "0"},
+	{"ipv4/conf/lo/rp_filter", "0"},
 	{"ipv4/conf/all/arp_filter", "0"},
 	{"ipv4/conf/all/arp_ignore", "0"},
 	// ICMP errors are not rate-limited, so that every refused connection fails at once.
@@ -42,6 +42,14 @@ var routerSysctls = []sysctl{
 	{"ipv4/tcp_tw_reuse", "1"},
 	// conntrack does not see the segments on the fast path, so it must not check TCP windows.
 	{"netfilter/nf_conntrack_tcp_be_liberal", "1"},
+
+	// These keep the buffers of a relayed connection small until it shows that it needs more. The receive buffer still
+	// grows with the path's bandwidth-delay product.
+	{"ipv4/tcp_rmem", "4096 65536 8388608"},
+	{"ipv4/tcp_notsent_lowat", "65536"},
+	// A workload may open thousands of connections at once.
+	{"core/somaxconn", "16384"},
+	{"ipv4/tcp_max_syn_backlog", "16384"},
 }
 
 // routerSysctls6 are set as well if the sandbox has IPv6.
@@ -58,6 +66,7 @@ func (g *gateway) setUpRouting() error {
 		return fmt.Errorf("set up routing: %w", err)
 	}
 
+	g.planSyntheticRoutes()
 	for i, pair := range g.links {
 		if err := pair.createVeth(innerLinkName(i), g.ownNamespace, ownAddresses); err != nil {
 			return fmt.Errorf("create a veth in place of %s: %w", pair.Name, err)
@@ -69,6 +78,27 @@ func (g *gateway) setUpRouting() error {
 		_ = pair.addFastPath()
 	}
 	return nil
+}
+
+// planSyntheticRoutes makes the proxy's synthetic addresses routable in a sandbox that has no default route, as on a network
+// that leads only to an upstream proxy. No packet leaves by these routes.
+func (g *gateway) planSyntheticRoutes() {
+	synthetic := proxy.Synthetic6
+	if g.hasIPv4() {
+		synthetic = proxy.Synthetic4
+	}
+	inFamily := func(prefix netip.Prefix) bool { return isIPv6(prefix) == isIPv6(synthetic) }
+	isDefault := func(route netns.Route) bool { return route.To.Bits() == 0 && inFamily(route.To) }
+	if slices.ContainsFunc(g.links, func(pair *linkPair) bool { return slices.ContainsFunc(pair.Routes, isDefault) }) {
+		return
+	}
+
+	for _, pair := range g.links {
+		if slices.ContainsFunc(pair.routablePrefixes(), inFamily) {
+			pair.syntheticRoutes = []netns.Route{{To: synthetic, Scope: unix.RT_SCOPE_LINK}}
+			return
+		}
+	}
 }
 
 // configureRouter sets the namespace's sysctls and routing rules, and puts the gateway's own addresses on lo.
@@ -133,7 +163,9 @@ func addRoutingRules(family int) error {
 
 // addRoutes gives the outer link the client's configuration, and routes the sandbox's addresses to the inner link.
 func (p *linkPair) addRoutes() error {
-	outer, err := configureLinkByName(p.Interface)
+	config := p.Interface
+	config.Routes = slices.Concat(p.Routes, p.syntheticRoutes)
+	outer, err := configureLinkByName(config)
 	if err != nil {
 		return err
 	}

@@ -1,7 +1,8 @@
-package gateway
+package proxy
 
 import (
 	"fmt"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -15,6 +16,8 @@ const (
 	// Attempts are reported through a token bucket with this rate and burst.
 	reportsPerSecond = 1
 	reportBurst      = 200
+	// learningBurst replaces reportBurst where allowed attempts are recorded too, to make an allow-list from.
+	learningBurst = 2000
 
 	// An attempt that equals one of the last maxRecentAttempts is reported once in repeatInterval.
 	maxRecentAttempts = 1024
@@ -22,20 +25,21 @@ const (
 
 	// countInterval is how long blocked attempts are added up before their number is sent.
 	countInterval = 50 * time.Millisecond
+
+	// DNS answers have a token bucket of their own.
+	answersPerSecond = 50
+	answerBurst      = 1000
 )
 
-// reporter sends reports to the shim. It is rate-limited, so a workload cannot flood the audit log.
+// reporter sends reports to the shim, through the gateway. It is rate-limited, so a workload cannot flood the audit log.
 type reporter struct {
+	send func(network.Report) error
 	// countBlocked is whether the shim wants the number of blocked attempts, including those that are not reported.
 	countBlocked bool
+	answers      *rate.Limiter
 
 	// mu guards the fields below.
-	mu   sync.Mutex
-	send func(network.Report) error
-	// started is whether the first report, which gives the result of the start, has been sent.
-	started bool
-	// early has the attempts that were reported before then.
-	early []network.Attempt
+	mu sync.Mutex
 	// lastReported has the time at which each recent attempt was reported.
 	lastReported *simplelru.LRU[string, time.Time]
 	limiter      *rate.Limiter
@@ -45,25 +49,18 @@ type reporter struct {
 	blocked int
 }
 
-func newReporter(send func(network.Report) error, countBlocked bool) *reporter {
+func newReporter(send func(network.Report) error, countBlocked, recordsEverything bool) *reporter {
+	burst := reportBurst
+	if recordsEverything {
+		burst = learningBurst
+	}
 	lastReported, _ := simplelru.NewLRU[string, time.Time](maxRecentAttempts, nil) // Only a size below 1 fails.
 	return &reporter{
-		countBlocked: countBlocked,
 		send:         send,
+		countBlocked: countBlocked,
+		answers:      rate.NewLimiter(answersPerSecond, answerBurst),
 		lastReported: lastReported,
-		limiter:      rate.NewLimiter(reportsPerSecond, reportBurst),
-	}
-}
-
-// sendFirst sends the report that gives the result of the start, and then the attempts that had to wait for it.
-func (r *reporter) sendFirst(first network.Report) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-
-	r.write(first)
-	r.started = true
-	for _, attempt := range r.early {
-		r.writeAttempt(attempt)
+		limiter:      rate.NewLimiter(reportsPerSecond, burst),
 	}
 }
 
@@ -73,7 +70,7 @@ func (r *reporter) report(attempt network.Attempt) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 
-	if r.countBlocked && r.started && attempt.Action == network.Blocked {
+	if r.countBlocked && attempt.Action == network.Blocked {
 		r.blocked++
 		if r.blocked == 1 {
 			time.AfterFunc(countInterval, r.sendBlockedCount)
@@ -92,7 +89,21 @@ func (r *reporter) report(attempt network.Attempt) {
 	r.lastReported.Add(key, time.Now())
 	attempt.Dropped = r.dropped
 	r.dropped = 0
-	r.writeAttempt(attempt)
+	r.write(network.Report{Attempt: &attempt})
+}
+
+// forget makes every attempt count as new. After the rules have changed, one that is blocked again needs its record.
+func (r *reporter) forget() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.lastReported.Purge()
+}
+
+// resolved tells the shim which addresses a name has.
+func (r *reporter) resolved(name string, addresses []netip.Addr) {
+	if r.answers.Allow() {
+		r.write(network.Report{Resolved: &network.Resolved{Name: name, Addresses: addresses}})
+	}
 }
 
 func (r *reporter) sendBlockedCount() {
@@ -107,21 +118,12 @@ func (r *reporter) flush() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.dropped > 0 {
-		r.writeAttempt(network.Attempt{Action: network.Unrecorded, Dropped: r.dropped})
+		r.write(network.Report{Attempt: &network.Attempt{Action: network.Unrecorded, Dropped: r.dropped}})
 		r.dropped = 0
 	}
 }
 
-// writeAttempt writes an attempt, or queues it until the first report is sent. The caller must hold mu.
-func (r *reporter) writeAttempt(attempt network.Attempt) {
-	if !r.started {
-		r.early = append(r.early, attempt)
-		return
-	}
-	r.write(network.Report{Attempt: &attempt})
-}
-
-// write ignores errors, because the gateway keeps running after the shim has died. The caller must hold mu.
+// write ignores errors. They mean that the gateway has died, which the proxy learns from its socket for calls.
 func (r *reporter) write(report network.Report) {
 	_ = r.send(report)
 }

@@ -1,4 +1,4 @@
-package gateway
+package packet
 
 import (
 	"net/netip"

@@ -1,0 +1,121 @@
+package inspect
+
+import (
+	"bytes"
+
+	"golang.org/x/net/http/httpguts"
+)
+
+// protocol is the application protocol of a stream.
+type protocol int
+
+const (
+	protocolUnknown protocol = iota
+	protocolOther
+	protocolTLS
+	// protocolHTTP is HTTP/1, or the preface of HTTP/2, which has the form of a request.
+	protocolHTTP
+)
+
+// detect reads the stream until its protocol is known.
+//
+// Where any protocol may pass, it forwards the bytes that leave the question open as they come, because the client may be
+// waiting for an answer to them. The git protocol, for one, starts like a request line and has no newline. That lets no
+// request through: the server gets its first line only up to the "/" of "HTTP/".
+func (u *upload) detect() (protocol, error) {
+	u.in.eager = !u.strict
+	defer func() { u.in.eager = false }()
+
+	start, err := u.in.peek(1)
+	if err != nil {
+		return protocolUnknown, err
+	}
+	const tlsHandshakeRecord = 0x16
+	if start[0] == tlsHandshakeRecord {
+		return u.detectTLS()
+	}
+	return u.detectHTTP()
+}
+
+// detectTLS tells a TLS record from another protocol's message that starts with the same byte, such as a length.
+func (u *upload) detectTLS() (protocol, error) {
+	const majorVersion, recordHeaderLength, clientHello = 3, 5, 1
+	start, err := u.in.peek(2)
+	if err != nil || start[1] == majorVersion {
+		return protocolTLS, err
+	}
+	// Some servers ignore the version in the first record.
+	start, err = u.in.peek(recordHeaderLength + 1)
+	if err != nil || start[recordHeaderLength] == clientHello {
+		return protocolTLS, err
+	}
+	return protocolOther, nil
+}
+
+func (u *upload) detectHTTP() (protocol, error) {
+	line := requestLineMatcher{strict: u.strict}
+	startWasDropped := false
+	for scanned := 0; ; {
+		result := line.feed(u.in.unparsed()[scanned:])
+		if result == protocolHTTP && startWasDropped {
+			return result, unnamed("its request line is too long")
+		}
+		if result != protocolUnknown {
+			return result, nil
+		}
+
+		scanned = len(u.in.unparsed())
+		if !u.strict && scanned >= maxHeldBytes {
+			u.in.accept(scanned)
+			scanned = 0
+			startWasDropped = true
+		}
+		if err := u.in.more(); err != nil {
+			return protocolUnknown, err
+		}
+	}
+}
+
+// requestLineMatcher finds out whether a stream's first line is an HTTP request line: a token, and later "HTTP/" after
+// white space. That is looser than HTTP's grammar, because some servers are too.
+type requestLineMatcher struct {
+	// strict gives up at a control character. It is for a stream that will be refused unless it is a valid request.
+	strict bool
+	// inMethod and pastMethod are both false in the white space before the line.
+	inMethod, pastMethod bool
+	// tail has the line's latest bytes.
+	tail [len(" HTTP/")]byte
+}
+
+// feed takes the next bytes of the stream.
+func (m *requestLineMatcher) feed(data []byte) protocol {
+	for _, b := range data {
+		if result := m.step(b); result != protocolUnknown {
+			return result
+		}
+	}
+	return protocolUnknown
+}
+
+func (m *requestLineMatcher) step(b byte) protocol {
+	copy(m.tail[:], m.tail[1:])
+	m.tail[len(m.tail)-1] = b
+
+	switch {
+	case b == '\n' && m.inMethod:
+		return protocolOther
+	case isSpace(b):
+		m.pastMethod = m.inMethod
+	case !m.pastMethod && !httpguts.IsTokenRune(rune(b)), m.strict && b < ' ':
+		return protocolOther
+	case isSpace(m.tail[0]) && bytes.EqualFold(m.tail[1:], []byte("HTTP/")):
+		return protocolHTTP
+	default:
+		m.inMethod = true
+	}
+	return protocolUnknown
+}
+
+func isSpace(b byte) bool {
+	return b == ' ' || ('\t' <= b && b <= '\r')
+}

@@ -1,0 +1,260 @@
+package proxy
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/network/inspect"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
+)
+
+const (
+	// dialTimeout bounds one attempt to reach a server. The client gets no answer then, and a client that still waits
+	// starts another attempt with its next SYN.
+	dialTimeout = 10 * time.Second
+	// handshakeTimeout is how long a connection to a server waits for its client, which may have given up.
+	handshakeTimeout = 20 * time.Second
+	// refusalTimeout bounds the time spent on telling a client that it has been refused.
+	refusalTimeout = time.Second
+)
+
+var (
+	// serverKeepAlive stands in for the client's own probes, which end at the proxy. It outlasts an outage of ten minutes.
+	serverKeepAlive = net.KeepAliveConfig{Enable: true, Idle: time.Minute, Interval: 30 * time.Second, Count: 20}
+	// closedClientKeepAlive finds out whether a client that has sent a FIN still has its socket. One that has not
+	// answers with a reset.
+	closedClientKeepAlive = net.KeepAliveConfig{Enable: true, Idle: sweepInterval, Interval: sweepInterval, Count: 60}
+)
+
+// connection is one of the sandbox's TCP connections, from its SYN until both of its sockets are closed.
+type connection struct {
+	relay       *relay
+	syn         packet.Packet
+	destination destination
+	// inspected is whether the names that the client asks for are checked.
+	inspected  bool
+	inspection inspect.Connection
+	cancelDial context.CancelFunc
+
+	// relay.mu guards the fields below. The sockets do not change once start has been called.
+	client, server *net.TCPConn
+	// readySince is set while the connection is in relay.ready.
+	readySince time.Time
+	// halfClosed is the connection's place in relay.halfClosed, or nil.
+	halfClosed *list.Element
+	// claims has the servers that the client has asked for.
+	claims []inspect.Claim
+	// finished counts the directions that have ended, and broken is whether one ended because its receiver had gone.
+	finished int
+	broken   bool
+	// refusing is set while the client is being told of a refusal.
+	refusing bool
+	aborted  bool
+}
+
+func dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
+	dialer := net.Dialer{Timeout: dialTimeout, KeepAliveConfig: serverKeepAlive}
+	return dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, address)
+}
+
+// connect connects to the server, and gives the client's SYN the same outcome.
+func (c *connection) connect(ctx context.Context, s *settings) {
+	defer c.cancelDial()
+	r := c.relay
+	d := c.destination
+
+	var server *net.TCPConn
+	var err error
+	switch {
+	case s.usesProxy(d):
+		server, err = c.dialThroughProxy(ctx, s)
+		if err != nil && ctx.Err() == nil {
+			r.reportFailure(d, "network.proxy "+s.Proxy.String()+": "+causeOf(err).Error())
+			err = syscall.ECONNREFUSED
+		}
+	case d.synthetic:
+		server, err = r.dialAny(ctx, d.real, d.Address.Port())
+	default:
+		server, err = dial(ctx, d.Address)
+	}
+
+	switch {
+	case c.finishDial(server):
+		c.syn.Inject(r.injector, packet.Relay)
+	case os.IsTimeout(err):
+	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.EACCES):
+		c.syn.Inject(r.injector, packet.Unreachable)
+	default:
+		c.syn.Inject(r.injector, packet.Refuse)
+	}
+}
+
+// causeOf strips the addresses from a network error. With a new source port each time, no two records would be alike.
+func causeOf(err error) error {
+	if operation, ok := errors.AsType[*net.OpError](err); ok {
+		return operation.Err
+	}
+	return err
+}
+
+// finishDial reports whether the connection now waits for its client. server is nil if the dial failed.
+func (c *connection) finishDial(server *net.TCPConn) bool {
+	r := c.relay
+	r.mu.Lock()
+	defer r.mu.Unlock()
+
+	c.server = server
+	if server == nil || c.aborted {
+		c.abortLocked()
+		return false
+	}
+	c.readySince = time.Now()
+	r.ready[c.syn.Destination] = append(r.ready[c.syn.Destination], c)
+	return true
+}
+
+// start relays both directions. The caller must hold relay.mu.
+func (c *connection) start() {
+	upload := newSocketPipe(c.server, c.client, c.relay.pipes)
+	download := newSocketPipe(c.client, c.server, c.relay.pipes)
+	if !c.inspected && c.inspection.Forward == nil {
+		go c.copyRest(upload)
+		go c.copyRest(download)
+		return
+	}
+
+	c.inspection.Port = c.destination.Address.Port()
+	c.inspection.Allows = c.allows
+	c.inspection.Tolerates = c.tolerates
+	go func() { c.afterInspection(upload, c.inspection.Upload(upload)) }()
+	go func() { c.afterInspection(download, c.inspection.Download(download)) }()
+}
+
+func (c *connection) afterInspection(pipe *socketPipe, err error) {
+	refusal, refused := errors.AsType[*inspect.Refusal](err)
+	switch {
+	case refused:
+		c.refuse(refusal)
+	case err != nil:
+		c.finishDirection(pipe, err)
+	default:
+		// Parsing has grown this goroutine's stack, which a connection would otherwise keep for as long as it is open.
+		go c.copyRest(pipe)
+	}
+}
+
+func (c *connection) copyRest(pipe *socketPipe) {
+	c.finishDirection(pipe, pipe.copyAll())
+}
+
+// finishDirection passes on the way in which one direction has ended: EOF as a half-close, and a reset as a reset.
+func (c *connection) finishDirection(pipe *socketPipe, err error) {
+	r := c.relay
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if c.aborted || c.refusing {
+		return
+	}
+
+	_, receiverHasGone := errors.AsType[*writeError](err)
+	switch {
+	case receiverHasGone:
+		// It may have sent something first, such as an error response, which the other direction is still delivering.
+		c.broken = true
+	case !errors.Is(err, io.EOF) || c.broken:
+		c.abortLocked()
+		return
+	default:
+		_ = pipe.dst.CloseWrite()
+	}
+
+	c.finished++
+	switch {
+	case c.finished == 1 && pipe.src == c.client && !c.broken:
+		c.markHalfClosedLocked()
+	case c.finished == 2 && c.broken:
+		c.abortLocked()
+	case c.finished == 2:
+		_ = c.client.Close()
+		_ = c.server.Close()
+		r.removeLocked(c)
+	}
+}
+
+func (c *connection) markHalfClosedLocked() {
+	if c.halfClosed == nil {
+		c.halfClosed = c.relay.halfClosed.PushBack(c)
+		_ = c.client.SetKeepAliveConfig(closedClientKeepAlive)
+	}
+}
+
+// checkClient ends the connection if its client has gone.
+func (c *connection) checkClient() {
+	c.relay.mu.Lock()
+	defer c.relay.mu.Unlock()
+	if _, isOpen := c.relay.all[c]; !isOpen {
+		return
+	}
+	if c.client == nil {
+		if !c.readySince.IsZero() && time.Since(c.readySince) > handshakeTimeout {
+			c.abortLocked()
+		}
+		return
+	}
+
+	switch peerStateOf(c.client, c.broken) {
+	case peerGone:
+		c.abortLocked()
+	case peerSentFIN:
+		c.markHalfClosedLocked()
+	case peerOpen:
+	}
+}
+
+// refuse ends a connection that may not go on. The client gets an error in its own protocol where there is room for one,
+// because it would retry after a bare reset.
+func (c *connection) refuse(refusal *inspect.Refusal) {
+	c.reportRefusal(refusal)
+
+	c.relay.mu.Lock()
+	c.refusing = true
+	c.relay.mu.Unlock()
+	reset(c.server)
+
+	if refusal.Reply != nil {
+		_ = c.client.SetDeadline(time.Now().Add(refusalTimeout))
+		_, _ = c.client.Write(refusal.Reply)
+		_ = c.client.CloseWrite()
+		// Closing with unread data would send a reset, which can overtake the reply.
+		_, _ = io.Copy(io.Discard, c.client)
+		_ = c.client.Close()
+	}
+
+	c.relay.mu.Lock()
+	defer c.relay.mu.Unlock()
+	c.abortLocked()
+}
+
+// abortLocked resets both sides. It may be called more than once.
+func (c *connection) abortLocked() {
+	c.aborted = true
+	c.cancelDial()
+	reset(c.client)
+	reset(c.server)
+	c.relay.removeLocked(c)
+}
+
+// reset closes a connection with an RST instead of a FIN. It accepts nil.
+func reset(conn *net.TCPConn) {
+	if conn != nil {
+		_ = conn.SetLinger(0)
+		_ = conn.Close()
+	}
+}

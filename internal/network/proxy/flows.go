@@ -1,0 +1,187 @@
+package proxy
+
+import (
+	"context"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/inspect"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+// destination is where a flow goes, with the name that the sandbox found it by.
+type destination struct {
+	Remote
+	// name is empty if no name has resolved to the address.
+	name string
+	// synthetic is whether the address is one that the proxy made up for name. real then has the name's addresses, if it
+	// resolves on this host.
+	synthetic bool
+	real      []netip.Addr
+}
+
+// targets returns each place that a connection to the destination could end up at.
+func (d destination) targets() []egress.Target {
+	addresses := []netip.Addr{d.Address.Addr()}
+	if d.synthetic {
+		addresses = d.real
+	}
+	if len(addresses) == 0 {
+		return []egress.Target{{Name: d.name, Port: d.Address.Port()}}
+	}
+
+	targets := make([]egress.Target, len(addresses))
+	for i, address := range addresses {
+		targets[i] = egress.Target{Name: d.name, Address: address, Port: d.Address.Port()}
+	}
+	return targets
+}
+
+// judge decides a flow under a mode. If the destination has several targets, the strictest verdict holds.
+func (s *settings) judge(mode policy.EgressMode, d destination) egress.Verdict {
+	var verdict egress.Verdict
+	for _, target := range d.targets() {
+		next := s.Connect(mode, target)
+		if !next.Allowed {
+			return next
+		}
+		if !verdict.ByName() {
+			verdict = next
+		}
+	}
+
+	protocol := packet.ProtocolName(d.Protocol)
+	switch {
+	case protocol == "tcp":
+		return verdict
+	case d.synthetic:
+		return egress.Verdict{Reason: "network.proxy carries only TCP, and network.no_proxy does not cover the name"}
+	case !verdict.ByName():
+		return verdict
+	case protocol == "udp" && inspect.IsWebPort(d.Address.Port()):
+		return egress.Verdict{Reason: "a name does not allow QUIC, and clients fall back to TCP"}
+	case protocol != "udp" && protocol != "icmp":
+		return egress.Verdict{Reason: "a name allows only TCP, UDP and ICMP"}
+	default:
+		return verdict
+	}
+}
+
+// decide judges a flow under the enforced mode. Of the names that have resolved to its address, it takes the latest one
+// that lets the flow pass, or else the latest.
+func (p *proxy) decide(s *settings, remote Remote) (destination, egress.Verdict) {
+	if name, real, ok := p.resolver.nameBehind(remote.Address.Addr()); ok {
+		d := destination{Remote: remote, name: name, synthetic: true, real: real}
+		return d, s.judge(s.Enforced, d)
+	}
+
+	latest := destination{Remote: remote}
+	for i, name := range p.names.namesOf(remote.Address.Addr()) {
+		d := destination{Remote: remote, name: name}
+		if verdict := s.judge(s.Enforced, d); verdict.Allowed {
+			return d, verdict
+		}
+		if i == 0 {
+			latest = d
+		}
+	}
+	return latest, s.judge(s.Enforced, latest)
+}
+
+// handlePacket decides the first packet of a flow. The gateway's rules let no TCP packet through to here but a SYN.
+func (p *proxy) handlePacket(data []byte) {
+	first, ok := packet.Parse(data)
+	if !ok {
+		return
+	}
+	p.deciding.Lock()
+	defer p.deciding.Unlock()
+
+	isTCP := first.Protocol == unix.IPPROTO_TCP
+	if isTCP && p.relay.handleRepeatedSYN(first) {
+		return
+	}
+
+	s := p.current.Load()
+	d, verdict := p.decide(s, Remote{Protocol: first.Protocol, Address: first.Destination})
+	p.reportFlow(s, d, verdict)
+
+	inspected := verdict.ByName() || s.learnsNames(d)
+	switch {
+	case !verdict.Allowed:
+		first.Inject(p.injector, packet.Refuse)
+	case isTCP && (inspected || d.synthetic || s.usesProxy(d)):
+		p.relay.open(s, first, d, inspected)
+	default:
+		first.Inject(p.injector, packet.Pass)
+	}
+}
+
+// learnsNames reports whether a connection is inspected under network.learn, because an allow-list would inspect it.
+func (s *settings) learnsNames(d destination) bool {
+	if !s.Learn || d.name == "" {
+		return false
+	}
+	verdict := s.judge(s.Watched, d)
+	return !verdict.Allowed || verdict.ByName()
+}
+
+// usesProxy reports whether a TCP connection goes through network.proxy.
+func (s *settings) usesProxy(d destination) bool {
+	if !s.HasProxy() {
+		return false
+	}
+	for _, target := range d.targets() {
+		if !s.Bypasses(target) {
+			return true
+		}
+	}
+	return false
+}
+
+// review reports which of the flows that the kernel forwards are still allowed.
+func (p *proxy) review(remotes []Remote) []bool {
+	s := p.current.Load()
+	allowed := make([]bool, len(remotes))
+	for i, remote := range remotes {
+		_, verdict := p.decide(s, remote)
+		allowed[i] = verdict.Allowed
+	}
+	return allowed
+}
+
+// check returns what would happen to a TCP connection. It records nothing.
+func (p *proxy) check(target egress.Target) egress.Verdict {
+	s := p.current.Load()
+	remote := Remote{Protocol: unix.IPPROTO_TCP, Address: netip.AddrPortFrom(target.Address, target.Port)}
+	if target.Name == "" {
+		_, verdict := p.decide(s, remote)
+		return verdict
+	}
+
+	verdict := s.Connect(s.Enforced, target)
+	if !s.Lookup(s.Enforced, target.Name).Allowed {
+		return verdict
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), upstreamTimeout)
+	defer cancel()
+	addresses := p.resolver.lookUp(ctx, target.Name)
+
+	if s.HasProxy() && !s.Bypasses(target) {
+		return s.judge(s.Enforced, destination{Remote: remote, name: target.Name, synthetic: true, real: addresses})
+	}
+	if len(addresses) == 0 {
+		verdict.Reason += "; the name does not resolve at present"
+	}
+	// A client tries each address in turn.
+	for _, target.Address = range addresses {
+		verdict = s.Connect(s.Enforced, target)
+		if verdict.Allowed {
+			break
+		}
+	}
+	return verdict
+}
