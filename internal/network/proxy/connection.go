@@ -61,7 +61,12 @@ type connection struct {
 
 func dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
 	dialer := net.Dialer{Timeout: dialTimeout, KeepAliveConfig: serverKeepAlive}
-	return dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, address)
+	// Dialer.DialTCP would call bind(2), which the jail does not allow.
+	conn, err := dialer.DialContext(ctx, "tcp", address.String())
+	if err != nil {
+		return nil, err
+	}
+	return conn.(*net.TCPConn), nil
 }
 
 // connect connects to the server, and gives the client's SYN the same outcome.
@@ -91,7 +96,11 @@ func (c *connection) connect(ctx context.Context, s *settings) {
 	case os.IsTimeout(err):
 	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.EACCES):
 		c.syn.Inject(r.injector, packet.Unreachable)
+	case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ECONNRESET), ctx.Err() != nil:
+		c.syn.Inject(r.injector, packet.Refuse)
 	default:
+		// The cause is on this host, such as a lack of ports.
+		r.reportFailure(d, causeOf(err).Error())
 		c.syn.Inject(r.injector, packet.Refuse)
 	}
 }
