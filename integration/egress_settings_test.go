@@ -49,21 +49,31 @@ func TestEgressAllowsAPrivateServiceByNameButNeverTheHost(t *testing.T) {
 	const profile = `waive = ['mount.protected']
 network.egress = 'allowlist'
 network.allow = ['cache:5432']
-network.allow_private = ['db:5432', 'host:7', 'neighbour:7']`
+network.allow_private = ['db:5432', 'far:5432', 'host:7', 'neighbour:7']`
 	onEachBackend(t, profile, func(t *testing.T, h *host) {
 		// Compose gives each service's name to Docker's embedded resolver.
-		ns, _ := inet.newConnectedNetns(t)
+		ns, address := inet.newConnectedNetns(t)
+		db := inet.addNeighbour(t, address)
 		dockerResolver := &fakeInternet{t: t}
 		inNetns(t, ns.path, func() {
 			dockerResolver.serveDNS("127.0.0.11", []string{
-				"db. A " + privateAddress, "cache. A " + listedPrivate, "host. A " + hostAddress, "neighbour. A " + linkLocal,
+				"db. A " + db, "far. A " + privateAddress, "cache. A " + listedPrivate,
+				"host. A " + hostAddress, "neighbour. A " + linkLocal,
 			})
 		})
 		c := h.startIdle(ns.spec(), inet.withNetworkTools(t, "nameserver 127.0.0.11\noptions ndots:0\n"))
 
-		c.isBlocked("/test/probe tcp " + privateAddress + ":5432") // No allowed name has led there yet.
+		c.isBlocked("/test/probe tcp " + db + ":5432") // No allowed name has led there yet.
 		c.succeeds("/test/probe tcp db:5432")
 		c.isBlocked("/test/probe tcp db:7")
+
+		// A workload in the resolver's own network stack could forge an answer that leads to another subnet.
+		if h.usesHostKernel() {
+			c.isBlocked("/test/probe tcp far:5432")
+			assert.Contains(t, c.awaitEgressRecord("failed", "far").Detail, "network.resolvers")
+		} else {
+			c.succeeds("/test/probe tcp far:5432")
+		}
 
 		c.isBlocked("/test/probe tcp cache:5432")
 		record := c.awaitEgressRecord("blocked", "cache")

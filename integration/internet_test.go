@@ -333,6 +333,17 @@ func (inet *fakeInternet) addVeth(t testing.TB, path, name string) string {
 	return fill("10.200.$N.2")
 }
 
+// addNeighbour puts the fake internet's servers on the subnet of the latest veth, as another container of a Compose project
+// would be. It returns their address there.
+func (inet *fakeInternet) addNeighbour(t testing.TB, sandboxAddress string) string {
+	address := strings.TrimSuffix(sandboxAddress, "2") + "7"
+	netns{t, inet.path}.run("ip address add " + address + "/32 dev lo")
+	shell(t, fmt.Sprintf(`ip route add %s via 198.51.100.2
+		ip neighbour add proxy %[1]s dev test%d; echo 0 >/proc/sys/net/ipv4/neigh/test%[2]d/proxy_delay`,
+		address, inet.subnets))
+	return address
+}
+
 // newConnectedNetns returns a namespace that already has its veth, as under CRI, and its address.
 func (inet *fakeInternet) newConnectedNetns(t testing.TB) (netns, string) {
 	path := newNetnsFile(t)

@@ -125,6 +125,11 @@ func (j *Judge) HasPrivateNames() bool {
 	return slices.ContainsFunc(j.names, func(entry Entry) bool { return entry.Private })
 }
 
+// MayBePrivate reports whether an entry lets a name resolve to a private address.
+func (j *Judge) MayBePrivate(name string) bool {
+	return slices.ContainsFunc(j.names, func(entry Entry) bool { return entry.Private && coversName(entry.Destination, name) })
+}
+
 // Bypasses reports whether network.no_proxy covers a target.
 func (j *Judge) Bypasses(t Target) bool {
 	return slices.ContainsFunc(j.NoProxy, func(entry policy.Destination) bool { return covers(entry, t) })

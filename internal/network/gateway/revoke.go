@@ -3,7 +3,6 @@ package gateway
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -17,7 +16,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/network/proxy"
 )
 
-// reviewBatch is how many destinations the proxy is asked about at once, which bounds the memory that it needs.
+// reviewBatch is how many flows the proxy is asked about at once, which bounds the memory that it needs.
 const reviewBatch = 1024
 
 // revokeForwardedFlows ends the flows that the kernel forwards and that the rules no longer allow. It returns their number.
@@ -65,33 +64,30 @@ func (g *gateway) listOutboundFlows(family netlink.InetFamily) ([]*netlink.Connt
 	}), nil
 }
 
-// review asks the proxy about each flow's destination, since only the proxy knows the names behind addresses.
-func (g *gateway) review(entries []*netlink.ConntrackFlow) (map[proxy.Remote]bool, error) {
-	allowed := map[proxy.Remote]bool{}
-	for _, entry := range entries {
-		allowed[remoteOf(entry)] = false
-	}
-	for batch := range slices.Chunk(slices.Collect(maps.Keys(allowed)), reviewBatch) {
-		response, err := g.proxy.call(proxy.Request{Review: batch})
+// review asks the proxy which flows are allowed, since only the proxy knows the names behind addresses.
+func (g *gateway) review(entries []*netlink.ConntrackFlow) ([]bool, error) {
+	var allowed []bool
+	for batch := range slices.Chunk(entries, reviewBatch) {
+		var request proxy.Request
+		for _, entry := range batch {
+			request.Review = append(request.Review, flowOf(entry))
+		}
+		response, err := g.proxy.call(request)
 		if err != nil {
 			return nil, err
 		}
 		if len(response.Allowed) != len(batch) {
 			return nil, errors.New(proxy.Name + " did not review every connection")
 		}
-		for i, remote := range batch {
-			allowed[remote] = response.Allowed[i]
-		}
+		allowed = append(allowed, response.Allowed...)
 	}
 	return allowed, nil
 }
 
-func (g *gateway) markFlows(
-	family netlink.InetFamily, entries []*netlink.ConntrackFlow, allowed map[proxy.Remote]bool,
-) (ended int, err error) {
+func (g *gateway) markFlows(family netlink.InetFamily, entries []*netlink.ConntrackFlow, allowed []bool) (ended int, err error) {
 	portless := portlessFilter{}
-	for _, entry := range entries {
-		isAllowed := allowed[remoteOf(entry)]
+	for i, entry := range entries {
+		isAllowed := allowed[i]
 		wasRevoked := entry.Mark&revokedMark != 0
 		protocol := entry.Forward.Protocol
 
@@ -99,7 +95,7 @@ func (g *gateway) markFlows(
 		case isAllowed != wasRevoked:
 			// Nothing has changed for this flow.
 		case protocol != unix.IPPROTO_TCP && protocol != unix.IPPROTO_UDP:
-			portless[remoteOf(entry)] = true
+			portless[flowOf(entry)] = true
 		case isAllowed:
 			// A UDP flow lives for as long as the sandbox sends on it, and must work again.
 			err = setFlowMark(family, entry, approvedMark)
@@ -157,10 +153,10 @@ func (g *gateway) provokeReset(flow packet.Flow) {
 }
 
 // portlessFilter selects the entries of protocols such as ICMP, which the netlink library can delete but not mark.
-type portlessFilter map[proxy.Remote]bool
+type portlessFilter map[packet.Flow]bool
 
 func (f portlessFilter) MatchConntrackFlow(entry *netlink.ConntrackFlow) bool {
-	return f[remoteOf(entry)]
+	return f[flowOf(entry)]
 }
 
 func flowOf(entry *netlink.ConntrackFlow) packet.Flow {
@@ -170,9 +166,4 @@ func flowOf(entry *netlink.ConntrackFlow) packet.Flow {
 		Source:      netip.AddrPortFrom(netns.Address(tuple.SrcIP), tuple.SrcPort),
 		Destination: netip.AddrPortFrom(netns.Address(tuple.DstIP), tuple.DstPort),
 	}
-}
-
-func remoteOf(entry *netlink.ConntrackFlow) proxy.Remote {
-	flow := flowOf(entry)
-	return proxy.Remote{Protocol: flow.Protocol, Address: flow.Destination}
 }

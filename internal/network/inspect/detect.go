@@ -34,7 +34,7 @@ func (u *upload) detect() (protocol, error) {
 	if start[0] == tlsHandshakeRecord {
 		return u.detectTLS()
 	}
-	return u.detectHTTP()
+	return u.detectHTTP(u.strict)
 }
 
 // detectTLS tells a TLS record from another protocol's message that starts with the same byte, such as a length.
@@ -52,8 +52,9 @@ func (u *upload) detectTLS() (protocol, error) {
 	return protocolOther, nil
 }
 
-func (u *upload) detectHTTP() (protocol, error) {
-	line := requestLineMatcher{strict: u.strict}
+// detectHTTP tells HTTP from other protocols. strict is whether the stream will be refused unless it is HTTP.
+func (u *upload) detectHTTP(strict bool) (protocol, error) {
+	line := requestLineMatcher{strict: strict}
 	startWasDropped := false
 	for scanned := 0; ; {
 		result := line.feed(u.in.unparsed()[scanned:])
@@ -65,7 +66,7 @@ func (u *upload) detectHTTP() (protocol, error) {
 		}
 
 		scanned = len(u.in.unparsed())
-		if !u.strict && scanned >= maxHeldBytes {
+		if !strict && scanned >= maxHeldBytes {
 			u.in.accept(scanned)
 			scanned = 0
 			startWasDropped = true

@@ -17,6 +17,11 @@ import (
 // reports whether that has to be inspected in turn.
 func (u *upload) forwardHTTP() (more bool, err error) {
 	for first := true; ; first = false {
+		if !first {
+			if err := u.expectRequestLine(); err != nil {
+				return false, err
+			}
+		}
 		head, err := u.in.peekHeaders()
 		if err != nil {
 			return false, err
@@ -41,6 +46,15 @@ func (u *upload) forwardHTTP() (more bool, err error) {
 			return u.enterLayer(request), nil
 		}
 	}
+}
+
+// expectRequestLine refuses other data between requests at once, without waiting for the end of a head that has none.
+func (u *upload) expectRequestLine() error {
+	protocol, err := u.detectHTTP(true)
+	if err == nil && protocol != protocolHTTP {
+		return unnamed("it went on with something other than HTTP, which the server has not agreed to").withHTTPResponse()
+	}
+	return err
 }
 
 // checkRequest parses the head of a request, and checks each host in it.

@@ -26,7 +26,7 @@ func (c *connection) destinationOf(claim inspect.Claim) (destination, bool) {
 
 	// The workload's own proxy resolves the name, so where that leads is not known.
 	address, err := netip.ParseAddr(claim.Host)
-	d = destination{Remote: Remote{Protocol: unix.IPPROTO_TCP, Address: netip.AddrPortFrom(address.Unmap(), claim.Port)}}
+	d = destination{remote: remote{Protocol: unix.IPPROTO_TCP, Address: netip.AddrPortFrom(address.Unmap(), claim.Port)}}
 	if err == nil {
 		return d, address.Zone() == ""
 	}
@@ -105,7 +105,7 @@ func (c *connection) isAllowedLocked(s *settings) bool {
 		return false
 	}
 	// Its address must still be one that an allowed name has resolved to.
-	_, verdict := c.relay.decide(s, c.destination.Remote)
+	_, verdict := c.relay.decide(s, c.destination.remote)
 	return verdict.Allowed
 }
 

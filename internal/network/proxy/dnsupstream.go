@@ -10,6 +10,7 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -47,6 +48,7 @@ func (r *resolver) queryUpstreams(ctx context.Context, name string, queryType ui
 
 	// The upstream query is a new message, so the sandbox cannot leak data in the ID, flags, options or letter case.
 	query := new(dns.Msg).SetQuestion(question.Name, queryType).SetEdns0(ednsUDPSize, false)
+	distrusted := false
 	for _, server := range s.resolvers {
 		if server.Shared && redirected {
 			continue // This may be a query that the server itself has forwarded, which would loop.
@@ -57,7 +59,9 @@ func (r *resolver) queryUpstreams(ctx context.Context, name string, queryType ui
 		}
 
 		addresses := addressesIn(answer, question.Name)
-		if server.Shared && slices.ContainsFunc(addresses, func(a netip.Addr) bool { return r.needsTrust(s, a) }) {
+		needsTrust := func(address netip.Addr) bool { return r.needsTrust(s, name, address) }
+		if server.Shared && slices.ContainsFunc(addresses, needsTrust) {
+			distrusted = true
 			continue
 		}
 		lifetime := briefCacheLifetime
@@ -67,18 +71,29 @@ func (r *resolver) queryUpstreams(ctx context.Context, name string, queryType ui
 		r.cache.add(key, answer, time.Now(), lifetime)
 		return answer
 	}
+
+	if distrusted {
+		r.reporter.report(network.Attempt{Action: network.Failed, Protocol: "dns", Name: name, Detail: distrustDetail})
+	}
 	return nil
 }
+
+const distrustDetail = "only Docker's resolver answered, and on runc it is believed only about the sandbox's own subnets; " +
+	"set network.resolvers, or list the address"
 
 // needsTrust reports whether a forged answer with an address could open it to the workload. One with raw sockets can
 // forge the answers of a server in its own network stack.
 //
 // Only that server knows the other containers on the sandbox's subnets, so it is believed about those.
-func (r *resolver) needsTrust(s *settings, address netip.Addr) bool {
-	if s.IsPublic(address) {
+func (r *resolver) needsTrust(s *settings, name string, address netip.Addr) bool {
+	switch {
+	case s.Enforced == policy.EgressOpen, s.IsReserved(address), egress.AnyContains(r.config.Sandbox, address):
+		return false
+	case s.IsPublic(address):
 		return s.Enforced == policy.EgressAllowlist
+	default:
+		return s.MayBePrivate(name)
 	}
-	return s.Enforced != policy.EgressOpen && s.HasPrivateNames() && !egress.AnyContains(r.config.Sandbox, address)
 }
 
 // exchange sends a query over UDP, and again over TCP if the answer was truncated.

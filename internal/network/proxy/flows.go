@@ -12,9 +12,22 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
+// maxPassedFlows bounds the forwarded flows whose names are remembered.
+const maxPassedFlows = 4096
+
+// remote is the far end of a flow.
+type remote struct {
+	Protocol uint8
+	Address  netip.AddrPort
+}
+
+func remoteOf(flow packet.Flow) remote {
+	return remote{Protocol: flow.Protocol, Address: flow.Destination}
+}
+
 // destination is where a flow goes, with the name that the sandbox found it by.
 type destination struct {
-	Remote
+	remote
 	// name is empty if no name has resolved to the address.
 	name string
 	// synthetic is whether the address is one that the proxy made up for name. real then has the name's addresses, if it
@@ -72,15 +85,15 @@ func (s *settings) judge(mode policy.EgressMode, d destination) egress.Verdict {
 
 // decide judges a flow under the enforced mode. Of the names that have resolved to its address, it takes the latest one
 // that lets the flow pass, or else the latest.
-func (p *proxy) decide(s *settings, remote Remote) (destination, egress.Verdict) {
-	if name, real, ok := p.resolver.nameBehind(remote.Address.Addr()); ok {
-		d := destination{Remote: remote, name: name, synthetic: true, real: real}
+func (p *proxy) decide(s *settings, far remote) (destination, egress.Verdict) {
+	if name, real, ok := p.resolver.nameBehind(far.Address.Addr()); ok {
+		d := destination{remote: far, name: name, synthetic: true, real: real}
 		return d, s.judge(s.Enforced, d)
 	}
 
-	latest := destination{Remote: remote}
-	for i, name := range p.names.namesOf(remote.Address.Addr()) {
-		d := destination{Remote: remote, name: name}
+	latest := destination{remote: far}
+	for i, name := range p.names.namesOf(far.Address.Addr()) {
+		d := destination{remote: far, name: name}
 		if verdict := s.judge(s.Enforced, d); verdict.Allowed {
 			return d, verdict
 		}
@@ -106,7 +119,7 @@ func (p *proxy) handlePacket(data []byte) {
 	}
 
 	s := p.current.Load()
-	d, verdict := p.decide(s, Remote{Protocol: first.Protocol, Address: first.Destination})
+	d, verdict := p.decide(s, remoteOf(first.Flow))
 	p.reportFlow(s, d, verdict)
 
 	inspected := verdict.ByName() || s.learnsNames(d)
@@ -116,6 +129,7 @@ func (p *proxy) handlePacket(data []byte) {
 	case isTCP && (inspected || d.synthetic || s.usesProxy(d)):
 		p.relay.open(s, first, d, inspected)
 	default:
+		p.passed.Add(first.Flow, d.name)
 		first.Inject(p.injector, packet.Pass)
 	}
 }
@@ -142,12 +156,19 @@ func (s *settings) usesProxy(d destination) bool {
 	return false
 }
 
-// review reports which of the flows that the kernel forwards are still allowed.
-func (p *proxy) review(remotes []Remote) []bool {
+// review reports which of the flows that the kernel forwards are still allowed. A flow ends with the name that it was
+// opened by, even if another name has the same address.
+func (p *proxy) review(flows []packet.Flow) []bool {
+	p.deciding.Lock()
+	defer p.deciding.Unlock()
+
 	s := p.current.Load()
-	allowed := make([]bool, len(remotes))
-	for i, remote := range remotes {
-		_, verdict := p.decide(s, remote)
+	allowed := make([]bool, len(flows))
+	for i, flow := range flows {
+		_, verdict := p.decide(s, remoteOf(flow))
+		if name, _ := p.passed.Peek(flow); name != "" {
+			verdict = s.judge(s.Enforced, destination{remote: remoteOf(flow), name: name})
+		}
 		allowed[i] = verdict.Allowed
 	}
 	return allowed
@@ -156,9 +177,9 @@ func (p *proxy) review(remotes []Remote) []bool {
 // check returns what would happen to a TCP connection. It records nothing.
 func (p *proxy) check(target egress.Target) egress.Verdict {
 	s := p.current.Load()
-	remote := Remote{Protocol: unix.IPPROTO_TCP, Address: netip.AddrPortFrom(target.Address, target.Port)}
+	far := remote{Protocol: unix.IPPROTO_TCP, Address: netip.AddrPortFrom(target.Address, target.Port)}
 	if target.Name == "" {
-		_, verdict := p.decide(s, remote)
+		_, verdict := p.decide(s, far)
 		return verdict
 	}
 
@@ -171,7 +192,7 @@ func (p *proxy) check(target egress.Target) egress.Verdict {
 	addresses := p.resolver.lookUp(ctx, target.Name)
 
 	if s.HasProxy() && !s.Bypasses(target) {
-		return s.judge(s.Enforced, destination{Remote: remote, name: target.Name, synthetic: true, real: addresses})
+		return s.judge(s.Enforced, destination{remote: far, name: target.Name, synthetic: true, real: addresses})
 	}
 	if len(addresses) == 0 {
 		verdict.Reason += "; the name does not resolve at present"

@@ -6,6 +6,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
 )
 
 // Name is the name of the process, and the argument that makes the gateway's program run as the proxy.
@@ -78,15 +79,9 @@ type Request struct {
 	// Update replaces the settings, and ends the relayed connections that they do not allow.
 	Update *Settings `json:",omitempty"`
 	// Review asks which of the flows that the kernel forwards are still allowed.
-	Review []Remote `json:",omitempty"`
+	Review []packet.Flow `json:",omitempty"`
 	// Check is as in network.Request.
 	Check *egress.Target `json:",omitempty"`
-}
-
-// Remote is the far end of a flow.
-type Remote struct {
-	Protocol uint8
-	Address  netip.AddrPort
 }
 
 // Response answers a Request.

@@ -23,9 +23,12 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -75,6 +78,8 @@ type proxy struct {
 	// deciding is held from when a flow is judged until its verdict has been acted on, and during an update. So once an
 	// update has returned, no flow can still start under the earlier settings.
 	deciding sync.Mutex
+	// passed has the name that each flow that the kernel forwards was opened by. deciding guards it.
+	passed *simplelru.LRU[packet.Flow, string]
 }
 
 // settings are Settings, prepared for use. They do not change.
@@ -92,6 +97,7 @@ func newProxy(config Config, send func(network.Report) error) *proxy {
 		names:    newNameTable(),
 		failed:   make(chan error, 1),
 	}
+	p.passed, _ = simplelru.NewLRU[packet.Flow, string](maxPassedFlows, nil) // Only a size below 1 fails.
 	p.resolver = newResolver(p)
 	p.relay = newRelay(p)
 	p.apply(config.Settings)

@@ -131,7 +131,7 @@ func (r *resolver) lookUpLocally(name string) []netip.Addr {
 // answerForProxy answers an A or AAAA query with a synthetic address, if the name's connections go through network.proxy.
 // It reports whether they do.
 func (r *resolver) answerForProxy(s *settings, name string, reply *dns.Msg, redirected bool) bool {
-	d := destination{Remote: Remote{Protocol: unix.IPPROTO_TCP}, name: name, synthetic: true}
+	d := destination{remote: remote{Protocol: unix.IPPROTO_TCP}, name: name, synthetic: true}
 	if !policy.IsHostName(name) || !s.usesProxy(d) {
 		return false
 	}
