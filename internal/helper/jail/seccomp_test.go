@@ -57,10 +57,10 @@ func TestFilterVerdicts(t *testing.T) {
 
 	require.Equal(t, enosys, verdict(own, unix.SYS_SOCKET, 0))
 	require.Equal(t, enosys, verdict(own, unix.SYS_CLONE3, thread))
-	require.Equal(t, enosys, verdict(own, unix.SYS_CLONE, uint32(unix.SIGCHLD)), "fork")
+	require.Equal(t, enosys, verdict(own, unix.SYS_CLONE, uint64(unix.SIGCHLD)), "fork")
 	require.Equal(t, enosys, verdict(own, unix.SYS_READ|x32Bit, 0))
 	require.Equal(t, enosys, verdict(unix.AUDIT_ARCH_I386, unix.SYS_READ, 0))
-	for _, namespace := range []uint32{
+	for _, namespace := range []uint64{
 		unix.CLONE_NEWNS, unix.CLONE_NEWUSER, unix.CLONE_NEWNET, unix.CLONE_NEWPID,
 		unix.CLONE_NEWIPC, unix.CLONE_NEWUTS, unix.CLONE_NEWCGROUP,
 	} {
@@ -69,6 +69,6 @@ func TestFilterVerdicts(t *testing.T) {
 }
 
 func TestFilterRefusesAnUnknownSyscall(t *testing.T) {
-	_, err := assembleFilter([]int{9999})
+	_, err := assembleFilter([]int{9999}, nil)
 	require.ErrorContains(t, err, "system call 9999 is unknown")
 }

@@ -1,70 +1,71 @@
 package packet
 
 import (
+	"bytes"
 	"net/netip"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/bulkhead-runtime/bulkhead/internal/network"
-	"github.com/bulkhead-runtime/bulkhead/policy"
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
 )
 
 // udpPacket goes from 10.0.0.1:1 to 10.0.0.2:7.
 const udpPacket = "\x45\x00\x00\x1c\x00\x00\x00\x00\x40\x11\x00\x00\x0a\x00\x00\x01\x0a\x00\x00\x02" +
 	"\x00\x01\x00\x07\x00\x08\x00\x00"
 
-func TestParsePacket(t *testing.T) {
-	protocol, destination := parsePacket([]byte(udpPacket))
-	assert.Equal(t, "udp", protocol)
-	assert.Equal(t, "10.0.0.2:7", destination.String())
+func tcpFlow(source, destination string) Flow {
+	return Flow{unix.IPPROTO_TCP, netip.MustParseAddrPort(source), netip.MustParseAddrPort(destination)}
+}
 
-	_, destination = parsePacket([]byte(udpPacket[:10]))
-	assert.False(t, destination.IsValid())
+var testFlows = []Flow{tcpFlow("10.0.0.1:40000", "203.0.113.1:443"), tcpFlow("[fd00::1]:40000", "[2001:db8::1]:443")}
+
+func TestParse(t *testing.T) {
+	p, ok := Parse([]byte(udpPacket))
+	require.True(t, ok)
+	assert.Equal(t, "udp", ProtocolName(p.Protocol))
+	assert.Equal(t, "10.0.0.1:1 10.0.0.2:7", p.Source.String()+" "+p.Destination.String())
+
+	for length := range len(udpPacket) {
+		_, ok := Parse([]byte(udpPacket[:length]))
+		assert.False(t, ok, "%d bytes", length)
+	}
+}
+
+func TestAnInjectedPacketHasItsVerdictAndAValidChecksum(t *testing.T) {
+	for _, flow := range testFlows {
+		var frame bytes.Buffer
+		Probe(flow, 77).Inject(&frame, Provoke)
+		assert.Equal(t, byte(Provoke), header.Ethernet(frame.Bytes()).SourceAddress()[5])
+
+		p, ok := Parse(frame.Bytes()[header.EthernetMinimumSize:])
+		require.True(t, ok)
+		assert.Equal(t, flow, p.Flow)
+		assert.EqualValues(t, 77, p.Sequence())
+		// The payload is one zero byte.
+		assert.True(t, header.TCP(p.transport).IsChecksumValid(toTCPIP(flow.Source.Addr()), toTCPIP(flow.Destination.Addr()), 0, 1))
+	}
 }
 
 func FuzzPacket(f *testing.F) {
 	f.Add([]byte(udpPacket))
-	f.Fuzz(func(t *testing.T, packet []byte) {
-		protocol, destination := parsePacket(packet)
-		if destination.Port() != 0 {
-			require.Contains(t, []string{"tcp", "udp"}, protocol)
-		}
-	})
-}
-
-func TestDescribeAttempt(t *testing.T) {
-	const open, public, allowlist = policy.EgressOpen, policy.EgressPublic, policy.EgressAllowlist
-	for name, tc := range map[string]struct {
-		enforced, watched     policy.EgressMode
-		protocol, destination string
-		action                string
-		allow                 []string
-	}{
-		"unresolved address": {allowlist, allowlist, "tcp", "203.0.113.9:22", network.Blocked, []string{"203.0.113.9:22"}},
-		"other port":         {allowlist, allowlist, "tcp", "203.0.113.1:22", network.Blocked, []string{"site.test:22"}},
-		"expired TTL":        {allowlist, allowlist, "tcp", "203.0.113.1:443", network.Blocked, []string{"203.0.113.1:443"}},
-		"QUIC":               {allowlist, allowlist, "udp", "203.0.113.1:443", network.Blocked, nil},
-		"name with a private address": {
-			allowlist, allowlist, "tcp", "10.0.0.1:443", network.Blocked, []string{"site.test:443", "10.0.0.1:443"},
-		},
-		"audit, allowed name":   {open, allowlist, "tcp", "203.0.113.1:443", network.Allowed, []string{"site.test:443"}},
-		"audit, listed range":   {open, public, "tcp", "10.0.5.1:5432", network.Allowed, []string{"10.0.5.0/24:5432"}},
-		"audit, public address": {open, public, "tcp", "203.0.113.9:22", network.Allowed, nil},
-		"audit, not listed":     {open, allowlist, "icmp", "203.0.113.9:0", network.WouldBlock, []string{"203.0.113.9"}},
-		"audit, below a floor":  {public, allowlist, "tcp", "10.0.0.2:22", network.Blocked, []string{"10.0.0.2:22"}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			g := newTestGateway(fakeAllowSet{})
-			g.Enforced = tc.enforced
-			g.Watched = tc.watched
-			require.NoError(t, g.names.record("site.test", addresses("203.0.113.1", "10.0.0.1"), time.Minute))
-
-			attempt := g.describeAttempt(tc.protocol, netip.MustParseAddrPort(tc.destination))
-			assert.Equal(t, tc.action, attempt.Action)
-			assert.Equal(t, tc.allow, attempt.Allow)
-		})
+	for _, flow := range testFlows {
+		f.Add(Probe(flow, 1).data)
 	}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		p, ok := Parse(data)
+		if !ok {
+			return
+		}
+		if p.Protocol == unix.IPPROTO_TCP {
+			p.Sequence()
+		}
+
+		var frame bytes.Buffer
+		p.Inject(&frame, Pass)
+		injected, ok := Parse(frame.Bytes()[header.EthernetMinimumSize:])
+		require.True(t, ok)
+		require.Equal(t, p.Flow, injected.Flow, "the kernel gets the flow that was judged")
+	})
 }

@@ -1,38 +1,17 @@
 package proxy
 
 import (
-	"net"
+	"net/netip"
 	"testing"
-	"time"
 
 	"github.com/miekg/dns"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/policy"
 )
-
-// startUpstream runs a DNS server that answers every query with the given records. The channel receives its queries.
-func startUpstream(t *testing.T, records ...string) (upstream, chan *dns.Msg) {
-	var answer []dns.RR
-	for _, text := range records {
-		record, err := dns.NewRR(text)
-		require.NoError(t, err)
-		answer = append(answer, record)
-	}
-
-	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-
-	queries := make(chan *dns.Msg, 8)
-	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
-		queries <- query
-		reply := new(dns.Msg).SetReply(query)
-		reply.Answer = answer
-		_ = w.WriteMsg(reply)
-	})
-	go func() { _ = dns.ActivateAndServe(nil, conn, handler) }()
-	return upstream{address: conn.LocalAddr().(*net.UDPAddr).AddrPort()}, queries
-}
 
 func TestOnlyAnAllowedNameIsSentUpstream(t *testing.T) {
 	server, upstreamQueries := startUpstream(t,
@@ -40,20 +19,18 @@ func TestOnlyAnAllowedNameIsSentUpstream(t *testing.T) {
 		"edge.test. 60 A 203.0.113.1",
 		"unrelated.test. A 203.0.113.9",
 	)
-	set := fakeAllowSet{}
-	r := newResolver(newTestGateway(set), []upstream{server})
+	p, _ := newTestProxy(testRules(t), server)
 
-	// The gateway answers these itself.
-	reply := r.answer(new(dns.Msg).SetQuestion("secret.site.test.", dns.TypeA), false)
+	// The proxy answers these itself.
+	reply := ask(t, p, new(dns.Msg).SetQuestion("secret.site.test.", dns.TypeA).SetEdns0(ednsUDPSize, false))
 	assert.Equal(t, dns.RcodeNameError, reply.Rcode)
-	reply = r.answer(new(dns.Msg).SetQuestion("site.test.", dns.TypeHTTPS), false)
-	assert.Empty(t, reply.Answer)
+	assert.Equal(t, dns.ExtendedErrorCodeBlocked, reply.IsEdns0().Option[0].(*dns.EDNS0_EDE).InfoCode)
+	assert.Empty(t, ask(t, p, new(dns.Msg).SetQuestion("site.test.", dns.TypeHTTPS)).Answer)
 
 	// This query carries data in its letter case, its EDNS0 size and flags, and an option.
 	query := new(dns.Msg).SetQuestion("SiTe.tESt.", dns.TypeA).SetEdns0(4000, true)
 	query.IsEdns0().Option = []dns.EDNS0{&dns.EDNS0_LOCAL{Code: dns.EDNS0LOCALSTART, Data: []byte("secret")}}
-	reply = r.answer(query, false)
-	assert.Equal(t, query.Question, reply.Question)
+	assert.Equal(t, query.Question, ask(t, p, query).Question)
 
 	require.Len(t, upstreamQueries, 1)
 	got := <-upstreamQueries
@@ -61,8 +38,78 @@ func TestOnlyAnAllowedNameIsSentUpstream(t *testing.T) {
 	want.Id = got.Id
 	assert.Equal(t, want.String(), got.String())
 
-	// Only the address at the end of the CNAME chain is allowed, for the shortest TTL in the chain.
-	assert.Equal(t, "[203.0.113.1:443]", set.String())
-	_, ttl := addressesIn(reply, "site.test.")
-	assert.Equal(t, 7*time.Second, ttl)
+	// Only the address at the end of the CNAME chain belongs to the name.
+	assert.Equal(t, []string{"site.test"}, p.names.namesOf(netip.MustParseAddr("203.0.113.1")))
+	assert.Empty(t, p.names.namesOf(netip.MustParseAddr("203.0.113.9")))
+}
+
+func TestQueriesThatClientsMakeUnaskedAreNotRecorded(t *testing.T) {
+	p, log := newTestProxy(testRules(t))
+	for _, name := range []string{"site.test.svc.test", "_http._tcp.site.test", "_grpc_config.site.test"} {
+		assert.Empty(t, resolve(t, p, name))
+	}
+	assert.Empty(t, log.attempts())
+
+	for _, name := range []string{"db.svc.test", "_http._tcp.other.test", "_mongodb._tcp.site.test"} {
+		resolve(t, p, name)
+	}
+	assert.Len(t, log.attempts(), 3)
+}
+
+func TestTheOldestTaskMakesRoomForANewOne(t *testing.T) {
+	room := waitingRoom{size: 2}
+	var ended []int
+	join := func(i int) func() { return room.join(func() { ended = append(ended, i) }) }
+
+	leaveFirst := join(1)
+	join(2)
+	leaveThird := join(3)
+	leaveFirst()
+	leaveThird()
+	join(4)
+	assert.Equal(t, []int{1}, ended)
+}
+
+func TestNamesGetSyntheticAddressesUnderAProxy(t *testing.T) {
+	server, _ := startUpstream(t, "inside.test. A 10.9.0.5", "direct.test. A 203.0.113.2", "near.test. A 10.0.5.5")
+	rules := testRules(t)
+	rules.Enforced = policy.EgressPublic
+	rules.Watched = policy.EgressPublic
+	rules.Proxy = entries(t, "proxy.test:3128")[0]
+	rules.NoProxy = entries(t, "direct.test", "10.0.5.0/24")
+	p, _ := newTestProxy(rules, server)
+	verdictFor := func(name string) egress.Verdict {
+		found := resolve(t, p, name)
+		require.Len(t, found, 1)
+		require.True(t, Synthetic4.Contains(found[0]), found)
+		d, verdict := p.decide(p.current.Load(), remote{unix.IPPROTO_TCP, netip.AddrPortFrom(found[0], 443)})
+		require.Equal(t, name, d.name)
+		return verdict
+	}
+
+	assert.True(t, verdictFor("outside.test").Allowed, "it need not resolve")
+	assert.Equal(t, []string{"inside.test:443"}, verdictFor("inside.test").AllowPrivate, "if it does, its address is checked")
+	assert.Equal(t, resolve(t, p, "outside.test"), resolve(t, p, "outside.test"))
+	assert.Equal(t, addresses("203.0.113.2"), resolve(t, p, "direct.test"))
+	assert.Equal(t, addresses("10.0.5.5"), resolve(t, p, "near.test"))
+	assert.Empty(t, resolve(t, p, "outside.test.svc.test"), "the client must go on to its next search domain")
+}
+
+func FuzzQuery(f *testing.F) {
+	for _, name := range []string{"site.test.", "a.wild.test.svc.test.", "_http._tcp.site.test.", "."} {
+		packed, err := new(dns.Msg).SetQuestion(name, dns.TypeA).SetEdns0(ednsUDPSize, false).Pack()
+		require.NoError(f, err)
+		f.Add(packed)
+	}
+	rules := testRules(f)
+	f.Fuzz(func(t *testing.T, packed []byte) {
+		query := new(dns.Msg)
+		if query.Unpack(packed) != nil {
+			return
+		}
+		p, _ := newTestProxy(rules)
+		reply := ask(t, p, query)
+		require.Equal(t, query.Id, reply.Id)
+		require.Empty(t, reply.Answer, "there is no upstream server")
+	})
 }

@@ -1,36 +1,40 @@
 package proxy
 
 import (
+	"fmt"
+	"net/netip"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
 
-func TestAddressStaysInTheAllowSetForItsTTL(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		set := fakeAllowSet{}
-		names := newResolvedNames(newTestPolicy(), set)
-		expireAfter := func(d time.Duration) {
-			time.Sleep(d)
-			require.NoError(t, names.expire(time.Now()))
+func TestAnAddressInUseOutlastsAFloodOfOthers(t *testing.T) {
+	names := newNameTable()
+	used, unused := netip.MustParseAddr("203.0.113.1"), netip.MustParseAddr("203.0.113.2")
+	names.record("site.test", []netip.Addr{used, unused})
+
+	address := netip.MustParseAddr("11.0.0.0")
+	for i := range 2 * maxResolutions {
+		address = address.Next()
+		names.record(fmt.Sprint(i, ".wild.test"), []netip.Addr{address})
+		if i%1000 == 0 {
+			assert.Equal(t, []string{"site.test"}, names.namesOf(used))
 		}
+	}
+	assert.Empty(t, names.namesOf(unused))
+	assert.Len(t, names.byAddress, maxResolutions)
+}
 
-		// Neither a private address nor a name that is not allowed adds anything.
-		require.NoError(t, names.record("site.test", addresses("203.0.113.1", "203.0.113.2", "10.0.0.1"), time.Minute))
-		require.NoError(t, names.record("other.test", addresses("203.0.113.3"), time.Minute))
-		expireAfter(time.Minute)
-		assert.Equal(t, "[203.0.113.1:443 203.0.113.2:443]", set.String())
+func TestAnAddressKeepsItsLatestNames(t *testing.T) {
+	names := newNameTable()
+	address := addresses("203.0.113.1")
+	for i := range 100 {
+		assert.True(t, names.record(fmt.Sprint("n", i), address))
+	}
+	assert.False(t, names.record("n99", address))
+	assert.True(t, names.record("n90", address))
 
-		// A later answer extends an address's time, and one with a shorter TTL does not reduce it.
-		require.NoError(t, names.record("site.test", addresses("203.0.113.2"), time.Minute))
-		require.NoError(t, names.record("site.test", addresses("203.0.113.2"), 0))
-		expireAfter(ttlGrace + time.Second)
-		assert.Equal(t, "[203.0.113.2:443]", set.String())
-
-		expireAfter(time.Minute)
-		assert.Empty(t, set)
-	})
+	assert.Len(t, names.namesOf(address[0]), maxNamesPerAddress)
+	assert.Equal(t, []string{"n90", "n99", "n98"}, names.namesOf(address[0])[:3])
+	assert.Equal(t, maxNamesPerAddress, names.recent.Len())
 }

@@ -10,11 +10,13 @@ import (
 	"time"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
 )
 
 // enterNewNamespace moves the test's goroutine to an empty network namespace. Its thread ends with the test.
@@ -28,26 +30,36 @@ func enterNewNamespace(t *testing.T) {
 	require.NoError(t, netns.LoopbackUp())
 }
 
+func logAllOutput(t *testing.T) {
+	conn, err := nftables.New()
+	require.NoError(t, err)
+	table := conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "test"})
+	chain := conn.AddChain(&nftables.Chain{
+		Table:    table,
+		Name:     "output",
+		Type:     nftables.ChainTypeFilter,
+		Hooknum:  nftables.ChainHookOutput,
+		Priority: nftables.ChainPriorityFilter,
+	})
+	log := &expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_QTHRESHOLD, Group: packet.NFLOGGroup, QThreshold: 1}
+	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{log}})
+	require.NoError(t, conn.Flush())
+}
+
 func TestNFLOGReaderSurvivesAFullSocketBuffer(t *testing.T) {
 	const floodPackets, floodPort, markerPort = 1000, 7, 9
 	enterNewNamespace(t)
 
-	table, err := newNFTTable()
-	require.NoError(t, err)
-	defer table.conn.CloseLasting() //nolint:errcheck // The namespace is about to be destroyed.
-	output := table.addBaseChain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityFilter)
-	output.add(isUDP, logTo(nflogGroup, nflogSnaplen))
-	require.NoError(t, table.commit())
+	logAllOutput(t)
 
 	// The reader stalls on its first packet until the flood is over.
 	floodOver, endFlood := context.WithCancel(t.Context())
 	defer endFlood()
 	var floodSeen atomic.Int32
 	var markerSeen atomic.Bool
-	onPacket := func(packet []byte) {
+	onPacket := func(data []byte) {
 		<-floodOver.Done()
-		_, destination := parsePacket(packet)
-		if destination.Port() == markerPort {
+		if logged, _ := packet.Parse(data); logged.Destination.Port() == markerPort {
 			markerSeen.Store(true)
 		} else {
 			floodSeen.Add(1)

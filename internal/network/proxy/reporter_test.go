@@ -16,8 +16,7 @@ func TestFloodIsRateLimitedAndDroppedAttemptsAreCounted(t *testing.T) {
 		const attempts, seconds = 100_000, 100
 
 		var sent reportLog
-		r := newReporter(sent.send, false)
-		r.sendFirst(network.Report{})
+		r := newReporter(sent.send, false, false)
 		for i := range attempts {
 			r.report(network.Attempt{Action: network.Blocked, Name: fmt.Sprint("n", i)})
 			time.Sleep(seconds * time.Second / attempts)
@@ -25,13 +24,13 @@ func TestFloodIsRateLimitedAndDroppedAttemptsAreCounted(t *testing.T) {
 		r.flush()
 
 		accountedFor := 0
-		for _, report := range sent[1:] {
-			accountedFor += report.Attempt.Dropped
-			if report.Attempt.Action == network.Blocked {
+		for _, attempt := range sent.attempts() {
+			accountedFor += attempt.Dropped
+			if attempt.Action == network.Blocked {
 				accountedFor++
 			}
 		}
 		assert.Equal(t, attempts, accountedFor)
-		assert.InDelta(t, reportBurst+seconds*reportsPerSecond, len(sent), 2)
+		assert.InDelta(t, reportBurst+seconds*reportsPerSecond, len(sent.reports), 2)
 	})
 }
