@@ -37,7 +37,7 @@ type Restriction struct {
 
 // Range includes both of its ends.
 type Range struct {
-	Min, Max uint64
+	Min, Max uint32
 }
 
 // Enter confines the process. It cannot be undone. After an error the process is partly confined, and must exit.

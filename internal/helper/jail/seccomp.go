@@ -42,15 +42,6 @@ func assembleFilter(syscalls []int, restricted []Restriction) ([]bpf.Instruction
 		}
 		allowed.Names = append(allowed.Names, name)
 	}
-	for _, restriction := range restricted {
-		allowed.NamesWithCondtions = append(allowed.NamesWithCondtions, seccomp.NameWithConditions{
-			Name: native.SyscallNumbers[restriction.Syscall], // The assembler refuses an empty name.
-			Conditions: seccomp.ArgumentConditions{
-				{Argument: 0, Operation: seccomp.GreaterOrEqual, Value: restriction.FirstArgument.Min},
-				{Argument: 0, Operation: seccomp.LessOrEqual, Value: restriction.FirstArgument.Max},
-			},
-		})
-	}
 
 	policy := seccomp.Policy{DefaultAction: seccomp.ActionErrno, Syscalls: []seccomp.SyscallGroup{allowed}}
 	program, err := policy.Assemble()
@@ -64,7 +55,42 @@ func assembleFilter(syscalls []int, restricted []Restriction) ([]bpf.Instruction
 			program[i] = returnErrno(unix.ENOSYS)
 		}
 	}
-	return program, nil
+
+	var prefix []bpf.Instruction
+	for _, restriction := range restricted {
+		prefix = append(prefix, restriction.assemble(uint32(native.ID))...)
+	}
+	return append(prefix, program...), nil
+}
+
+// assemble returns instructions that allow the system call if it meets the restriction, and otherwise fall through.
+//
+// The library's assembler cannot do this. After a failed condition it leaves the argument in the accumulator, and then
+// compares that with the number of the next system call that has conditions.
+func (r Restriction) assemble(auditArch uint32) []bpf.Instruction {
+	// These are offsets in struct seccomp_data on a little-endian CPU.
+	const number, arch, argumentLow, argumentHigh = 0, 4, 16, 20
+	tests := []struct {
+		offset uint32
+		test   bpf.JumpTest
+		value  uint32
+	}{
+		{arch, bpf.JumpEqual, auditArch},
+		{number, bpf.JumpEqual, uint32(r.Syscall)}, //nolint:gosec // It is a small number.
+		{argumentHigh, bpf.JumpEqual, 0},
+		{argumentLow, bpf.JumpGreaterOrEqual, r.FirstArgument.Min},
+		{argumentLow, bpf.JumpLessOrEqual, r.FirstArgument.Max},
+	}
+
+	var program []bpf.Instruction
+	for i, t := range tests {
+		rest := 2*(len(tests)-1-i) + 1
+		program = append(program,
+			bpf.LoadAbsolute{Off: t.offset, Size: 4},
+			bpf.JumpIf{Cond: t.test, Val: t.value, SkipFalse: uint8(rest)}, //nolint:gosec // It is below 10.
+		)
+	}
+	return append(program, bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW})
 }
 
 func returnErrno(errno unix.Errno) bpf.Instruction {

@@ -41,7 +41,7 @@ func TestFilterVerdicts(t *testing.T) {
 	}
 	own := uint32(native.ID)
 
-	// Every number is tried, because the assembler keeps the system call's number and its arguments in one register.
+	// Every number is tried, because a filter keeps the system call's number and its arguments in one register.
 	for argument := range uint64(1100) {
 		isFamily := argument == unix.AF_INET || argument == unix.AF_INET6
 		require.Equal(t, isFamily, verdict(own, unix.SYS_SOCKET, argument) == allow, "socket(%d)", argument)

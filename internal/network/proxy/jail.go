@@ -51,7 +51,7 @@ func enterJail(firstOwnFD int) error {
 
 	// The inherited sockets are in other network namespaces, or can send raw frames. They must stay connected or bound
 	// as they are, so only the proxy's own sockets can be given an address or an option.
-	ownSockets := jail.Range{Min: uint64(firstOwnFD), Max: math.MaxInt32} //nolint:gosec // It is a small number.
+	ownSockets := jail.Range{Min: uint32(firstOwnFD), Max: math.MaxInt32} //nolint:gosec // It is a small number.
 	confined := jail.Jail{
 		Root:     root,
 		User:     &jail.User{IDs: jail.IDs{UID: nobody, GID: nobody}},
