@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"container/list"
-	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -11,8 +10,6 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
-
-	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
 
 const (
@@ -46,16 +43,6 @@ func (r *resolver) listen(address netip.Addr) ([]func() error, error) {
 		)
 	}
 	return servers, nil
-}
-
-func listenTCP(endpoint netip.AddrPort) (net.Listener, error) {
-	config := net.ListenConfig{KeepAlive: -1}
-	config.SetMultipathTCP(false)
-	listener, err := config.Listen(context.Background(), "tcp", endpoint.String())
-	if err != nil {
-		return nil, err
-	}
-	return listen.Retrying(listener), nil
 }
 
 func (r *resolver) serveUDP(conn *net.UDPConn, redirected bool) error {

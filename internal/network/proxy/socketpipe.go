@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"errors"
-	"io"
 	"math"
 	"net"
 	"sync"
@@ -65,7 +64,16 @@ func (p *socketPipe) Fill(data []byte, timeout time.Duration) ([]byte, error) {
 }
 
 func (p *socketPipe) Write(data []byte) error {
-	if _, err := p.dst.Write(data); err != nil {
+	var sendErr error
+	err := p.dstRaw.Write(func(fd uintptr) bool {
+		for sendErr = nil; sendErr == nil && len(data) > 0; {
+			var sent int
+			sent, sendErr = send(fd, data)
+			data = data[sent:]
+		}
+		return !errors.Is(sendErr, unix.EAGAIN)
+	})
+	if err := errors.Join(err, sendErr); err != nil {
 		return &writeError{err}
 	}
 	return nil
@@ -118,7 +126,7 @@ func (p *socketPipe) peekAndSend(src uintptr, limit int64) (sent int, err error)
 		return 0, err
 	}
 	var sendErr error
-	err = p.dstRaw.Control(func(dst uintptr) { sent, sendErr = unix.Write(int(dst), buffer[:available]) })
+	err = p.dstRaw.Control(func(dst uintptr) { sent, sendErr = send(dst, buffer[:available]) })
 	if errors.Is(sendErr, unix.EAGAIN) {
 		return 0, nil
 	}
@@ -145,17 +153,4 @@ func isReady(fd uintptr, event int16) bool {
 	sockets := []unix.PollFd{{Fd: int32(fd), Events: event}} //nolint:gosec // A descriptor is an int.
 	ready, err := unix.Ppoll(sockets, &unix.Timespec{}, nil)
 	return ready > 0 || err != nil
-}
-
-// receive reads from a non-blocking socket, and returns io.EOF at its end.
-func receive(fd uintptr, buffer []byte, flags int) (int, error) {
-	n, _, err := unix.Recvfrom(int(fd), buffer, flags)
-	switch {
-	case err != nil:
-		return 0, err
-	case n == 0:
-		return 0, io.EOF
-	default:
-		return n, nil
-	}
 }

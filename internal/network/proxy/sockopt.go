@@ -1,12 +1,35 @@
 package proxy
 
 import (
+	"context"
 	"encoding/binary"
 	"net"
 	"net/netip"
+	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/listen"
 )
+
+// listenTCP opens a listener for connections from the sandbox.
+func listenTCP(endpoint netip.AddrPort) (net.Listener, error) {
+	config := net.ListenConfig{KeepAlive: -1, Control: useReno}
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(context.Background(), "tcp", endpoint.String())
+	if err != nil {
+		return nil, err
+	}
+	return listen.Retrying(listener), nil
+}
+
+// useReno selects the simplest congestion control, which every kernel has. The path to the sandbox is one veth, where the
+// pacing of an algorithm such as BBR only costs timer interrupts.
+func useReno(_, _ string, socket syscall.RawConn) error {
+	return socket.Control(func(fd uintptr) {
+		_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+	})
+}
 
 // peerState is what a socket knows of the other end.
 type peerState int

@@ -81,8 +81,8 @@ func (p *socketPipe) spliceWhileFast(limit int64) (moved int64, err error) {
 		return 0, nil
 	}
 
-	p.setLowWatermark(batchSize)
-	defer p.setLowWatermark(1)
+	p.setWatermarks(batchSize, 2*pipeSize)
+	defer p.setWatermarks(1, 0)
 	defer p.src.SetReadDeadline(time.Time{}) //nolint:errcheck // It fails only if the socket is closed.
 	defer func() { p.meter = rateMeter{} }()
 
@@ -100,9 +100,15 @@ func (p *socketPipe) spliceWhileFast(limit int64) (moved int64, err error) {
 	return moved, nil
 }
 
-// setLowWatermark sets SO_RCVLOWAT, below which the sender's socket does not wake the proxy.
-func (p *socketPipe) setLowWatermark(bytes int) {
-	_ = p.srcRaw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes) })
+// setWatermarks sets how much the sender's socket must have before it wakes the proxy, and how much the receiver's takes
+// that it cannot send yet. For the latter, 0 means the network namespace's default.
+func (p *socketPipe) setWatermarks(received, unsent int) {
+	_ = p.srcRaw.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, received)
+	})
+	_ = p.dstRaw.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsent)
+	})
 }
 
 // spliceIn waits for a batch, and moves what has come into the pipe. It returns 0 if that is nothing.
