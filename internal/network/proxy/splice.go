@@ -15,7 +15,7 @@ const (
 	fastBytes  = 512 << 10
 	fastPeriod = 10 * time.Millisecond
 	// batchSize is how much a fast transfer waits for, but for no longer than batchTimeout.
-	batchSize    = 256 << 10
+	batchSize    = 512 << 10
 	batchTimeout = time.Millisecond
 
 	// pipeCount is how many transfers can be spliced at once. Others are copied meanwhile.
