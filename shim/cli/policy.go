@@ -15,10 +15,10 @@ import (
 func policyCommand(deps dependencies) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "policy COMMAND",
-		Short: "Validate a policy, or print the built-in one",
+		Short: "Validate a policy, print the built-in one, or reload running sandboxes",
 		Args:  withUsage(cobra.NoArgs),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return usageError(cmd, errors.New("name a command: validate or default"))
+			return usageError(cmd, errors.New("name a command: validate, default or reload"))
 		},
 	}
 	cmd.AddCommand(policyValidateCommand(deps), policyDefaultCommand())

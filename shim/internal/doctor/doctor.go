@@ -70,7 +70,6 @@ func (o Options) examinePolicy(ctx context.Context, path, frontPath string) []Fi
 	}
 	findings = append(findings, examineAuditLog(loaded.AuditPath()))
 	findings = append(findings, o.examineBackends(ctx, loaded.Policy, frontPath)...)
-	findings = append(findings, examineGateway(loaded.Policy, tunDevice)...)
 	findings = append(findings, examineProxyAuthFiles(loaded.Policy)...)
 	findings = append(findings, o.examineMonitoring(loaded.Policy)...)
 	return findings

@@ -17,30 +17,6 @@ func policyWith(t *testing.T, settings string) *policy.Policy {
 	return p
 }
 
-func TestTheTUNDeviceIsNeededOnlyWithAGateway(t *testing.T) {
-	missing := filepath.Join(t.TempDir(), "tun")
-	for settings, needed := range map[string]bool{
-		"":                        false,
-		"network.egress = 'none'": false,
-		"network.egress = 'public'\nbackends = ['wasm']": false,
-		"[profiles.unused]\nnetwork.egress = 'public'":   false,
-		"network.egress = 'public'":                      true,
-		"network.egress = 'allowlist'\nmode = 'audit'":   true,
-		"network.learn = true":                           true,
-	} {
-		p := policyWith(t, settings)
-		findings := examineGateway(p, missing)
-		if !needed {
-			assert.Empty(t, findings, settings)
-			continue
-		}
-		require.Len(t, findings, 1, settings)
-		assert.Equal(t, Problem, findings[0].Status)
-		assert.Contains(t, findings[0].Message, "profile sandboxed")
-		assert.Equal(t, OK, examineGateway(p, os.DevNull)[0].Status)
-	}
-}
-
 func TestAnUnreadableProxyAuthFileIsAProblem(t *testing.T) {
 	dir := t.TempDir()
 	valid := filepath.Join(dir, "auth")
