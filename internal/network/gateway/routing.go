@@ -3,6 +3,7 @@ package gateway
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -19,8 +20,8 @@ import (
 // sandboxRouteTable is the routing table that has the routes to the sandbox.
 const sandboxRouteTable = 100
 
-// The gateway's ephemeral ports are below those of Linux and gVisor, so that its connections never collide with the
-// sandbox's, which come from the same address.
+// The gateway's ephemeral ports are below the default ones of Linux and gVisor, so that its connections do not collide
+// with the sandbox's, which come from the same address.
 const (
 	firstGatewayPort = 2000
 	lastGatewayPort  = 15999
@@ -43,10 +44,8 @@ var routerSysctls = []sysctl{
 	// conntrack does not see the segments on the fast path, so it must not check TCP windows.
 	{"netfilter/nf_conntrack_tcp_be_liberal", "1"},
 
-	// These keep the buffers of a relayed connection small until it shows that it needs more. The receive buffer still
-	// grows with the path's bandwidth-delay product.
-	{"ipv4/tcp_rmem", "4096 65536 8388608"},
-	{"ipv4/tcp_notsent_lowat", "65536"},
+	// A relayed connection that stalls leaves its data with the sender.
+	{"ipv4/tcp_notsent_lowat", "16384"},
 	// A workload may open thousands of connections at once.
 	{"core/somaxconn", "16384"},
 	{"ipv4/tcp_max_syn_backlog", "16384"},
@@ -64,6 +63,11 @@ func (g *gateway) setUpRouting() error {
 	ownAddresses := g.ownAddresses()
 	if err := configureRouter(ownAddresses); err != nil {
 		return fmt.Errorf("set up routing: %w", err)
+	}
+
+	receiveBuffers := fmt.Sprint(os.Getpagesize(), proxy.SmallWindow, proxy.LargeWindow(g.MemoryLimit))
+	if err := setSysctls(sysctl{"ipv4/tcp_rmem", receiveBuffers}); err != nil {
+		return err
 	}
 
 	g.planSyntheticRoutes()

@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"bytes"
+	"encoding/binary"
 
 	"golang.org/x/net/http/httpguts"
 )
@@ -21,7 +22,7 @@ const (
 //
 // Where any protocol may pass, it forwards the bytes that leave the question open as they come, because the client may be
 // waiting for an answer to them. The git protocol, for one, starts like a request line and has no newline. That lets no
-// request through: the server gets its first line only up to the "/" of "HTTP/".
+// request through: the server gets its first line without its end.
 func (u *upload) detect() (protocol, error) {
 	u.in.eager = !u.strict
 	defer func() { u.in.eager = false }()
@@ -39,15 +40,20 @@ func (u *upload) detect() (protocol, error) {
 
 // detectTLS tells a TLS record from another protocol's message that starts with the same byte, such as a length.
 func (u *upload) detectTLS() (protocol, error) {
-	const majorVersion, recordHeaderLength, clientHello = 3, 5, 1
-	start, err := u.in.peek(2)
-	if err != nil || start[1] == majorVersion {
-		return protocolTLS, err
+	start, err := u.in.peek(3)
+	if err != nil || u.strict || (start[1] == 3 && 1 <= start[2] && start[2] <= 4) {
+		return protocolTLS, err // Those are the versions from TLS 1.0 to 1.3.
 	}
-	// Some servers ignore the version in the first record.
-	start, err = u.in.peek(recordHeaderLength + 1)
-	if err != nil || start[recordHeaderLength] == clientHello {
-		return protocolTLS, err
+
+	// Some servers ignore the version in the first record, so one that has a ClientHello counts too.
+	const clientHello, minHelloLength, maxRecordLength = 1, 42, 1 << 14
+	start, err = u.in.peek(6)
+	if err != nil {
+		return protocolUnknown, err
+	}
+	length := binary.BigEndian.Uint16(start[3:])
+	if start[5] == clientHello && minHelloLength <= length && length <= maxRecordLength {
+		return protocolTLS, nil
 	}
 	return protocolOther, nil
 }
@@ -77,13 +83,15 @@ func (u *upload) detectHTTP(strict bool) (protocol, error) {
 	}
 }
 
-// requestLineMatcher finds out whether a stream's first line is an HTTP request line: a token, and later "HTTP/" after
-// white space. That is looser than HTTP's grammar, because some servers are too.
+// requestLineMatcher finds out whether a stream's first line is an HTTP request line: a token, and later "HTTP/" and a
+// version with white space on both sides. That is looser than HTTP's grammar, because some servers are too.
 type requestLineMatcher struct {
 	// strict gives up at a control character. It is for a stream that will be refused unless it is a valid request.
 	strict bool
 	// inMethod and pastMethod are both false in the white space before the line.
 	inMethod, pastMethod bool
+	// inVersion is whether only digits and dots have followed "HTTP/".
+	inVersion bool
 	// tail has the line's latest bytes.
 	tail [len(" HTTP/")]byte
 }
@@ -103,6 +111,8 @@ func (m *requestLineMatcher) step(b byte) protocol {
 	m.tail[len(m.tail)-1] = b
 
 	switch {
+	case isSpace(b) && m.inVersion:
+		return protocolHTTP
 	case b == '\n' && m.inMethod:
 		return protocolOther
 	case isSpace(b):
@@ -110,9 +120,10 @@ func (m *requestLineMatcher) step(b byte) protocol {
 	case !m.pastMethod && !httpguts.IsTokenRune(rune(b)), m.strict && b < ' ':
 		return protocolOther
 	case isSpace(m.tail[0]) && bytes.EqualFold(m.tail[1:], []byte("HTTP/")):
-		return protocolHTTP
+		m.inVersion = true
 	default:
 		m.inMethod = true
+		m.inVersion = m.inVersion && (b == '.' || ('0' <= b && b <= '9'))
 	}
 	return protocolUnknown
 }

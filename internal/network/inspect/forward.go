@@ -42,3 +42,20 @@ func (p *ForwardProxy) rewrite(request *http.Request, head []byte) []byte {
 	_, headers, _ := bytes.Cut(head, []byte("\n"))
 	return append(rewritten, headers...)
 }
+
+// mayBeFromProxy reports whether a response could be the proxy's own error page. Those can quote the request, with its
+// credentials, as Squid's did before version 7.2 (CVE-2025-62168).
+func mayBeFromProxy(response *http.Response) bool {
+	switch response.StatusCode {
+	case http.StatusBadRequest, http.StatusForbidden, http.StatusProxyAuthRequired:
+		return true
+	}
+	isMarked := response.Header.Get("X-Squid-Error") != "" || response.Header.Get("Proxy-Status") != ""
+	return response.StatusCode >= http.StatusInternalServerError || (isMarked && response.StatusCode > http.StatusBadRequest)
+}
+
+// withoutPage returns a response that has only the status of an error, and ends the connection.
+func withoutPage(response *http.Response) []byte {
+	return fmt.Appendf(nil, "HTTP/1.1 %d %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
+		response.StatusCode, http.StatusText(response.StatusCode))
+}

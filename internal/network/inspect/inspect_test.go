@@ -47,7 +47,7 @@ func inspectCases() map[string]inspectCase {
 		"allowed SNI":                 {forwarded: clientHello("Site.Test") + "\x17 and so on"},
 		"allowed SNI, fragmented":     {forwarded: fragmented(clientHello("site.test"))},
 		"other SNI, fragmented":       {refused: fragmented(clientHello("other.test"))},
-		"other SNI on a non-web port": {refused: clientHello("other.test"), port: otherPort, early: 1},
+		"other SNI on a non-web port": {refused: clientHello("other.test"), port: otherPort, early: 2},
 		"an odd version beside it":    {refused: "\x16\x00" + clientHello("other.test")[2:], port: otherPort, early: 5},
 		"no SNI":                      {refused: clientHello("")},
 
@@ -64,6 +64,9 @@ func inspectCases() map[string]inspectCase {
 			refused:   refusedRequest,
 		},
 		"a bare newline in a chunk": {forwarded: putHead + "Transfer-Encoding: chunked\r\n\r\n", refused: "2;\nhi\r\n"},
+		"a path with a stray %":     {forwarded: "GET /50%off HTTP/1.1\r\nHost: site.test\r\n\r\n"},
+		"a URL with one":            {forwarded: "GET http://site.test/%u00e9 HTTP/1.1\r\n\r\n"},
+		"other host in that URL":    {refused: "GET http://other.test/%u00e9 HTTP/1.1\r\nHost: site.test\r\n\r\n"},
 		"two lengths":               {refused: putHead + "Transfer-Encoding: chunked\r\nContent-Length: 3\r\n\r\n0\r\n\r\n"},
 		"a hidden encoding":         {refused: putHead + "Transfer-Encoding : chunked\r\n\r\n"},
 		"chunks in HTTP/1.0":        {refused: "PUT / HTTP/1.0\r\nHost: site.test\r\nTransfer-Encoding: chunked\r\n\r\n"},
@@ -74,12 +77,12 @@ func inspectCases() map[string]inspectCase {
 		"no Host header":            {refused: "GET / HTTP/1.0\r\n\r\n"},
 		"an address as the host":    {refused: "GET / HTTP/1.1\r\nHost: 203.0.113.1\r\n\r\n"},
 		"oversized headers":         {refused: putHead + "X: " + strings.Repeat("x", 2*maxHeldBytes)},
-		"HTTP on a non-web port":    {refused: refusedRequest, port: otherPort, early: len("GET / HTTP")},
-		"leading blank line":        {refused: "\r\n" + refusedRequest, port: otherPort, early: len("\r\nGET / HTTP")},
+		"HTTP on a non-web port":    {refused: refusedRequest, port: otherPort, early: len("GET / HTTP/1.1")},
+		"leading blank line":        {refused: "\r\n" + refusedRequest, port: otherPort, early: len("\r\nGET / HTTP/1.1")},
 		"an endless request line": {
 			refused: "GET /" + strings.Repeat("x", 2*maxHeldBytes) + " HTTP/1.1\r\nHost: other.test\r\n\r\n",
 			port:    otherPort,
-			early:   len("GET / HTTP") + 2*maxHeldBytes,
+			early:   len("GET / HTTP/1.1") + 2*maxHeldBytes,
 		},
 
 		"WebSocket":             {forwarded: upgradeRequest + "\x81\x80frame", responses: []string{accepted}},
@@ -125,7 +128,7 @@ func inspectCases() map[string]inspectCase {
 		"a server that pretends to open one": {
 			forwarded: "CONNECT 203.0.113.1:80 HTTP/1.1\r\n\r\n",
 			refused:   refusedRequest,
-			early:     len("GET / HTTP"),
+			early:     len("GET / HTTP/1.1"),
 			responses: []string{served},
 		},
 
@@ -140,7 +143,9 @@ func inspectCases() map[string]inspectCase {
 		"SSH on a non-web port": {forwarded: "SSH-2.0-OpenSSH_9.2 Debian\r\n\x00\x00", port: otherPort},
 		"SSH on a web port":     {refused: "SSH-2.0-OpenSSH_9.2 Debian\r\n"},
 		"git on a web port":     {refused: "002egit-upload-pack /repo\x00host=site.test\x00"},
-		"a length of 22":        {forwarded: "\x16\x00\x00\x00\x03select", port: otherPort},
+		"an access log":         {forwarded: `10.0.0.1 - - "GET / HTTP/1.1" 200 5` + "\n", port: otherPort},
+		"a length of 790":       {forwarded: "\x16\x03\x00\x00\x07data", port: otherPort},
+		"a length of 22":        {forwarded: "\x16\x00\x00\x00\x03\x01select", port: otherPort},
 		"a long line of text":   {forwarded: "SET key " + strings.Repeat("x", 3*maxHeldBytes) + "\r\n", port: otherPort},
 	}
 }
@@ -225,6 +230,25 @@ func TestRequestsAreRewrittenForAForwardProxy(t *testing.T) {
 
 	got := run("GET / HTTP/1.1\r\nHost: site.test\r\nUpgrade: other\r\n\r\n"+allowedRequest, accepted)
 	assert.Equal(t, 1, strings.Count(got.atServer, "secret"), "what follows an upgrade goes to the server, and not the proxy")
+}
+
+func TestAForwardProxysErrorPageIsNotShown(t *testing.T) {
+	const page = "Content-Length: 12\r\n\r\nBasic secret"
+	for response, isShown := range map[string]bool{
+		"HTTP/1.1 404 Not Found\r\n" + page:                                true,
+		"HTTP/1.1 200 OK\r\n\r\nuntil the end":                             true,
+		"HTTP/1.1 503 Service Unavailable\r\n" + page:                      false,
+		"HTTP/1.1 404 Not Found\r\nX-Squid-Error: ERR_DNS_FAIL\r\n" + page: false,
+		"not HTTP: Basic secret\r\n\r\n":                                   false,
+	} {
+		c := &Connection{Port: httpPort, Allows: allowSiteOnly, Forward: &ForwardProxy{Authorization: "Basic secret"}}
+		got := converse(c, strings.NewReader(allowedRequest), response)
+		if isShown {
+			assert.Equal(t, response, got.atClient)
+		} else {
+			assert.NotContains(t, got.atClient, "secret")
+		}
+	}
 }
 
 func FuzzInspect(f *testing.F) {

@@ -3,10 +3,13 @@ package inspect
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -59,7 +62,7 @@ func (u *upload) expectRequestLine() error {
 
 // checkRequest parses the head of a request, and checks each host in it.
 func (u *upload) checkRequest(head []byte) (*http.Request, *Refusal) {
-	request, err := http.ReadRequest(bufio.NewReaderSize(bytes.NewReader(head), len(head)))
+	request, err := parseRequest(head)
 	if err != nil || request.ProtoMajor != 1 {
 		return nil, unnamed("it is not a valid HTTP request")
 	}
@@ -89,6 +92,25 @@ func (u *upload) checkRequest(head []byte) (*http.Request, *Refusal) {
 			return nil, &Refusal{Reason: "the host in HTTP is not allowed", Claim: &claim}
 		}
 	}
+	return request, nil
+}
+
+// requestPath matches the start of a request line. Its last group is the path of the target, without the first slash.
+var requestPath = regexp.MustCompile(`^[^ ]+ ((?:[a-zA-Z]+://[^/ ]*)?/([^\x00- \x7f]*)) `)
+
+// parseRequest hides the target's path from net/http, which refuses some that servers accept, such as /50%off.
+func parseRequest(head []byte) (*http.Request, error) {
+	var target string
+	if match := requestPath.FindSubmatchIndex(head); match != nil {
+		target = string(head[match[2]:match[3]])
+		head = slices.Concat(head[:match[4]], head[match[5]:])
+	}
+
+	request, err := http.ReadRequest(bufio.NewReaderSize(bytes.NewReader(head), len(head)))
+	if err != nil {
+		return nil, err
+	}
+	request.RequestURI = cmp.Or(target, request.RequestURI)
 	return request, nil
 }
 

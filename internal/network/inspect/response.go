@@ -3,7 +3,9 @@ package inspect
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
+	"io"
 	"net/http"
 	"sync"
 	"time"
@@ -12,35 +14,55 @@ import (
 // maxPipelinedRequests bounds the requests that wait for a response. Beyond it, responses are no longer followed.
 const maxPipelinedRequests = 1024
 
-// errNotHTTP means that it is not known where the next response starts.
-var errNotHTTP = errors.New("the server's stream cannot be followed")
+var (
+	// errNotHTTP means that it is not known where the next response starts.
+	errNotHTTP = errors.New("the server's stream cannot be followed")
+	// errNoMoreResponses means that the rest of the stream belongs to the last response.
+	errNoMoreResponses = errors.New("no response follows")
+)
 
-// Download forwards what the server sends, and never holds any of it back. It follows the responses to HTTP/1 requests,
-// to learn whether the server has agreed to an upgrade or a tunnel. Its results are those of Upload, but never a Refusal.
+// Download forwards what the server sends. It follows the responses to HTTP/1 requests, to learn whether the server has
+// agreed to an upgrade or a tunnel. Its results are those of Upload, but never a Refusal.
+//
+// It holds nothing back, unless the other end is a ForwardProxy that is being sent credentials.
 func (c *Connection) Download(pipe Pipe) error {
 	defer c.requests.abandon()
-	in := &stream{pipe: pipe, eager: true}
+	d := &download{Connection: c, in: stream{pipe: pipe}}
+	d.hidesErrors = c.Forward != nil && c.Forward.Authorization != ""
 	for {
-		err := c.forwardResponse(in)
-		if _, malformed := errors.AsType[*Refusal](err); malformed || errors.Is(err, errNotHTTP) {
-			return in.forwardAll()
-		}
-		if err != nil {
+		d.in.eager = !d.hidesErrors
+		err := d.forwardResponse()
+		_, malformed := errors.AsType[*Refusal](err)
+		isLost := malformed || errors.Is(err, errNotHTTP)
+		switch {
+		case isLost && d.hidesErrors:
+			return errNotHTTP
+		case isLost || errors.Is(err, errNoMoreResponses):
+			return d.in.forwardAll()
+		case err != nil:
 			return err
 		}
 	}
 }
 
-func (c *Connection) forwardResponse(in *stream) error {
-	if _, err := in.peek(1); err != nil {
+// download is the state of the server's stream.
+type download struct {
+	*Connection
+	in stream
+	// hidesErrors is whether the pages of a ForwardProxy's own errors are kept from the client.
+	hidesErrors bool
+}
+
+func (d *download) forwardResponse() error {
+	if _, err := d.in.peek(1); err != nil {
 		return err
 	}
-	request := c.requests.oldest()
+	request := d.requests.oldest()
 	if request == nil {
 		return errNotHTTP
 	}
 
-	head, err := in.peekHeaders()
+	head, err := d.in.peekHeaders()
 	if err != nil {
 		return err
 	}
@@ -49,25 +71,30 @@ func (c *Connection) forwardResponse(in *stream) error {
 	if err != nil {
 		return errNotHTTP
 	}
-	in.accept(len(head))
+	if d.hidesErrors && mayBeFromProxy(response) {
+		return cmp.Or(d.in.replace(len(head), withoutPage(response)), io.EOF)
+	}
+	d.in.accept(len(head))
 
 	switched := request.maySwitch && response.StatusCode == http.StatusSwitchingProtocols
 	if request.method == http.MethodConnect {
 		switched = response.StatusCode/100 == 2
 	}
-	if !switched && response.StatusCode/100 == 1 {
+	switch {
+	case switched:
+		d.hidesErrors = false
+	case response.StatusCode/100 == 1:
 		return nil // The final response follows.
-	}
-
-	if !switched {
-		if err := passBody(in, response); err != nil {
+	default:
+		if err := passBody(&d.in, response); err != nil {
 			return err
 		}
 	}
-	if err := in.flush(); err != nil {
+
+	if err := d.in.flush(); err != nil {
 		return err
 	}
-	c.requests.complete(request, switched)
+	d.requests.complete(request, switched)
 	return nil
 }
 
@@ -80,7 +107,7 @@ func passBody(in *stream, response *http.Response) error {
 	case response.ContentLength >= 0:
 		return in.pass(response.ContentLength)
 	default:
-		return errNotHTTP // The body ends when the connection does.
+		return errNoMoreResponses // The body ends when the connection does.
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"time"
 )
@@ -49,6 +50,9 @@ func (s *stream) more() error {
 	}
 	var err error
 	s.data, err = s.pipe.Fill(s.data, timeout)
+	if errors.Is(err, io.EOF) && s.sent < len(s.data) {
+		return io.ErrUnexpectedEOF // The receiver must not take what it has got for the whole stream.
+	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return unnamed(fmt.Sprintf("it stopped for %s in the middle of a ClientHello or of HTTP headers", timeout))
 	}

@@ -23,6 +23,10 @@ const (
 	handshakeTimeout = 20 * time.Second
 	// refusalTimeout bounds the time spent on telling a client that it has been refused.
 	refusalTimeout = time.Second
+	// lastWordsTimeout is how long one side gets to take what the other sent before it reset the connection.
+	lastWordsTimeout = 2 * time.Second
+	// abandonedUploadTimeout is how long a server may read nothing of what a client sent before its FIN.
+	abandonedUploadTimeout = 10 * time.Minute
 )
 
 var (
@@ -44,11 +48,15 @@ type connection struct {
 	cancelDial context.CancelFunc
 
 	// relay.mu guards the fields below. The sockets do not change once start has been called.
-	client, server *net.TCPConn
+	client, server   *net.TCPConn
+	upload, download *socketPipe
 	// readySince is set while the connection is in relay.ready.
 	readySince time.Time
 	// halfClosed is the connection's place in relay.halfClosed, or nil.
 	halfClosed *list.Element
+	// unread is how much the client's socket held at the last sweep after its FIN, and unreadSince when that last changed.
+	unread      int
+	unreadSince time.Time
 	// claims has the servers that the client has asked for.
 	claims []inspect.Claim
 	// finished counts the directions that have ended, and broken is whether one ended because its receiver had gone.
@@ -81,7 +89,7 @@ func (c *connection) connect(ctx context.Context, s *settings) {
 	case s.usesProxy(d):
 		server, err = c.dialThroughProxy(ctx, s)
 		if err != nil && ctx.Err() == nil {
-			r.reportFailure(d, "network.proxy "+s.Proxy.String()+": "+causeOf(err).Error())
+			r.reportFailure(d, "network.proxy: "+causeOf(err).Error())
 			err = syscall.ECONNREFUSED
 		}
 	case d.synthetic:
@@ -131,8 +139,10 @@ func (c *connection) finishDial(server *net.TCPConn) bool {
 
 // start relays both directions. The caller must hold relay.mu.
 func (c *connection) start() {
-	upload := newSocketPipe(c.server, c.client, c.relay.pipes)
-	download := newSocketPipe(c.client, c.server, c.relay.pipes)
+	upload := newSocketPipe(c.server, c.client, c.relay.pipes, c.relay.windows)
+	download := newSocketPipe(c.client, c.server, c.relay.pipes, c.relay.windows)
+	c.upload = upload
+	c.download = download
 	if !c.inspected && c.inspection.Forward == nil {
 		go c.copyRest(upload)
 		go c.copyRest(download)
@@ -150,6 +160,7 @@ func (c *connection) afterInspection(pipe *socketPipe, err error) {
 	refusal, refused := errors.AsType[*inspect.Refusal](err)
 	switch {
 	case refused:
+		pipe.window.release()
 		c.refuse(refusal)
 	case err != nil:
 		c.finishDirection(pipe, err)
@@ -165,6 +176,7 @@ func (c *connection) copyRest(pipe *socketPipe) {
 
 // finishDirection passes on the way in which one direction has ended: EOF as a half-close, and a reset as a reset.
 func (c *connection) finishDirection(pipe *socketPipe, err error) {
+	pipe.window.release()
 	r := c.relay
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -177,6 +189,7 @@ func (c *connection) finishDirection(pipe *socketPipe, err error) {
 	case receiverHasGone:
 		// It may have sent something first, such as an error response, which the other direction is still delivering.
 		c.broken = true
+		_ = pipe.src.SetWriteDeadline(time.Now().Add(lastWordsTimeout))
 	case !errors.Is(err, io.EOF) || c.broken:
 		c.abortLocked()
 		return
@@ -187,25 +200,25 @@ func (c *connection) finishDirection(pipe *socketPipe, err error) {
 	c.finished++
 	switch {
 	case c.finished == 1 && pipe.src == c.client && !c.broken:
-		c.markHalfClosedLocked()
+		c.halfClosed = r.halfClosed.PushBack(c)
+		_ = c.client.SetKeepAliveConfig(closedClientKeepAlive)
 	case c.finished == 2 && c.broken:
 		c.abortLocked()
 	case c.finished == 2:
 		_ = c.client.Close()
-		_ = c.server.Close()
-		r.removeLocked(c)
+		c.abandonLocked()
 	}
 }
 
-func (c *connection) markHalfClosedLocked() {
-	if c.halfClosed == nil {
-		c.halfClosed = c.relay.halfClosed.PushBack(c)
-		_ = c.client.SetKeepAliveConfig(closedClientKeepAlive)
-	}
+// abandonLocked ends a connection whose client has sent all that it will. The kernel goes on delivering that to the server,
+// as it would have if the client had closed a connection of its own.
+func (c *connection) abandonLocked() {
+	_ = c.server.Close()
+	c.abortLocked()
 }
 
-// checkClient ends the connection if its client has gone.
-func (c *connection) checkClient() {
+// sweep ends the connection if its client has gone, and takes back the windows that it does not use.
+func (c *connection) sweep() {
 	c.relay.mu.Lock()
 	defer c.relay.mu.Unlock()
 	if _, isOpen := c.relay.all[c]; !isOpen {
@@ -217,13 +230,29 @@ func (c *connection) checkClient() {
 		}
 		return
 	}
+	c.upload.window.shrinkIfIdle()
+	c.download.window.shrinkIfIdle()
 
-	switch peerStateOf(c.client, c.broken) {
-	case peerGone:
+	state := peerStateOf(c.client, c.broken)
+	switch {
+	case state == peerGone && c.halfClosed != nil:
+		c.abandonLocked()
+	case state == peerGone:
 		c.abortLocked()
-	case peerSentFIN:
-		c.markHalfClosedLocked()
-	case peerOpen:
+	case state == peerSentFIN && c.halfClosed == nil:
+		c.watchAbandonedUploadLocked()
+	}
+}
+
+// watchAbandonedUploadLocked is for a client whose FIN is behind data that the server has yet to take. The client has been
+// told that the data has arrived, so it is kept for as long as the server makes progress.
+func (c *connection) watchAbandonedUploadLocked() {
+	if unread := unreadBytes(c.upload.srcRaw); unread != c.unread || c.unreadSince.IsZero() {
+		c.unread = unread
+		c.unreadSince = time.Now()
+	}
+	if time.Since(c.unreadSince) > abandonedUploadTimeout {
+		c.abortLocked()
 	}
 }
 

@@ -3,6 +3,8 @@ package proxy
 import (
 	"net/netip"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/miekg/dns"
 	"github.com/stretchr/testify/assert"
@@ -54,6 +56,39 @@ func TestQueriesThatClientsMakeUnaskedAreNotRecorded(t *testing.T) {
 		resolve(t, p, name)
 	}
 	assert.Len(t, log.attempts(), 3)
+}
+
+func TestASilentServerDoesNotHoldUpTheNext(t *testing.T) {
+	const found, missing, failed = dns.RcodeSuccess, dns.RcodeNameError, -1
+	type server struct {
+		delay time.Duration
+		rcode int
+	}
+	for name, tc := range map[string]struct {
+		servers []server
+		winner  uint16
+		took    time.Duration
+	}{
+		"the first answers":  {[]server{{0, missing}, {0, found}}, 0, 0},
+		"it fails":           {[]server{{0, failed}, {0, found}}, 1, 0},
+		"two are silent":     {[]server{{upstreamTimeout, failed}, {upstreamTimeout, failed}, {0, found}}, 2, 2 * nextServerDelay},
+		"only it knows":      {[]server{{2 * time.Second, found}, {0, missing}}, 0, 2 * time.Second},
+		"it never says more": {[]server{{upstreamTimeout, failed}, {0, missing}}, 1, upstreamTimeout},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			began := time.Now()
+			answer := firstAnswer(len(tc.servers), func(i int) *dns.Msg {
+				time.Sleep(tc.servers[i].delay)
+				if tc.servers[i].rcode == failed {
+					return nil
+				}
+				return &dns.Msg{MsgHdr: dns.MsgHdr{Id: uint16(i), Rcode: tc.servers[i].rcode}}
+			})
+			assert.Equal(t, tc.winner, answer.Id, name)
+			assert.Equal(t, tc.took, time.Since(began), name)
+			time.Sleep(lastTimeout)
+		})
+	}
 }
 
 func TestTheOldestTaskMakesRoomForANewOne(t *testing.T) {

@@ -4,7 +4,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 
@@ -78,7 +77,7 @@ func newTestProxy(rules egress.Rules, resolvers ...Resolver) (*proxy, *reportLog
 }
 
 // startUpstream runs a DNS server that answers with all of its records if one has the query's name and type, or is an alias
-// of that name. It ignores queries for names that start with "silent". The channel receives its first queries.
+// of that name. The channel receives its first queries.
 func startUpstream(t *testing.T, records ...string) (Resolver, chan *dns.Msg) {
 	var answer []dns.RR
 	for _, text := range records {
@@ -98,10 +97,6 @@ func startUpstream(t *testing.T, records ...string) (Resolver, chan *dns.Msg) {
 		default:
 		}
 		question := query.Question[0]
-		if strings.HasPrefix(question.Name, "silent") {
-			return
-		}
-
 		reply := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
 		if slices.ContainsFunc(answer, func(record dns.RR) bool {
 			header := record.Header()

@@ -19,7 +19,7 @@ const (
 	// maxConnections is below the number of the gateway's ephemeral ports.
 	maxConnections = 12_000
 	// reservedFDs is for everything but the two sockets of each connection.
-	reservedFDs = maxQueries + maxDNSConnections + 256
+	reservedFDs = 2*maxQueries + maxDNSConnections + 256
 	// memoryPerConnection is how much of the sandbox's memory limit one connection is reckoned at. That is about twice what
 	// an idle one takes, so that the workload gets an error before the OOM killer picks the proxy.
 	memoryPerConnection = 32 << 10
@@ -32,8 +32,9 @@ const (
 type relay struct {
 	*proxy
 	// limit is the most connections that can be open.
-	limit int
-	pipes pipePool
+	limit   int
+	pipes   pipePool
+	windows *windowPool
 
 	// mu guards the fields below, and those of each connection that say so.
 	mu  sync.Mutex
@@ -42,7 +43,7 @@ type relay struct {
 	byFlow map[packet.Flow]*connection
 	// ready has the connections that have reached their server and wait for their client, by the address that it dialled.
 	ready map[netip.AddrPort][]*connection
-	// halfClosed has the connections whose clients have sent a FIN, oldest first.
+	// halfClosed has the connections whose uploads have ended with a FIN, oldest first.
 	halfClosed list.List
 	// sweeping is whether the timer for the next sweep is set.
 	sweeping bool
@@ -50,11 +51,12 @@ type relay struct {
 
 func newRelay(p *proxy) *relay {
 	return &relay{
-		proxy:  p,
-		limit:  maxConnections,
-		all:    map[*connection]struct{}{},
-		byFlow: map[packet.Flow]*connection{},
-		ready:  map[netip.AddrPort][]*connection{},
+		proxy:   p,
+		limit:   maxConnections,
+		windows: newWindowPool(p.config.MemoryLimit),
+		all:     map[*connection]struct{}{},
+		byFlow:  map[packet.Flow]*connection{},
+		ready:   map[netip.AddrPort][]*connection{},
 	}
 }
 
@@ -116,7 +118,7 @@ func (r *relay) add(c *connection) bool {
 	// A FIN does not say whether the client still reads. Most often it has closed its socket, and the server has yet to
 	// notice. Such connections must not keep new ones out.
 	if oldest := r.halfClosed.Front(); oldest != nil && len(r.all) >= r.limit {
-		oldest.Value.(*connection).abortLocked()
+		oldest.Value.(*connection).abandonLocked()
 	}
 	if len(r.all) >= r.limit {
 		return false
@@ -224,6 +226,6 @@ func (r *relay) sweep() {
 	r.mu.Unlock()
 
 	for _, c := range connections {
-		c.checkClient()
+		c.sweep()
 	}
 }

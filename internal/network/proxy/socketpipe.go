@@ -14,7 +14,7 @@ import (
 const (
 	// fillSize is how much is read at once for parsing. It is enough for most ClientHellos and HTTP heads.
 	fillSize = 4 << 10
-	copySize = 64 << 10
+	copySize = 32 << 10
 )
 
 // buffers are borrowed for one system call or two, and never held while a socket is waited for.
@@ -25,20 +25,21 @@ type writeError struct{ error }
 
 // socketPipe is one direction of a relayed connection. It implements inspect.Pipe.
 //
-// It keeps no data of its own. It peeks at the sender's socket, and takes from that only what the receiver's has accepted.
-// So a connection that is idle or stalled costs no memory beyond its sockets' buffers, which the kernel charges and bounds.
+// Unless it is spliced, it keeps no data of its own. It peeks at the sender's socket, and takes from that only what the
+// receiver's has accepted. So a connection that is idle or stalled costs no memory beyond its sockets' buffers.
 type socketPipe struct {
 	dst, src       *net.TCPConn
 	dstRaw, srcRaw syscall.RawConn
 	pipes          pipePool
 	meter          rateMeter
+	window         *window
 }
 
-func newSocketPipe(dst, src *net.TCPConn, pipes pipePool) *socketPipe {
+func newSocketPipe(dst, src *net.TCPConn, pipes pipePool, windows *windowPool) *socketPipe {
 	// SyscallConn fails only for a nil connection.
 	dstRaw, _ := dst.SyscallConn()
 	srcRaw, _ := src.SyscallConn()
-	return &socketPipe{dst: dst, src: src, dstRaw: dstRaw, srcRaw: srcRaw, pipes: pipes}
+	return &socketPipe{dst: dst, src: src, dstRaw: dstRaw, srcRaw: srcRaw, pipes: pipes, window: windows.open(srcRaw)}
 }
 
 func (p *socketPipe) Fill(data []byte, timeout time.Duration) ([]byte, error) {
@@ -83,7 +84,8 @@ func (p *socketPipe) Copy(n int64) error {
 	for n > 0 {
 		moved, err := p.copySome(n)
 		n -= moved
-		if err == nil && n > copySize && p.meter.isFast(moved) {
+		isLarge := p.window.use(moved)
+		if err == nil && isLarge && n > batchSize && p.meter.isFast(moved) {
 			moved, err = p.spliceWhileFast(n)
 			n -= moved
 		}

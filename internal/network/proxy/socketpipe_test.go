@@ -29,7 +29,7 @@ func connectedPair(t *testing.T) (a, b *net.TCPConn) {
 func newTestPipe(t *testing.T, pool pipePool) (sender *net.TCPConn, pipe *socketPipe, receiver *net.TCPConn) {
 	sender, src := connectedPair(t)
 	dst, receiver := connectedPair(t)
-	return sender, newSocketPipe(dst, src, pool), receiver
+	return sender, newSocketPipe(dst, src, pool, nil), receiver
 }
 
 func randomBytes(n int) []byte {

@@ -67,6 +67,17 @@ func peerStateOf(conn *net.TCPConn, errorWasTaken bool) peerState {
 	return state
 }
 
+// unreadBytes returns the memory that a socket's receive queue takes, which is the first field of SO_MEMINFO.
+func unreadBytes(socket syscall.RawConn) (n int) {
+	_ = socket.Control(func(fd uintptr) { n, _ = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MEMINFO) })
+	return n
+}
+
+// setOption ignores errors. It is for options that only tune a socket.
+func setOption(socket syscall.RawConn, level, option, value int) {
+	_ = socket.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), level, option, value) })
+}
+
 // originalDestination asks conntrack, with SO_ORIGINAL_DST, where a connection was going before DNAT.
 func originalDestination(conn *net.TCPConn, isIPv4 bool) (netip.AddrPort, error) {
 	socket, err := conn.SyscallConn()

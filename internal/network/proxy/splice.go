@@ -81,7 +81,7 @@ func (p *socketPipe) spliceWhileFast(limit int64) (moved int64, err error) {
 		return 0, nil
 	}
 
-	p.setWatermarks(batchSize, 2*pipeSize)
+	p.setWatermarks(batchSize, pipeSize)
 	defer p.setWatermarks(1, 0)
 	defer p.src.SetReadDeadline(time.Time{}) //nolint:errcheck // It fails only if the socket is closed.
 	defer func() { p.meter = rateMeter{} }()
@@ -96,6 +96,7 @@ func (p *socketPipe) spliceWhileFast(limit int64) (moved int64, err error) {
 			return moved, &writeError{err}
 		}
 		moved += n
+		p.window.use(n)
 	}
 	return moved, nil
 }
@@ -103,12 +104,8 @@ func (p *socketPipe) spliceWhileFast(limit int64) (moved int64, err error) {
 // setWatermarks sets how much the sender's socket must have before it wakes the proxy, and how much the receiver's takes
 // that it cannot send yet. For the latter, 0 means the network namespace's default.
 func (p *socketPipe) setWatermarks(received, unsent int) {
-	_ = p.srcRaw.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, received)
-	})
-	_ = p.dstRaw.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsent)
-	})
+	setOption(p.srcRaw, unix.SOL_SOCKET, unix.SO_RCVLOWAT, received)
+	setOption(p.dstRaw, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsent)
 }
 
 // spliceIn waits for a batch, and moves what has come into the pipe. It returns 0 if that is nothing.

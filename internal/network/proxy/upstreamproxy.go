@@ -121,16 +121,19 @@ func requestTunnel(conn io.ReadWriter, authority, authorization string) error {
 	}
 
 	reader := bufio.NewReader(oneByteReader{io.LimitReader(conn, maxTunnelResponse)})
-	//nolint:bodyclose // Closing the body would read the tunnel's data.
-	response, err := http.ReadResponse(reader, &http.Request{Method: http.MethodConnect})
-	if err != nil {
-		// The cause is left out, because it would quote the response.
-		return errors.New("it did not answer CONNECT in HTTP")
+	for {
+		//nolint:bodyclose // Closing the body would read the tunnel's data.
+		response, err := http.ReadResponse(reader, &http.Request{Method: http.MethodConnect})
+		switch {
+		case err != nil:
+			// The cause is left out, because it would quote the response.
+			return errors.New("it did not answer CONNECT in HTTP")
+		case response.StatusCode/100 == 2:
+			return nil
+		case response.StatusCode/100 != 1:
+			return &tunnelError{status: response.StatusCode}
+		}
 	}
-	if response.StatusCode/100 != 2 {
-		return &tunnelError{status: response.StatusCode}
-	}
-	return nil
 }
 
 // oneByteReader keeps a bufio.Reader from reading ahead.

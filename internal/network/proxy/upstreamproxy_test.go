@@ -24,7 +24,7 @@ func tunnelWith(answer string) (sent, unread string, err error) {
 }
 
 func TestATunnelStartsRightAfterTheProxysAnswer(t *testing.T) {
-	sent, unread, err := tunnelWith("HTTP/1.0 200 Connection established\r\nVia: test\r\n\r\nSSH-2.0-x\r\n")
+	sent, unread, err := tunnelWith("HTTP/1.1 100 \r\n\r\nHTTP/1.0 200 Connection established\r\nVia: test\r\n\r\nSSH-2.0-x\r\n")
 	require.NoError(t, err)
 	assert.Equal(t, "CONNECT site.test:22 HTTP/1.1\r\nHost: site.test:22\r\nProxy-Authorization: Basic secret\r\n\r\n", sent)
 	assert.Equal(t, "SSH-2.0-x\r\n", unread)
