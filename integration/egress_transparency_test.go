@@ -82,6 +82,12 @@ var unusualTraffic = []workingCase{
 	{name: "a word with no end of line", command: talk + "echo.test:7 send=STATUS expect=STATUS"},
 	{name: "an unfinished request line", command: talk + "echo.test:7 'send=GET key' 'expect=GET key'"},
 	{name: "a line that starts as a request does", command: talk + `echo.test:7 'send=GET key\r\n' 'expect=GET key'`},
+	{name: "a log of HTTP requests", command: talk + `echo.test:7 'send=web: "GET / HTTP/1.1" 200\n' expect=200`},
+	{name: "a client that only writes learns of a reset", stdout: "reset\n", command: `python3 -c 'import socket
+s = socket.create_connection(("echo.test", 12), 60)
+try:
+    while True: s.sendall(bytes(65536))
+except ConnectionError: print("reset")'`},
 	{name: "a server that speaks first", command: talk + `echo.test:25 expect=220 'send=HELO test\r\n' expect=HELO`},
 	{name: "other bytes after an accepted Upgrade",
 		command: talk + "site.test:80 'send=GET /upgrade/accept" + upgradeHeaders + `' expect=101 'send=\x00raw' expect=raw`},

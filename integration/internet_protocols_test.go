@@ -26,6 +26,12 @@ func (inet *fakeInternet) serveOtherProtocols() {
 		echo(conn, conn)
 	})
 
+	// This one echoes for a second, and then closes with data unread, which sends a reset.
+	serveConnections(inet.listen(":12"), func(conn net.Conn) {
+		_ = conn.SetDeadline(time.Now().Add(time.Second))
+		echo(conn, conn)
+	})
+
 	serveConnections(inet.listen(":9418"), func(conn net.Conn) {
 		socket := must(conn.(*net.TCPConn).File())
 		defer socket.Close()

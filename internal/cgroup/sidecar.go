@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"syscall"
 
 	"github.com/opencontainers/cgroups"
 
@@ -152,9 +153,16 @@ func (s Sidecar) Join(pid int) error {
 		return Join(manager, pid)
 	}
 
+	// Otherwise the OOM killer would pick the sidecar over many small processes, and so end the whole sandbox. A host that
+	// is itself a container may not allow this.
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("-999"), 0)
+
 	for _, dir := range s.Shared {
 		if err := cgroups.WriteCgroupProc(dir, pid); err != nil {
 			return err
+		}
+		if readFile(dir, "cpu.shares") != "" || readFile(dir, "cpu.weight") != "" {
+			prioritize(pid)
 		}
 	}
 	if s.Child == "" {
@@ -170,6 +178,18 @@ func (s Sidecar) Join(pid int) error {
 		return err
 	}
 	return cgroups.WriteCgroupProc(s.Child, pid)
+}
+
+// prioritize lets a process run before the others in its CPU cgroup, so that a workload with many busy processes can delay
+// neither its own traffic nor a revocation. The cgroup's quota and weight still hold for all of them together.
+func prioritize(pid int) {
+	const highestPriority = -20
+	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+	for _, thread := range threads {
+		if tid, err := strconv.Atoi(thread.Name()); err == nil {
+			_ = syscall.Setpriority(syscall.PRIO_PROCESS, tid, highestPriority)
+		}
+	}
 }
 
 // SetLimits brings the limits on a process that has joined in line with those of its container.

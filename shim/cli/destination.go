@@ -25,6 +25,9 @@ func parseDestination(text string) (policy.Destination, error) {
 	}
 	destination, err := policy.ParseDestination(text)
 	if err != nil {
+		if at := strings.LastIndexByte(text, '@'); at >= 0 {
+			text = "..." + text[at:] // What comes before may be a password.
+		}
 		return destination, fmt.Errorf("%q is not a destination; "+
 			"write a URL, or a name, *.name, an address or a CIDR with an optional :PORT", text)
 	}

@@ -185,7 +185,7 @@ func TestAShimThatDoesNotAnswerIsSentNoChange(t *testing.T) {
 	assert.Empty(t, requests)
 }
 
-func TestAnIDBeatsAPrefixAndAPrefixBeatsAName(t *testing.T) {
+func TestAnIDBeatsAName(t *testing.T) {
 	var list containerList
 	add := func(namespace, id, pod, file, content string) {
 		dir := t.TempDir()
@@ -210,7 +210,7 @@ func TestAnIDBeatsAPrefixAndAPrefixBeatsAName(t *testing.T) {
 	add("k8s.io", "f02", "f01", "config.json", cri+`, "io.kubernetes.cri.container-name": "main"}}`)
 
 	for id, want := range map[string]string{
-		"ab": "default/ab", "agent": "default/ab", "d0": "moby/d0c", "builder": "moby/d0c", "twin": "other/abc2",
+		"ab": "default/ab", "agent": "default/ab", "d0c": "moby/d0c", "builder": "moby/d0c", "twin": "other/abc2",
 		"f0": "k8s.io/f01", "f02": "k8s.io/f01", "web": "k8s.io/f01", "prod/web": "k8s.io/f01", "main": "k8s.io/f01",
 	} {
 		found, err := list.find("", id)
@@ -218,7 +218,9 @@ func TestAnIDBeatsAPrefixAndAPrefixBeatsAName(t *testing.T) {
 		assert.Equal(t, want, found.String(), id)
 	}
 
-	_, err := list.find("", "abc2")
+	_, err := list.find("", "d0")
+	require.ErrorContains(t, err, "default/abc2 (d0)\n  moby/d0c (builder)", "a name can be the start of another's ID")
+	_, err = list.find("", "abc2")
 	require.ErrorContains(t, err, "\n  default/abc2 (d0)\n  other/abc2 (twin)")
 	found, err := list.find("other", "abc")
 	require.NoError(t, err)

@@ -107,6 +107,7 @@ type reloadReport struct {
 	ID        string   `json:"id"`
 	Changed   bool     `json:"changed"`
 	Ended     int      `json:"ended"`
+	Notes     []string `json:"notes"`
 	Skipped   []string `json:"skipped"`
 	Error     string   `json:"error,omitempty"`
 }
@@ -133,6 +134,7 @@ func reloadOne(sandbox sandboxRef) reloadReport {
 		ID:        sandbox.ID,
 		Changed:   outcome.Changed,
 		Ended:     outcome.Ended,
+		Notes:     orEmpty(outcome.Notes),
 		Skipped:   orEmpty(outcome.Skipped),
 	}
 	if refusal, ok := errors.AsType[control.Refusal](err); ok {
@@ -163,6 +165,9 @@ func (r reloadReport) print(cmd *cobra.Command, sandbox sandboxRef) {
 		fmt.Fprintf(w, "%s: reloaded, and %s\n", sandbox, describeEnded(r.Ended))
 	default:
 		fmt.Fprintf(w, "%s: unchanged\n", sandbox)
+	}
+	for _, note := range r.Notes {
+		fmt.Fprintln(w, "  note:", printable(note))
 	}
 	for _, skipped := range r.Skipped {
 		fmt.Fprintln(w, "  not applied:", printable(skipped))

@@ -65,15 +65,21 @@ func (l containerList) sandboxOf(container *state.Record) (sandbox sandboxRef, f
 
 // find returns the sandbox of the container or pod with the given ID, ID prefix or name. namespace may be empty.
 //
-// A name comes last, because a workload's author chooses it, and could otherwise pose as another container.
+// An ID beats a name, because a workload's author chooses that, and could otherwise pose as another container. A prefix
+// that is shorter than ps shows does not, since a name such as db is often the start of another container's ID.
 func (l containerList) find(namespace, id string) (sandboxRef, error) {
 	if id == "" {
 		return sandboxRef{}, errors.New("the ID is empty; see bulkhead ps")
 	}
+	isShownID := func(r *state.Record) bool { return strings.HasPrefix(r.ID, id) && len(id) >= len(shortID(r.ID)) }
+	isPrefixOrName := func(r *state.Record) bool {
+		return strings.HasPrefix(r.ID, id) || slices.Contains(containerNames(r), id)
+	}
 	for _, matches := range []func(*state.Record) bool{
 		func(r *state.Record) bool { return r.ID == id },
-		func(r *state.Record) bool { return strings.HasPrefix(r.ID, id) },
-		func(r *state.Record) bool { return slices.Contains(containerNames(r), id) },
+		isShownID,
+		func(r *state.Record) bool { return r.Status != state.Stopped && isPrefixOrName(r) },
+		isPrefixOrName,
 	} {
 		var candidates []*state.Record
 		for _, r := range l.records {

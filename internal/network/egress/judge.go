@@ -79,10 +79,13 @@ func (j *Judge) Connect(mode policy.EgressMode, t Target) Verdict {
 	}
 }
 
-// refuseReserved suggests an address only if the workload asked for one. Whoever runs a name's DNS chooses where the
-// name leads, and must not be able to make bulkhead suggest a metadata service.
+// refuseReserved suggests no metadata service, which cloud SDKs try unasked. It suggests the host only if the workload asked
+// for its address, because whoever runs a name's DNS chooses where the name leads.
 func (j *Judge) refuseReserved(t Target) Verdict {
-	verdict := Verdict{Reason: "its address is the host's own, a metadata service's, or reserved"}
+	if AnyContains(reservedEverywhere, behindNAT64(t.Address)) {
+		return Verdict{Reason: "its address is a metadata service's, link-local or reserved"}
+	}
+	verdict := Verdict{Reason: "its address is the host's own"}
 	if t.Name == "" {
 		verdict.Allow = []string{t.AddressEntry()}
 	}

@@ -82,6 +82,7 @@ func TestConnect(t *testing.T) {
 		"one under public":     {public, target("db", "10.9.0.1", 5432), true, "db:5432", "", ""},
 		"one at the host":      {allowlist, target("db", "10.0.0.1", 5432), false, "", "", ""},
 		"one at metadata":      {allowlist, target("db", "fd00:ec2::254", 5432), false, "", "", ""},
+		"metadata itself":      {allowlist, target("", "169.254.169.254", 80), false, "", "", ""},
 		"a private range":      {allowlist, target("", "10.0.0.2", 7), true, "10.0.0.0/24:7", "", ""},
 		"the host in it":       {allowlist, target("", "10.0.0.1", 7), false, "", "10.0.0.1:7", ""},
 		"a denied name":        {allowlist, target("bad.wild.test", "203.0.113.1", 443), false, "bad.wild.test", "", ""},

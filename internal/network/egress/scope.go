@@ -104,6 +104,11 @@ func (s Scope) IsPublic(address netip.Addr) bool {
 	return !s.IsReserved(address) && !AnyContains(s.Private, address)
 }
 
+// AnyOverlaps reports whether a prefix has an address in common with one of the prefixes.
+func AnyOverlaps(prefixes []netip.Prefix, prefix netip.Prefix) bool {
+	return slices.ContainsFunc(prefixes, prefix.Overlaps)
+}
+
 // AnyContains reports whether an address is in one of the prefixes.
 func AnyContains(prefixes []netip.Prefix, address netip.Addr) bool {
 	return slices.ContainsFunc(prefixes, func(prefix netip.Prefix) bool { return prefix.Contains(address) })

@@ -23,6 +23,20 @@ const (
 	inboundChain = "inbound"
 )
 
+// maxKernelEntries bounds the addresses and CIDRs that get rules of their own, since the time to load a chain grows with the
+// square of its length. With more, the proxy decides every flow.
+const maxKernelEntries = 512
+
+func fitsInKernel(entries []egress.Entry) bool {
+	count := 0
+	for _, entry := range entries {
+		if entry.Name == "" {
+			count++
+		}
+	}
+	return count <= maxKernelEntries
+}
+
 // destinationChains makes a change of the rules atomic, however many there are. Each of the chains above has one rule,
 // which goes to the current generation's chain. A new generation is filled first, and one batch then switches to it.
 type destinationChains struct {
@@ -84,6 +98,9 @@ func fillDirect(chain nftChain, j *egress.Judge) {
 	if j.Watched != j.Enforced || j.Enforced == policy.EgressNone || deniesNames {
 		return
 	}
+	if !fitsInKernel(denying) || !fitsInKernel(j.Allowing()) {
+		return
+	}
 
 	chain.add(isInvalid, returnToCaller)
 	if j.HasProxy() {
@@ -102,8 +119,14 @@ func fillBounds(chain nftChain, j *egress.Judge) {
 	if j.Enforced == policy.EgressNone {
 		return
 	}
-	for _, entry := range j.Deny {
-		addDenied(chain, entry)
+	if fitsInKernel(j.Denying()) {
+		for _, entry := range j.Deny {
+			addDenied(chain, entry)
+		}
+	}
+	if !fitsInKernel(j.Allowing()) {
+		addBoundsOfLongList(chain, j)
+		return
 	}
 	addListed(chain, j)
 
@@ -115,6 +138,16 @@ func fillBounds(chain nftChain, j *egress.Judge) {
 	default:
 		addAllBut(chain, slices.Concat(j.Reserved, j.Private))
 	}
+}
+
+// addBoundsOfLongList keeps the proxy only from the reserved ranges that no entry has a part in.
+func addBoundsOfLongList(chain nftChain, j *egress.Judge) {
+	entries := j.Allowing()
+	isOpened := func(reserved netip.Prefix) bool {
+		return j.Enforced == policy.EgressOpen ||
+			slices.ContainsFunc(entries, func(entry egress.Entry) bool { return !entry.Private && entry.Prefix.Overlaps(reserved) })
+	}
+	addAllBut(chain, slices.DeleteFunc(slices.Clone(j.Reserved), isOpened))
 }
 
 func fillServers(chain nftChain, s proxy.Settings) {

@@ -24,7 +24,11 @@ func (p *proxy) reportFlow(s *settings, d destination, enforced egress.Verdict) 
 	case s.Watched != s.Enforced:
 		p.reporter.report(s.describeWatched(d, enforced))
 	case !enforced.Allowed:
-		p.reporter.report(describeBlocked(attemptAt(d), enforced))
+		attempt := describeBlocked(attemptAt(d), enforced)
+		if s.IsReserved(attempt.Address) {
+			attempt.Detail = enforced.Reason
+		}
+		p.reporter.report(attempt)
 	}
 }
 

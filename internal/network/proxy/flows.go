@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -174,6 +175,9 @@ func (p *proxy) review(flows []packet.Flow) []bool {
 	return allowed
 }
 
+// checkTimeout is short, because a change of the rules waits for a check that is under way.
+const checkTimeout = nextServerDelay + 100*time.Millisecond
+
 // check returns what would happen to a TCP connection. It records nothing.
 func (p *proxy) check(target egress.Target) egress.Verdict {
 	s := p.current.Load()
@@ -187,7 +191,7 @@ func (p *proxy) check(target egress.Target) egress.Verdict {
 	if !s.Lookup(s.Enforced, target.Name).Allowed {
 		return verdict
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), upstreamTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), checkTimeout)
 	defer cancel()
 	addresses := p.resolver.lookUp(ctx, target.Name)
 
@@ -195,7 +199,7 @@ func (p *proxy) check(target egress.Target) egress.Verdict {
 		return s.judge(s.Enforced, destination{remote: far, name: target.Name, synthetic: true, real: addresses})
 	}
 	if len(addresses) == 0 {
-		verdict.Reason += "; the name does not resolve at present"
+		verdict.Reason += "; the name did not resolve in time, so its address was not checked"
 	}
 	// A client tries each address in turn.
 	for _, target.Address = range addresses {

@@ -267,13 +267,18 @@ func isSystemdCgroupsPath(path string) bool {
 
 // createRecord returns the audit record of a Create, without its verdict.
 func createRecord(s *Sandbox, request *createRequest, result *admission.Result) audit.Record {
+	// A reload may have made the pod's mode stricter than the policy that its members are admitted under.
+	mode := result.Egress
+	if request.Pod != nil {
+		mode = max(mode, s.egress.rules().Enforced)
+	}
 	return audit.Record{
 		Request:    "create",
 		Program:    programOf(request.Spec.Process),
 		Policy:     s.admitter.Policy.Name(),
 		Rule:       result.Rule,
 		Traits:     result.Traits,
-		Egress:     result.Egress.String(),
+		Egress:     mode.String(),
 		PassedOver: result.PassedOver,
 	}
 }

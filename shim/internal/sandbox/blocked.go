@@ -104,7 +104,7 @@ func (e blockedEntry) under(judge *egress.Judge, allowing []egress.Entry) (curre
 		return current, true
 	case verdict.Denied():
 		current.Detail = verdict.Reason
-		current.Needs = e.needsToLift(verdict.Entry)
+		current.Needs = e.needsToLift(verdict.Entry, allowing)
 		return current, true
 	case e.wasDenied:
 		current.Detail = verdict.Reason
@@ -129,7 +129,7 @@ func (e blockedEntry) under(judge *egress.Judge, allowing []egress.Entry) (curre
 }
 
 // needsToLift returns the grant that lifts a revocation for the entry. No grant lifts network.deny.
-func (e blockedEntry) needsToLift(denial egress.Entry) []control.Grant {
+func (e blockedEntry) needsToLift(denial egress.Entry, allowing []egress.Entry) []control.Grant {
 	if denial.Source != egress.SourceRevocation {
 		return nil
 	}
@@ -142,7 +142,17 @@ func (e blockedEntry) needsToLift(denial egress.Entry) []control.Grant {
 		return control.ParseSuggestions([]string{target.AddressEntry()}, nil)
 	case e.Protocol == "dns":
 		const httpsPort = 443
-		target.Port = cmp.Or(denial.Port, httpsPort)
+		target.Port = cmp.Or(denial.Port, portOfFirstEntry(allowing, e.Name), httpsPort)
 	}
 	return control.ParseSuggestions([]string{target.NameEntry()}, nil)
+}
+
+// portOfFirstEntry returns the first port that the entries give a name, or 0.
+func portOfFirstEntry(entries []egress.Entry, name string) uint16 {
+	for _, entry := range entries {
+		if entry.Port != 0 && egress.Contains(entry.Destination, policy.Destination{Name: name, Port: entry.Port}) {
+			return entry.Port
+		}
+	}
+	return 0
 }

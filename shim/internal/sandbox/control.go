@@ -66,10 +66,20 @@ func (s *Sandbox) status() control.Status {
 func (s *Sandbox) check(ctx context.Context, target egress.Target) (egress.Verdict, error) {
 	rules := s.egress.rules()
 	gateway := s.egress.gatewayOf(s.root)
+	if s.hasStopped() {
+		return egress.Verdict{}, errStopped
+	}
 	if gateway == nil || rules.Enforced == policy.EgressNone {
-		return newJudge(rules).Connect(rules.Enforced, target), nil
+		verdict := newJudge(rules).Connect(rules.Enforced, target)
+		if verdict.Allowed && target.Name != "" && rules.Enforced != policy.EgressOpen {
+			verdict.Reason += "; the sandbox has not started, so the name's address was not checked"
+		}
+		return verdict, nil
 	}
 
+	// A gateway takes one call at a time, so a change must never find more than one check ahead of it.
+	s.checkMu.Lock()
+	defer s.checkMu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	verdict, err := gateway.Check(ctx, target)

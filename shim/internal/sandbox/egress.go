@@ -95,11 +95,16 @@ func (e *egressState) close() {
 	}
 }
 
+const errStopped = control.Refusal("it has stopped")
+
+func (s *Sandbox) hasStopped() bool {
+	return !slices.ContainsFunc(s.containers(), func(c *Container) bool { return c.status() != state.Stopped })
+}
+
 // beginChange returns the rules to change, unless the sandbox takes no change. The caller must hold changeMu.
 func (s *Sandbox) beginChange(ctx context.Context) (egress.Rules, error) {
-	isLive := func(c *Container) bool { return c.status() != state.Stopped }
-	if s.egress.closed || !slices.ContainsFunc(s.containers(), isLive) {
-		return egress.Rules{}, control.Refusal("it has stopped")
+	if s.egress.closed || s.hasStopped() {
+		return egress.Rules{}, errStopped
 	}
 	for gateway := range maps.Values(s.egress.gateways) {
 		if !gateway.TakesCalls() {

@@ -104,8 +104,13 @@ func grantNotes(before egress.Rules, grant egress.Change) []string {
 		notes = append(notes, "network.deny still blocks "+listSome(denied))
 	}
 
-	if grant.Private && egress.NewScope(nil, nil).IsReserved(grant.Destination.Prefix.Addr()) {
+	switch opensReserved := egress.AnyOverlaps(egress.NewScope(nil, nil).Reserved, grant.Destination.Prefix); {
+	case grant.Destination.Name == "localhost" || grant.Destination.Prefix.Addr().IsLoopback():
+		notes = append(notes, "a sandbox has a loopback interface of its own, so this does not reach the host's")
+	case opensReserved && grant.Private:
 		notes = append(notes, "--private never opens a reserved address, such as a metadata service's")
+	case opensReserved:
+		notes = append(notes, "this opens a reserved address, which may be a cloud's metadata service")
 	}
 
 	// A revocation holds again when the grant ends, so the grant is not pointless then.

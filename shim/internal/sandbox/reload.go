@@ -51,6 +51,9 @@ func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
 	}
 
 	outcome := control.Outcome{Changed: !reflect.DeepEqual(rules, running), Skipped: append(skipped, reloaded.Skipped...)}
+	if rules.Enforced != running.Enforced {
+		outcome.Notes = []string{"its egress is now " + rules.Enforced.String() + ", which cannot be undone while it runs"}
+	}
 	if err := s.auditChange(reloadRecord(loaded, rules, outcome)); err != nil {
 		return control.Outcome{}, err
 	}
@@ -154,11 +157,12 @@ func clampRules(running, wanted egress.Rules) (rules egress.Rules, skipped []str
 // A policy that allows more need not list those, and must not cut the sandbox off from them.
 func withEntriesOf(running, looser egress.Rules) policy.Network {
 	scope := egress.NewScope(nil, nil)
+	nonPublic := slices.Concat(scope.Reserved, scope.Private)
 	isOpen := looser.Enforced == policy.EgressOpen
 	settings := looser.Network
 
 	for _, entry := range running.Allow {
-		isPublic := entry.Name != "" || (entry.Prefix.IsSingleIP() && scope.IsPublic(entry.Prefix.Addr()))
+		isPublic := !egress.AnyOverlaps(nonPublic, entry.Prefix)
 		if (isOpen || isPublic) && !slices.Contains(settings.Allow, entry) {
 			settings.Allow = append(settings.Allow, entry)
 		}

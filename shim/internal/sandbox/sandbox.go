@@ -27,6 +27,8 @@ type Sandbox struct {
 	network networkState
 	egress  egressState
 	blocked blockedList
+	// checkMu is held while a gateway is asked about a destination.
+	checkMu sync.Mutex
 	// resolved is empty unless connections are monitored.
 	resolved resolvedNames
 	// controlSocket is set from the root container's Create until its Destroy.
