@@ -4,8 +4,12 @@ import (
 	"fmt"
 	"syscall"
 	"testing"
+	"time"
 
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 func TestEgressGoesOnBesideStalledDownloads(t *testing.T) {
@@ -32,22 +36,32 @@ print(sum(len(download.read(1 << 20)) for download in stalled) >> 20)`
 }
 
 func TestEgressOfABusySandboxCanBeChanged(t *testing.T) {
-	notUnderEmulation(t, "nothing finishes there on a tenth of a core")
+	notUnderEmulation(t, "nothing finishes there on a twentieth of a core")
 	needBackend(t, "runc") // Only there do the workload's processes compete with the proxy one by one.
 	inet := newFakeInternet(t)
-	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", allowing("site.test")+"limits.cpus = 0.1")
+	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", allowing("site.test"))
 	c := inet.startSandbox(h)
 
-	// The loops wait at a FIFO, since they would otherwise keep the shell from starting the rest.
-	busy := c.startExec(`mkfifo /tmp/go; for i in $(seq 500); do (read _ </tmp/go; while :; do :; done) & done
-		sleep 1; : >/tmp/go; echo ready; wait`, nil, nil)
-	busy.awaitOutput("ready")
+	// The loops start before the quota is set, and wait at a FIFO. They would otherwise keep the shell from starting the rest.
+	gate := `mkfifo /tmp/go; for i in $(seq 500); do (read _ </tmp/go; while :; do :; done) & done; echo ready; wait`
+	c.startExec(gate, nil, nil).awaitOutput("ready")
+	setQuota := func(quota int64) {
+		resources := &specs.LinuxResources{CPU: &specs.LinuxCPU{Quota: &quota, Period: new(uint64(100_000))}}
+		require.NoError(t, c.task.Update(h.ctx, containerd.WithResources(resources)))
+	}
+	setQuota(5_000)
+	writeFile(t, fmt.Sprintf("/proc/%d/root/tmp/go", c.Pid()), "")
 
 	// A change that takes 30 seconds kills the sandbox.
-	for range 3 {
+	for range 4 {
+		time.Sleep(500 * time.Millisecond)
+		began := time.Now()
 		h.operate("network", "revoke", c.ID(), "site.test")
-		h.operate("network", "allow", c.ID(), "site.test")
+		t.Log("the change took", time.Since(began))
 	}
+	assertProxyIsCharged(t, c, cgroupV2())
+
+	setQuota(-1)
 	c.signal(syscall.SIGKILL)
 	assert.Equal(t, 137, c.finish().code)
 	assert.Empty(t, h.exitRecord(c.ID()).Reason)

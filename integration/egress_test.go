@@ -290,6 +290,9 @@ func TestEgressStaysShutWhateverDies(t *testing.T) {
 	inet := newFakeInternet(t)
 	t.Run("the shim", func(t *testing.T) {
 		onEachBackend(t, egressProfile("allowlist"), func(t *testing.T, h *host) {
+			if h.backend == "firecracker" {
+				t.Skip("a VM's file server exits with the shim, so the workload can neither run the probe nor report")
+			}
 			ns, _ := inet.newConnectedNetns(t)
 			work := t.TempDir()
 			c := h.newContainer(newID(), `echo ready; until [ -e /work/go ]; do sleep 0.1; done

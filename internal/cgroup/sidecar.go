@@ -192,6 +192,19 @@ func prioritize(pid int) {
 	}
 }
 
+// Unthrottle moves a process that shares its container's CPU quota into the caller's CPU cgroup, until Join is called again.
+// Hundreds of busy processes can overdraw a small quota so far that nothing in their cgroup runs for many seconds.
+func (s Sidecar) Unthrottle(pid int) error {
+	if len(s.Shared) == 0 {
+		return nil
+	}
+	own, err := Of(os.Getpid())
+	if err != nil {
+		return err
+	}
+	return cgroups.WriteCgroupProc(own.dir("cpu"), pid)
+}
+
 // SetLimits brings the limits on a process that has joined in line with those of its container.
 func (s Sidecar) SetLimits(pid int, container limits.Limits) error {
 	group, err := Of(pid)

@@ -122,8 +122,8 @@ func (s *Sandbox) applyRules(ctx context.Context, rules egress.Rules) (ended int
 
 	updateCtx, cancel := context.WithTimeout(ctx, control.ChangeTimeout)
 	defer cancel()
-	for gateway := range maps.Values(s.egress.gateways) {
-		count, err := gateway.Update(updateCtx, rules)
+	for c, gateway := range s.egress.gateways {
+		count, err := c.updateGateway(updateCtx, gateway, rules)
 		if err != nil {
 			s.Kill(ctx, reasonChangeFailed)
 			return 0, fmt.Errorf("it was killed, because its gateway did not apply the change: %w", err)
@@ -148,8 +148,12 @@ func (s *Sandbox) setRules(ctx context.Context, rules egress.Rules) {
 		e.expiryTimer = time.AfterFunc(time.Until(next), func() {
 			e.changeMu.Lock()
 			defer e.changeMu.Unlock()
-			// This records the expiry, unless the sandbox has stopped.
-			_, _ = s.beginChange(ctx)
+			// This records the expiry, unless the sandbox has stopped. The gateways end the grant by themselves, but only
+			// the shim can keep a busy workload from delaying that.
+			if rules, err := s.beginChange(ctx); err == nil {
+				_, err = s.applyRules(ctx, rules)
+				warn(ctx, "end a timed grant", err)
+			}
 		})
 	}
 }

@@ -44,6 +44,8 @@ type Host interface {
 	PlanProxyCgroup(request cgroup.SidecarRequest) (sidecar cgroup.Sidecar, memoryLimit int64, err error)
 	// ChargeProxy moves a proxy into that cgroup.
 	ChargeProxy(proxy proc.Identity, sidecar cgroup.Sidecar) error
+	// UnthrottleProxy takes a proxy out of its container's CPU quota, until ChargeProxy is called again.
+	UnthrottleProxy(proxy proc.Identity, sidecar cgroup.Sidecar) error
 	// LimitProxy makes a proxy's limits follow those of its container.
 	LimitProxy(proxy proc.Identity, sidecar cgroup.Sidecar, container limits.Limits) error
 	// StopProxy stops a proxy, and leaves its gateway running.
@@ -144,6 +146,14 @@ func (LinuxHost) ChargeProxy(proxy proc.Identity, sidecar cgroup.Sidecar) error 
 		return errProxyExited
 	}
 	return sidecar.Join(proxy.Pid)
+}
+
+// UnthrottleProxy implements Host.
+func (LinuxHost) UnthrottleProxy(proxy proc.Identity, sidecar cgroup.Sidecar) error {
+	if !proxy.Alive() {
+		return errProxyExited
+	}
+	return sidecar.Unthrottle(proxy.Pid)
 }
 
 // LimitProxy implements Host.

@@ -1,10 +1,14 @@
 package sandbox
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
@@ -67,6 +71,30 @@ func (c *Container) chargeProxy(proxy proc.Identity, sidecar cgroup.Sidecar) err
 		return fmt.Errorf("charge the sandbox's proxy to its cgroup: %w", err)
 	}
 	return c.limitProxy()
+}
+
+// unthrottleDelay is how long a change waits for a proxy that shares the workload's CPU quota.
+const unthrottleDelay = 250 * time.Millisecond
+
+// updateGateway sends the container's gateway new rules. The workload cannot put that off by using up its CPU quota.
+func (c *Container) updateGateway(ctx context.Context, gateway Gateway, rules egress.Rules) (ended int, err error) {
+	host := c.manager.config.Host
+	record := c.Record()
+	if record.Proxy.Pid == 0 {
+		return gateway.Update(ctx, rules)
+	}
+
+	unthrottled := make(chan struct{})
+	timer := time.AfterFunc(unthrottleDelay, func() {
+		defer close(unthrottled)
+		warn(ctx, "take the proxy out of the sandbox's CPU quota", host.UnthrottleProxy(record.Proxy, record.ProxyCgroup))
+	})
+	ended, err = gateway.Update(ctx, rules)
+	if timer.Stop() {
+		return ended, err
+	}
+	<-unthrottled
+	return ended, errors.Join(err, host.ChargeProxy(record.Proxy, record.ProxyCgroup))
 }
 
 // limitProxy makes the proxy's limits follow the container's. The caller must hold limitsMu.

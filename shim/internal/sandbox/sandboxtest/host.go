@@ -180,6 +180,11 @@ func (h *Host) ChargeProxy(_ proc.Identity, sidecar cgroup.Sidecar) error {
 	return h.failures["ChargeProxy"]
 }
 
+// UnthrottleProxy implements sandbox.Host.
+func (h *Host) UnthrottleProxy(proc.Identity, cgroup.Sidecar) error {
+	return h.failure("UnthrottleProxy")
+}
+
 // LimitProxy implements sandbox.Host.
 func (h *Host) LimitProxy(_ proc.Identity, sidecar cgroup.Sidecar, container limits.Limits) error {
 	h.mu.Lock()
