@@ -4,7 +4,6 @@ package proc
 
 import (
 	"os"
-	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -66,15 +65,14 @@ func (p Identity) End(sig syscall.Signal, timeout time.Duration) {
 
 // KillGroup kills the remaining members of the process group that p led before it died, except for spare and the
 // calling process. session is the session that p was in, which tells its group from a later one with the same ID.
-func (p Identity) KillGroup(session int, spare ...Identity) {
+func (p Identity) KillGroup(session int, spare Identity) {
 	if p.Pid == 0 || p.pidReused() {
 		return
 	}
 	entries, _ := os.ReadDir("/proc")
 	for _, entry := range entries {
 		pid, err := strconv.Atoi(entry.Name())
-		isSpared := slices.ContainsFunc(spare, func(spared Identity) bool { return spared.Pid == pid })
-		if err != nil || isSpared || pid == os.Getpid() {
+		if err != nil || pid == spare.Pid || pid == os.Getpid() {
 			continue
 		}
 		if !inGroup(pid, p.Pid, session) {

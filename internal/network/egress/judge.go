@@ -167,7 +167,7 @@ func (j *Judge) latestChange(t Target) (Change, bool) {
 
 func (j *Judge) findAddressEntry(t Target) (Entry, bool) {
 	for _, entry := range j.addresses {
-		if covers(entry.Destination, t) && !(entry.Private && j.IsReserved(t.Address)) {
+		if covers(entry.Destination, t) && (!entry.Private || !j.IsReserved(t.Address)) {
 			return entry, true
 		}
 	}

@@ -144,8 +144,8 @@ func fillBounds(chain nftChain, j *egress.Judge) {
 func addBoundsOfLongList(chain nftChain, j *egress.Judge) {
 	entries := j.Allowing()
 	isOpened := func(reserved netip.Prefix) bool {
-		return j.Enforced == policy.EgressOpen ||
-			slices.ContainsFunc(entries, func(entry egress.Entry) bool { return !entry.Private && entry.Prefix.Overlaps(reserved) })
+		opens := func(entry egress.Entry) bool { return !entry.Private && entry.Prefix.Overlaps(reserved) }
+		return j.Enforced == policy.EgressOpen || slices.ContainsFunc(entries, opens)
 	}
 	addAllBut(chain, slices.DeleteFunc(slices.Clone(j.Reserved), isOpened))
 }

@@ -69,7 +69,7 @@ func converse(c *Connection, client io.Reader, responses ...string) outcome {
 	var downloading sync.WaitGroup
 	downloading.Go(func() {
 		download := memoryPipe{from: server, to: &atClient}
-		download.finish(c.Download(download))
+		_ = download.finish(c.Download(download))
 	})
 	upload := memoryPipe{from: client, to: server}
 	refusal := upload.finish(c.Upload(upload))

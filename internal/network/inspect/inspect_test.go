@@ -132,13 +132,19 @@ func inspectCases() map[string]inspectCase {
 			responses: []string{served},
 		},
 
-		"h2c":                    {forwarded: h2Start + both.get(1, "site.test:8080") + both.get(3, "site.test:8080")},
-		"h2c with trailers":      {forwarded: h2Start + trailers.get(1, "site.test") + trailers.headers(1, "a", "b")},
-		"other authority":        {forwarded: h2Start, refused: new(http2Client).get(1, "other.test"), port: otherPort},
-		"in a second stream":     {forwarded: h2Start + second.get(1, "site.test"), refused: second.get(3, "other.test")},
-		"no authority":           {forwarded: h2Start, refused: new(http2Client).headers(1, ":method", "GET", ":path", "/")},
-		"other host beside one":  {forwarded: h2Start, refused: new(http2Client).headers(1, ":authority", "site.test", "host", "x")},
-		"a tunnel through HTTP2": {forwarded: h2Start, refused: new(http2Client).headers(1, ":method", "CONNECT", ":authority", "site.test")},
+		"h2c":                {forwarded: h2Start + both.get(1, "site.test:8080") + both.get(3, "site.test:8080")},
+		"h2c with trailers":  {forwarded: h2Start + trailers.get(1, "site.test") + trailers.headers(1, "a", "b")},
+		"other authority":    {forwarded: h2Start, refused: new(http2Client).get(1, "other.test"), port: otherPort},
+		"in a second stream": {forwarded: h2Start + second.get(1, "site.test"), refused: second.get(3, "other.test")},
+		"no authority":       {forwarded: h2Start, refused: new(http2Client).headers(1, ":method", "GET", ":path", "/")},
+		"other host beside one": {
+			forwarded: h2Start,
+			refused:   new(http2Client).headers(1, ":authority", "site.test", "host", "x"),
+		},
+		"a tunnel through HTTP2": {
+			forwarded: h2Start,
+			refused:   new(http2Client).headers(1, ":method", "CONNECT", ":authority", "site.test"),
+		},
 
 		"SSH on a non-web port": {forwarded: "SSH-2.0-OpenSSH_9.2 Debian\r\n\x00\x00", port: otherPort},
 		"SSH on a web port":     {refused: "SSH-2.0-OpenSSH_9.2 Debian\r\n"},
@@ -209,7 +215,8 @@ func TestARefusalIsSaidOnlyBetweenResponses(t *testing.T) {
 	assert.Equal(t, http.StatusForbidden, response.StatusCode)
 	assert.Equal(t, "bulkhead: the egress policy does not allow other.test:80\n", string(body))
 
-	got = converse(&Connection{Port: httpPort, Allows: allowSiteOnly}, client(), "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf")
+	const unfinished = "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf"
+	got = converse(&Connection{Port: httpPort, Allows: allowSiteOnly}, client(), unfinished)
 	assert.Nil(t, got.refusal.Reply)
 }
 
@@ -222,7 +229,8 @@ func TestRequestsAreRewrittenForAForwardProxy(t *testing.T) {
 	const request = "GET /a%2Fb HTTP/1.1\r\nHost: site.test:25\r\n\r\n"
 	assert.Equal(t, rewritten+rewritten, run(request+request).atServer)
 
-	for _, stream := range []string{"TRACE / HTTP/1.1\r\nHost: site.test\r\n\r\n", tunnelRequest, h2Start, clientHello("site.test")} {
+	const trace = "TRACE / HTTP/1.1\r\nHost: site.test\r\n\r\n"
+	for _, stream := range []string{trace, tunnelRequest, h2Start, clientHello("site.test")} {
 		got := run(stream)
 		assert.NotNil(t, got.refusal)
 		assert.Empty(t, got.atServer)

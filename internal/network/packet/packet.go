@@ -15,7 +15,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 )
 
-// The rules log packets to this NFLOG group.
+// NFLOGGroup is the group that the rules log packets to.
 const NFLOGGroup = 1
 
 // Flow identifies a connection. The ports are 0 for a protocol other than TCP and UDP.

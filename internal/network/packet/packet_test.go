@@ -44,7 +44,8 @@ func TestAnInjectedPacketHasItsVerdictAndAValidChecksum(t *testing.T) {
 		assert.Equal(t, flow, p.Flow)
 		assert.EqualValues(t, 77, p.Sequence())
 		// The payload is one zero byte.
-		assert.True(t, header.TCP(p.transport).IsChecksumValid(toTCPIP(flow.Source.Addr()), toTCPIP(flow.Destination.Addr()), 0, 1))
+		source, destination := toTCPIP(flow.Source.Addr()), toTCPIP(flow.Destination.Addr())
+		assert.True(t, header.TCP(p.transport).IsChecksumValid(source, destination, 0, 1))
 	}
 }
 

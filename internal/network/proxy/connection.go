@@ -93,7 +93,7 @@ func (c *connection) connect(ctx context.Context, s *settings) {
 			err = syscall.ECONNREFUSED
 		}
 	case d.synthetic:
-		server, err = r.dialAny(ctx, d.real, d.Address.Port())
+		server, err = r.dialAny(ctx, d.actual, d.Address.Port())
 	default:
 		server, err = dial(ctx, d.Address)
 	}

@@ -64,6 +64,7 @@ func TestASilentServerDoesNotHoldUpTheNext(t *testing.T) {
 		delay time.Duration
 		rcode int
 	}
+	silent := server{upstreamTimeout, failed}
 	for name, tc := range map[string]struct {
 		servers []server
 		winner  uint16
@@ -71,9 +72,9 @@ func TestASilentServerDoesNotHoldUpTheNext(t *testing.T) {
 	}{
 		"the first answers":  {[]server{{0, missing}, {0, found}}, 0, 0},
 		"it fails":           {[]server{{0, failed}, {0, found}}, 1, 0},
-		"two are silent":     {[]server{{upstreamTimeout, failed}, {upstreamTimeout, failed}, {0, found}}, 2, 2 * nextServerDelay},
+		"two are silent":     {[]server{silent, silent, {0, found}}, 2, 2 * nextServerDelay},
 		"only it knows":      {[]server{{2 * time.Second, found}, {0, missing}}, 0, 2 * time.Second},
-		"it never says more": {[]server{{upstreamTimeout, failed}, {0, missing}}, 1, upstreamTimeout},
+		"it never says more": {[]server{silent, {0, missing}}, 1, upstreamTimeout},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			began := time.Now()

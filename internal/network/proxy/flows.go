@@ -31,17 +31,17 @@ type destination struct {
 	remote
 	// name is empty if no name has resolved to the address.
 	name string
-	// synthetic is whether the address is one that the proxy made up for name. real then has the name's addresses, if it
+	// synthetic is whether the address is one that the proxy made up for name. actual then has the name's addresses, if it
 	// resolves on this host.
 	synthetic bool
-	real      []netip.Addr
+	actual    []netip.Addr
 }
 
 // targets returns each place that a connection to the destination could end up at.
 func (d destination) targets() []egress.Target {
 	addresses := []netip.Addr{d.Address.Addr()}
 	if d.synthetic {
-		addresses = d.real
+		addresses = d.actual
 	}
 	if len(addresses) == 0 {
 		return []egress.Target{{Name: d.name, Port: d.Address.Port()}}
@@ -87,8 +87,8 @@ func (s *settings) judge(mode policy.EgressMode, d destination) egress.Verdict {
 // decide judges a flow under the enforced mode. Of the names that have resolved to its address, it takes the latest one
 // that lets the flow pass, or else the latest.
 func (p *proxy) decide(s *settings, far remote) (destination, egress.Verdict) {
-	if name, real, ok := p.resolver.nameBehind(far.Address.Addr()); ok {
-		d := destination{remote: far, name: name, synthetic: true, real: real}
+	if name, actual, ok := p.resolver.nameBehind(far.Address.Addr()); ok {
+		d := destination{remote: far, name: name, synthetic: true, actual: actual}
 		return d, s.judge(s.Enforced, d)
 	}
 
@@ -196,7 +196,7 @@ func (p *proxy) check(target egress.Target) egress.Verdict {
 	addresses := p.resolver.lookUp(ctx, target.Name)
 
 	if s.HasProxy() && !s.Bypasses(target) {
-		return s.judge(s.Enforced, destination{remote: far, name: target.Name, synthetic: true, real: addresses})
+		return s.judge(s.Enforced, destination{remote: far, name: target.Name, synthetic: true, actual: addresses})
 	}
 	if len(addresses) == 0 {
 		verdict.Reason += "; the name did not resolve in time, so its address was not checked"

@@ -68,9 +68,11 @@ func (r *relay) prepare() error {
 		return err
 	}
 	// Go has raised the soft limit to the hard one. A host that is itself a container may not allow more.
-	if limit.Cur < neededFDs && syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: neededFDs, Max: neededFDs}) != nil {
-		fds := int(limit.Cur) //nolint:gosec // It is below neededFDs.
-		r.limit = max(fds-reservedFDs, fds/2) / 2
+	if limit.Cur < neededFDs {
+		if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: neededFDs, Max: neededFDs}); err != nil {
+			fds := int(limit.Cur)
+			r.limit = max(fds-reservedFDs, fds/2) / 2
+		}
 	}
 	if memory := r.config.MemoryLimit; memory > 0 {
 		r.limit = min(r.limit, int(memory/memoryPerConnection))

@@ -34,8 +34,8 @@ const (
 type syntheticName struct {
 	name    string
 	address netip.Addr
-	// real has the addresses that the name resolved to on this host, at the time checked.
-	real    []netip.Addr
+	// actual has the addresses that the name resolved to on this host, at the time checked.
+	actual  []netip.Addr
 	checked time.Time
 }
 
@@ -60,7 +60,7 @@ func newSyntheticTable(useIPv4 bool) *syntheticTable {
 }
 
 // assign notes a name's real addresses, and returns its synthetic one.
-func (t *syntheticTable) assign(name string, real []netip.Addr) netip.Addr {
+func (t *syntheticTable) assign(name string, actual []netip.Addr) netip.Addr {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 
@@ -71,8 +71,8 @@ func (t *syntheticTable) assign(name string, real []netip.Addr) netip.Addr {
 		t.byAddress[entry.address] = entry
 	}
 	// A name that has stopped resolving keeps its addresses, so that its DNS server cannot end the check by going silent.
-	if len(real) > 0 {
-		entry.real = real
+	if len(actual) > 0 {
+		entry.actual = actual
 	}
 	entry.checked = time.Now()
 	return entry.address
@@ -104,7 +104,7 @@ func (t *syntheticTable) fresh(name string) (syntheticName, bool) {
 
 // nameBehind returns the name that a synthetic address stands for, and its real addresses. If those are old, it has them
 // looked up again for the connections that follow.
-func (r *resolver) nameBehind(address netip.Addr) (name string, real []netip.Addr, ok bool) {
+func (r *resolver) nameBehind(address netip.Addr) (name string, actual []netip.Addr, ok bool) {
 	t := r.synthetic
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -119,7 +119,7 @@ func (r *resolver) nameBehind(address netip.Addr) (name string, real []netip.Add
 		entry.checked = time.Now()
 		go func() { t.assign(entry.name, r.lookUpLocally(entry.name)) }()
 	}
-	return entry.name, entry.real, true
+	return entry.name, entry.actual, true
 }
 
 func (r *resolver) lookUpLocally(name string) []netip.Addr {
@@ -141,15 +141,15 @@ func (r *resolver) answerForProxy(s *settings, name string, reply *dns.Msg, redi
 	}
 
 	entry, isFresh := r.synthetic.fresh(name)
-	d.real = entry.real
+	d.actual = entry.actual
 	if !isFresh {
-		d.real = r.lookUpLocally(name)
+		d.actual = r.lookUpLocally(name)
 	}
-	if !s.usesProxy(d) || (len(d.real) == 0 && r.isLocalName(s, name)) {
+	if !s.usesProxy(d) || (len(d.actual) == 0 && r.isLocalName(s, name)) {
 		return false
 	}
 	if !isFresh {
-		entry.address = r.synthetic.assign(name, d.real)
+		entry.address = r.synthetic.assign(name, d.actual)
 		if r.config.ReportNames {
 			r.reporter.resolved(name, []netip.Addr{entry.address})
 		}

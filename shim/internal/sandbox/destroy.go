@@ -66,9 +66,8 @@ func (m *Manager) killShim(r *state.Record) {
 	if err == nil && latest.Shim == r.Shim {
 		*r = *latest
 	}
-	// The gateway is spared, because it must be stopped gracefully to restore the client's interfaces. So is
-	// its proxy, whose death would end it too early.
-	r.Shim.KillGroup(r.Session, r.Gateway, r.Proxy)
+	// The gateway is spared, because it must be stopped gracefully to restore the client's interfaces.
+	r.Shim.KillGroup(r.Session, r.Gateway)
 }
 
 // destroy removes everything that a container has on the host. It goes on after an error, to remove as much as it can.
