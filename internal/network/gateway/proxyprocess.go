@@ -119,6 +119,17 @@ func (p *proxyProcess) awaitCrash() error {
 	return nil
 }
 
+// wasStopped reports whether the proxy has exited after SIGTERM. It waits a moment, since the proxy's socket closes before
+// the proxy is reaped.
+func (p *proxyProcess) wasStopped() bool {
+	select {
+	case <-p.Done():
+		return p.awaitCrash() == nil
+	case <-time.After(proxyStopTimeout):
+		return false
+	}
+}
+
 func (p *proxyProcess) call(request proxy.Request) (proxy.Response, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), proxyCallTimeout)
 	defer cancel()

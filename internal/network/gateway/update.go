@@ -41,12 +41,12 @@ func (g *gateway) handleCall(request network.Request) (network.Response, error) 
 }
 
 // update changes the rules, and returns the number of connections that it has ended. If it fails, the gateway stops,
-// because the kernel and the proxy may no longer agree.
+// because the kernel and the proxy may no longer agree. The exception is a sandbox that is being removed: see awaitCrash.
 func (g *gateway) update(change func(egress.Rules) egress.Rules) (ended int, err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	defer func() {
-		if err != nil {
+		if err != nil && !g.proxy.wasStopped() {
 			g.fail("change the rules", err)
 		}
 	}()
@@ -94,9 +94,7 @@ func (g *gateway) scheduleExpiry() {
 		return
 	}
 	g.expiry = time.AfterFunc(time.Until(next), func() {
-		if !g.proxy.Ended() {
-			_, _ = g.update(func(rules egress.Rules) egress.Rules { return rules })
-		}
+		_, _ = g.update(func(rules egress.Rules) egress.Rules { return rules })
 	})
 }
 
