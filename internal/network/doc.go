@@ -6,5 +6,6 @@
 // dies, the shim takes the interfaces down.
 //
 // This package decides whether a sandbox needs a gateway, runs the process, and defines its messages. It also rewrites
-// resolv.conf, and serves CRI's port-forward. Package gateway is the process itself.
+// resolv.conf, and serves CRI's port-forward. Package gateway is the process itself, package proxy is its jailed
+// child, and package egress has the rules that both apply.
 package network
