@@ -174,3 +174,17 @@ func queuedBytes(pid int) (total int) {
 	}
 	return total
 }
+
+func TestEgressProxyThatHangsDiesWithItsGateway(t *testing.T) {
+	slowUnderEmulation(t)
+	needBackend(t, "runc") // The gateway is the same on every backend.
+	inet := newFakeInternet(t)
+	c := inet.startSandbox(newHost(t, sharedDaemon(t), "default").withProfile("runc", allowing("site.test")))
+
+	// The shim would kill the proxy too, but only once the container is deleted.
+	proxy := c.proxyPid()
+	require.NoError(t, syscall.Kill(proxy, syscall.SIGSTOP))
+	require.NoError(t, syscall.Kill(c.gatewayPid(), syscall.SIGKILL))
+	eventually(t, "the proxy to die", func() bool { return syscall.Kill(proxy, 0) != nil })
+	assert.Equal(t, 137, c.finish().code)
+}

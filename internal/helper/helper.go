@@ -58,6 +58,10 @@ type Spec struct {
 	// NetNS is the path of an existing network namespace to start the helper in.
 	NetNS string
 
+	// DieWithParent has the kernel kill the helper when the thread that started it exits. A change of user clears that,
+	// so set it in the helper's jail too.
+	DieWithParent bool
+
 	// Record, if set, stores the helper's identity, so that the helper can be killed after the shim has crashed.
 	Record func(proc.Identity) error
 	// JoinCgroup, if set, moves the helper into its cgroup. It is called after Record.
@@ -175,6 +179,9 @@ func spawn(spec Spec) (*child.Process, error) {
 	cmd.Env = append([]string{}, spec.Env...) // With a nil Env, the helper would inherit the shim's.
 	cmd.ExtraFiles = spec.Files
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: spec.Namespaces, Setsid: true, Setctty: spec.Console != nil}
+	if spec.DieWithParent {
+		cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
+	}
 	// A nil *os.File in these interface fields would close the descriptor instead of opening /dev/null.
 	if spec.Stdin != nil {
 		cmd.Stdin = spec.Stdin

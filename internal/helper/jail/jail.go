@@ -20,6 +20,8 @@ type Jail struct {
 	Root string
 	// User, if set, replaces the process's user and groups.
 	User *User
+	// DieWithParent sets the parent-death signal to SIGKILL, after the change of user has cleared it.
+	DieWithParent bool
 	// Capabilities lists the CAP_* constants that stay effective and permitted. All others are dropped.
 	Capabilities []int
 	// Syscalls, if set, lists the SYS_* constants that a seccomp filter allows. The filter also allows clone, but only
@@ -53,6 +55,11 @@ func (j Jail) Enter() error {
 	if j.User != nil {
 		if err := j.User.become(j.Capabilities); err != nil {
 			return fmt.Errorf("change the user: %w", err)
+		}
+	}
+	if j.DieWithParent {
+		if err := allThreads(unix.SYS_PRCTL, unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL)); err != nil {
+			return fmt.Errorf("set the parent-death signal: %w", err)
 		}
 	}
 	if err := KeepCapabilities(j.Capabilities...); err != nil {

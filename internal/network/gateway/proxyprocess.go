@@ -66,6 +66,8 @@ func (g *gateway) startProxy() error {
 		Stderr:     proxyStderr,
 		Files:      slices.Concat([]*os.File{proxyEnd, g.injector}, g.resolvers.sockets),
 		Namespaces: proxy.Namespaces,
+		// No record names the proxy yet, and one that hangs would not notice that its socket has closed.
+		DieWithParent: true,
 	})
 	if err != nil {
 		_ = gatewayEnd.Close()

@@ -53,9 +53,10 @@ func enterJail(firstOwnFD int) error {
 	// as they are, so only the proxy's own sockets can be given an address or an option.
 	ownSockets := jail.Range{Min: uint32(firstOwnFD), Max: math.MaxInt32} //nolint:gosec // It is a small number.
 	confined := jail.Jail{
-		Root:     root,
-		User:     &jail.User{IDs: jail.IDs{UID: nobody, GID: nobody}},
-		Syscalls: allowedSyscalls,
+		Root:          root,
+		User:          &jail.User{IDs: jail.IDs{UID: nobody, GID: nobody}},
+		DieWithParent: true,
+		Syscalls:      allowedSyscalls,
 		Restricted: []jail.Restriction{
 			{Syscall: unix.SYS_SOCKET, FirstArgument: jail.Range{Min: unix.AF_INET, Max: unix.AF_INET}},
 			{Syscall: unix.SYS_SOCKET, FirstArgument: jail.Range{Min: unix.AF_INET6, Max: unix.AF_INET6}},
