@@ -84,3 +84,20 @@ func TestEgressHoldsWithMoreAddressesThanTheKernelGetsRulesFor(t *testing.T) {
 	h.operate("network", "revoke", c.ID(), listedAddress)
 	c.isBlocked("/test/probe udp " + listedAddress + ":7")
 }
+
+func TestEgressLetsAPortBeUsedAgainRightAfterAReset(t *testing.T) {
+	slowUnderEmulation(t)
+	needBackend(t, "runc") // The gateway is the same on every backend.
+	inet := newFakeInternet(t)
+	c := inet.startSandbox(newHost(t, sharedDaemon(t), "default").withProfile("runc", allowing("echo.test:12")))
+
+	const twice = `import socket
+for _ in range(2):
+    s = socket.create_connection(("echo.test", 12), 60, source_address=("", 40000))
+    s.sendall(bytes(1))
+    print(len(s.recv(1)))
+    try:
+        while True: s.sendall(bytes(65536))
+    except ConnectionError: s.close()`
+	assert.Equal(t, "1\n1\n", c.succeeds("python3 -c '"+twice+"'"))
+}

@@ -82,7 +82,7 @@ var unusualTraffic = []workingCase{
 	{name: "a word with no end of line", command: talk + "echo.test:7 send=STATUS expect=STATUS"},
 	{name: "an unfinished request line", command: talk + "echo.test:7 'send=GET key' 'expect=GET key'"},
 	{name: "a line that starts as a request does", command: talk + `echo.test:7 'send=GET key\r\n' 'expect=GET key'`},
-	{name: "a log of HTTP requests", command: talk + `echo.test:7 'send=web: "GET / HTTP/1.1" 200\n' expect=200`},
+	{name: "a log of HTTP requests", command: talk + `echo.test:7 'send=web: \x22GET / HTTP/1.1\x22 200\n' expect=200`},
 	{name: "a client that only writes learns of a reset", stdout: "reset\n", command: `python3 -c 'import socket
 s = socket.create_connection(("echo.test", 12), 60)
 try:
@@ -127,7 +127,7 @@ func TestEgressByNameIsInvisibleToClients(t *testing.T) {
 	heavyClients := inet.withHeavyClients(t)
 	profile := allowing("site.test:80", "site.test:443", "site.test:8080", "site.test:9418", "site.test:50051",
 		"site.test:50052", "*.wild.test:443", "*.slow.test:443", "dual.test:443", "brief.test:443", "proxy.test:3128",
-		"echo.test:7", "echo.test:9", "echo.test:11", "echo.test:25")
+		"echo.test:7", "echo.test:9", "echo.test:11", "echo.test:12", "echo.test:25")
 	onEachBackend(t, profile, func(t *testing.T, h *host) {
 		c := inet.startSandbox(h, heavyClients, withGoClient(t), withManyFiles())
 		// The last case needs an old answer, which ages while the others run.

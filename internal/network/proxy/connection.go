@@ -39,8 +39,10 @@ var (
 
 // connection is one of the sandbox's TCP connections, from its SYN until both of its sockets are closed.
 type connection struct {
-	relay       *relay
-	syn         packet.Packet
+	relay *relay
+	flow  packet.Flow
+	// syn is nil if the kernel has accepted the client already.
+	syn         *packet.Packet
 	destination destination
 	// inspected is whether the names that the client asks for are checked.
 	inspected  bool
@@ -100,16 +102,22 @@ func (c *connection) connect(ctx context.Context, s *settings) {
 
 	switch {
 	case c.finishDial(server):
-		c.syn.Inject(r.injector, packet.Relay)
+		c.answerSYN(packet.Relay)
 	case os.IsTimeout(err):
 	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.EACCES):
-		c.syn.Inject(r.injector, packet.Unreachable)
+		c.answerSYN(packet.Unreachable)
 	case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, syscall.ECONNRESET), ctx.Err() != nil:
-		c.syn.Inject(r.injector, packet.Refuse)
+		c.answerSYN(packet.Refuse)
 	default:
 		// The cause is on this host, such as a lack of ports.
 		r.reportFailure(d, causeOf(err).Error())
-		c.syn.Inject(r.injector, packet.Refuse)
+		c.answerSYN(packet.Refuse)
+	}
+}
+
+func (c *connection) answerSYN(verdict packet.Verdict) {
+	if c.syn != nil {
+		c.syn.Inject(c.relay.injector, verdict)
 	}
 }
 
@@ -121,7 +129,7 @@ func causeOf(err error) error {
 	return err
 }
 
-// finishDial reports whether the connection now waits for its client. server is nil if the dial failed.
+// finishDial reports whether the connection goes on. server is nil if the dial failed.
 func (c *connection) finishDial(server *net.TCPConn) bool {
 	r := c.relay
 	r.mu.Lock()
@@ -132,8 +140,12 @@ func (c *connection) finishDial(server *net.TCPConn) bool {
 		c.abortLocked()
 		return false
 	}
+	if c.client != nil {
+		c.start()
+		return true
+	}
 	c.readySince = time.Now()
-	r.ready[c.syn.Destination] = append(r.ready[c.syn.Destination], c)
+	r.ready[c.flow.Destination] = append(r.ready[c.flow.Destination], c)
 	return true
 }
 
@@ -224,7 +236,7 @@ func (c *connection) sweep() {
 	if _, isOpen := c.relay.all[c]; !isOpen {
 		return
 	}
-	if c.client == nil {
+	if c.upload == nil {
 		if !c.readySince.IsZero() && time.Since(c.readySince) > handshakeTimeout {
 			c.abortLocked()
 		}

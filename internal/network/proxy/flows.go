@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"net"
 	"net/netip"
 	"time"
 
@@ -123,25 +124,42 @@ func (p *proxy) handlePacket(data []byte) {
 	d, verdict := p.decide(s, remoteOf(first.Flow))
 	p.reportFlow(s, d, verdict)
 
-	inspected := verdict.ByName() || s.learnsNames(d)
+	inspected := s.inspects(d, verdict)
 	switch {
 	case !verdict.Allowed:
 		first.Inject(p.injector, packet.Refuse)
 	case isTCP && (inspected || d.synthetic || s.usesProxy(d)):
-		p.relay.open(s, first, d, inspected)
+		p.relay.open(s, &connection{flow: first.Flow, syn: &first, destination: d, inspected: inspected})
 	default:
 		p.passed.Add(first.Flow, d.name)
 		first.Inject(p.injector, packet.Pass)
 	}
 }
 
-// learnsNames reports whether a connection is inspected under network.learn, because an allow-list would inspect it.
-func (s *settings) learnsNames(d destination) bool {
-	if !s.Learn || d.name == "" {
-		return false
+// handleEarlyClient decides a connection that the kernel has accepted before any verdict. That happens when the sandbox
+// uses a port again whose last connection was reset, since conntrack then still has that one's DNAT.
+func (p *proxy) handleEarlyClient(client *net.TCPConn, flow packet.Flow) {
+	p.deciding.Lock()
+	defer p.deciding.Unlock()
+
+	s := p.current.Load()
+	d, verdict := p.decide(s, remoteOf(flow))
+	p.reportFlow(s, d, verdict)
+	if !verdict.Allowed {
+		reset(client)
+		return
 	}
-	verdict := s.judge(s.Watched, d)
-	return !verdict.Allowed || verdict.ByName()
+	p.relay.open(s, &connection{flow: flow, client: client, destination: d, inspected: s.inspects(d, verdict)})
+}
+
+// inspects reports whether the names in an allowed connection are checked. Under network.learn they are if an allow-list
+// would check them.
+func (s *settings) inspects(d destination, enforced egress.Verdict) bool {
+	if !s.Learn || d.name == "" || enforced.ByName() {
+		return enforced.ByName()
+	}
+	watched := s.judge(s.Watched, d)
+	return !watched.Allowed || watched.ByName()
 }
 
 // usesProxy reports whether a TCP connection goes through network.proxy.

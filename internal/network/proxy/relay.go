@@ -95,19 +95,21 @@ func (r *relay) listen(address netip.Addr) (func() error, error) {
 			if err != nil {
 				return fmt.Errorf("accept connections to relay: %w", err)
 			}
-			r.attach(client.(*net.TCPConn), address.Is4())
+			r.accept(client.(*net.TCPConn), address.Is4())
 		}
 	}, nil
 }
 
-// open starts to connect to the server that a SYN is for. The SYN gets its verdict when that has succeeded or failed.
-func (r *relay) open(s *settings, syn packet.Packet, d destination, inspected bool) {
+// open starts to connect to the server. The client's SYN gets its verdict when that has succeeded or failed.
+func (r *relay) open(s *settings, c *connection) {
 	ctx, cancel := context.WithCancel(context.Background())
-	c := &connection{relay: r, syn: syn, destination: d, inspected: inspected, cancelDial: cancel}
+	c.relay = r
+	c.cancelDial = cancel
 	if !r.add(c) {
 		cancel()
-		r.reportFailure(d, fmt.Sprintf("the sandbox has %d relayed connections open, which is its limit", r.limit))
-		syn.Inject(r.injector, packet.Refuse)
+		r.reportFailure(c.destination, fmt.Sprintf("the sandbox has %d relayed connections open, which is its limit", r.limit))
+		c.answerSYN(packet.Refuse)
+		reset(c.client)
 		return
 	}
 	go c.connect(ctx, s)
@@ -127,7 +129,7 @@ func (r *relay) add(c *connection) bool {
 	}
 
 	r.all[c] = struct{}{}
-	r.byFlow[c.syn.Flow] = c
+	r.byFlow[c.flow] = c
 	if !r.sweeping {
 		r.sweeping = true
 		time.AfterFunc(sweepInterval, r.sweep)
@@ -138,8 +140,8 @@ func (r *relay) add(c *connection) bool {
 // removeLocked forgets a connection. It may be called more than once.
 func (r *relay) removeLocked(c *connection) {
 	delete(r.all, c)
-	if r.byFlow[c.syn.Flow] == c {
-		delete(r.byFlow, c.syn.Flow)
+	if r.byFlow[c.flow] == c {
+		delete(r.byFlow, c.flow)
 	}
 	if c.halfClosed != nil {
 		r.halfClosed.Remove(c.halfClosed)
@@ -153,7 +155,7 @@ func (r *relay) unreadyLocked(c *connection) {
 	}
 	c.readySince = time.Time{}
 
-	address := c.syn.Destination
+	address := c.flow.Destination
 	r.ready[address] = slices.DeleteFunc(r.ready[address], func(other *connection) bool { return other == c })
 	if len(r.ready[address]) == 0 {
 		delete(r.ready, address)
@@ -164,7 +166,7 @@ func (r *relay) unreadyLocked(c *connection) {
 func (r *relay) handleRepeatedSYN(syn packet.Packet) bool {
 	r.mu.Lock()
 	c := r.byFlow[syn.Flow]
-	isRepeat := c != nil && c.syn.Sequence() == syn.Sequence()
+	isRepeat := c != nil && c.syn != nil && c.syn.Sequence() == syn.Sequence()
 	wasLost := isRepeat && !c.readySince.IsZero()
 	r.mu.Unlock()
 
@@ -174,21 +176,29 @@ func (r *relay) handleRepeatedSYN(syn packet.Packet) bool {
 	return isRepeat
 }
 
-// attach starts relaying between a client and the server that was connected to for it.
-func (r *relay) attach(client *net.TCPConn, isIPv4 bool) {
+func (r *relay) accept(client *net.TCPConn, isIPv4 bool) {
 	address, err := originalDestination(client, isIPv4)
+	if err != nil {
+		reset(client)
+		return
+	}
 	flow := packet.Flow{
 		Protocol:    syscall.IPPROTO_TCP,
 		Source:      client.RemoteAddr().(*net.TCPAddr).AddrPort(),
 		Destination: address,
 	}
+	if !r.attach(client, flow) {
+		r.handleEarlyClient(client, flow)
+	}
+}
 
+// attach starts relaying between a client and the server that was connected to for it. It reports whether there is one.
+func (r *relay) attach(client *net.TCPConn, flow packet.Flow) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	candidates := r.ready[address]
-	if err != nil || len(candidates) == 0 {
-		reset(client)
-		return
+	candidates := r.ready[flow.Destination]
+	if len(candidates) == 0 {
+		return false
 	}
 	// NAT changes the source port if the sandbox uses it toward two servers at once. Any connection to the right server
 	// serves then.
@@ -200,6 +210,7 @@ func (r *relay) attach(client *net.TCPConn, isIPv4 bool) {
 	r.unreadyLocked(c)
 	c.client = client
 	c.start()
+	return true
 }
 
 // endDisallowed ends the connections that the current settings do not allow, and returns their number.
