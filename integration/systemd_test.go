@@ -41,3 +41,24 @@ func TestTheSystemdDriverIsInferredFromTheCgroupPath(t *testing.T) {
 		inScope(runForever).start(nil).killShim()
 	})
 }
+
+func TestTheProxyIsChargedUnderTheSystemdDriver(t *testing.T) {
+	needSystemd(t)
+	builtInBackendsOnly(t)
+	onEachBackend(t, "network.egress = 'public'\nlimits.memory = '256MiB'", func(t *testing.T, h *host) {
+		id := newID()
+		c := h.newContainer(id, runForever, oci.WithCgroup("bulkhead.slice:test:"+id)).start(nil)
+		c.awaitOutput("ready")
+
+		scope := "test-" + c.ID()
+		if h.usesHostKernel() {
+			scope = proxyName
+		}
+		_, cgroup := cgroupOfProcess(t, c.proxyPid(), "memory")
+		assert.Contains(t, cgroup, "/bulkhead.slice/"+scope)
+
+		c.signal(syscall.SIGKILL)
+		assert.Equal(t, 137, c.finish().code)
+		assert.NoDirExists(t, "/sys/fs/cgroup"+cgroup)
+	})
+}
