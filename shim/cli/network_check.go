@@ -106,7 +106,7 @@ func (o *networkCheckOptions) checkProfile(deps dependencies, target egress.Targ
 		return nil, err
 	}
 
-	judge := egress.NewJudge(egress.Rules{Enforced: mode, Network: settings}, egress.NewScope(nil, nil))
+	judge := egress.NewOfflineJudge(egress.Rules{Enforced: mode, Network: settings})
 	target = withLikelyPort(judge, target)
 	verdict := judge.Connect(mode, target)
 
@@ -131,7 +131,7 @@ func (o *networkCheckOptions) checkSandbox(deps dependencies, id string, target 
 		return nil, fmt.Errorf("%s: %w", sandbox, err)
 	}
 
-	target = withLikelyPort(egress.NewJudge(status.Rules, egress.NewScope(nil, nil)), target)
+	target = withLikelyPort(egress.NewOfflineJudge(status.Rules), target)
 	response, err := control.Call(sandbox.ControlSocket(), control.Request{Check: &target}, workTimeout)
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		err = fmt.Errorf("its shim did not answer within %s", workTimeout)

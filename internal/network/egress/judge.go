@@ -46,6 +46,11 @@ func NewJudge(rules Rules, scope Scope) *Judge {
 	return j
 }
 
+// NewOfflineJudge returns a Judge that knows nothing of this host's addresses, for use outside a gateway.
+func NewOfflineJudge(rules Rules) *Judge {
+	return NewJudge(rules, NewScope(nil, nil))
+}
+
 // Connect decides a connection under a mode. A name whose address is not known is taken to resolve to a public one.
 func (j *Judge) Connect(mode policy.EgressMode, t Target) Verdict {
 	if mode == policy.EgressNone {

@@ -64,11 +64,11 @@ func (g *gateway) ownAddresses() []netip.Addr {
 }
 
 func (g *gateway) hasIPv4() bool {
-	return slices.ContainsFunc(g.sandboxPrefixes(), func(prefix netip.Prefix) bool { return prefix.Addr().Is4() })
+	return netns.HasIPv4(g.sandboxPrefixes())
 }
 
 func (g *gateway) hasIPv6() bool {
-	return slices.ContainsFunc(g.sandboxPrefixes(), isIPv6)
+	return netns.HasIPv6(g.sandboxPrefixes())
 }
 
 // nameserver returns the address at which the sandbox reaches the DNS server.
@@ -179,7 +179,7 @@ func (p *linkPair) configureInner(sandboxMAC net.HardwareAddr, ownAddresses []ne
 func (p *linkPair) sandboxEndConfig(innerMAC net.HardwareAddr) netns.Interface {
 	router := netip.MustParseAddr("fe80::1")
 	toGateway := []netns.Route{{To: singleIP(network.Address4), Scope: unix.RT_SCOPE_LINK}}
-	if slices.ContainsFunc(p.routablePrefixes(), isIPv6) {
+	if netns.HasIPv6(p.routablePrefixes()) {
 		toGateway = append(toGateway, netns.Route{To: singleIP(network.Address6)})
 	}
 
@@ -201,7 +201,7 @@ func (p *linkPair) sandboxEndConfig(innerMAC net.HardwareAddr) netns.Interface {
 // configureLink applies config to a link. If config has an IPv6 address, it first enables IPv6 on the link, without
 // duplicate address detection.
 func configureLink(link netlink.Link, config netns.Interface) error {
-	if slices.ContainsFunc(config.Addresses, isIPv6) {
+	if netns.HasIPv6(config.Addresses) {
 		err := setSysctls(
 			sysctl{"ipv6/conf/" + config.Name + "/accept_dad", "0"},
 			sysctl{"ipv6/conf/" + config.Name + "/disable_ipv6", "0"},

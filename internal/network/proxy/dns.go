@@ -43,7 +43,7 @@ func newResolver(p *proxy) *resolver {
 	return &resolver{
 		proxy:       p,
 		cache:       newDNSCache(),
-		synthetic:   newSyntheticTable(p.sandboxHasIPv4()),
+		synthetic:   newSyntheticTable(netns.HasIPv4(p.config.Sandbox)),
 		sockets:     map[int]*resolverSocket{},
 		queries:     waitingRoom{size: maxQueries},
 		connections: waitingRoom{size: maxDNSConnections},

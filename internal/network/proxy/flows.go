@@ -184,9 +184,11 @@ func (p *proxy) review(flows []packet.Flow) []bool {
 	s := p.current.Load()
 	allowed := make([]bool, len(flows))
 	for i, flow := range flows {
-		_, verdict := p.decide(s, remoteOf(flow))
+		var verdict egress.Verdict
 		if name, _ := p.passed.Peek(flow); name != "" {
 			verdict = s.judge(s.Enforced, destination{remote: remoteOf(flow), name: name})
+		} else {
+			_, verdict = p.decide(s, remoteOf(flow))
 		}
 		allowed[i] = verdict.Allowed
 	}

@@ -18,7 +18,6 @@ import (
 	"net/netip"
 	"os"
 	"os/signal"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -199,13 +198,4 @@ func (p *proxy) fail(err error) {
 	case p.failed <- err:
 	default:
 	}
-}
-
-// sandboxHasIPv4 and sandboxHasIPv6 also say which families the proxy itself can connect over.
-func (p *proxy) sandboxHasIPv4() bool {
-	return slices.ContainsFunc(p.config.Sandbox, func(prefix netip.Prefix) bool { return prefix.Addr().Is4() })
-}
-
-func (p *proxy) sandboxHasIPv6() bool {
-	return slices.ContainsFunc(p.config.Sandbox, func(prefix netip.Prefix) bool { return prefix.Addr().Is6() })
 }

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/inspect"
 )
 
@@ -99,7 +100,8 @@ func (p *proxy) dialProxy(ctx context.Context, s *settings) (*net.TCPConn, error
 func (p *proxy) dialAny(ctx context.Context, addresses []netip.Addr, port uint16) (conn *net.TCPConn, err error) {
 	err = errors.New("its name resolves to no address that the sandbox's network can reach")
 	for _, address := range addresses {
-		if (address.Is4() && !p.sandboxHasIPv4()) || (address.Is6() && !p.sandboxHasIPv6()) {
+		// The proxy connects from the sandbox's own addresses.
+		if (address.Is4() && !netns.HasIPv4(p.config.Sandbox)) || (address.Is6() && !netns.HasIPv6(p.config.Sandbox)) {
 			continue
 		}
 		conn, err = dial(ctx, netip.AddrPortFrom(address, port))

@@ -55,7 +55,7 @@ func (s *Sandbox) handleControl(ctx context.Context, request control.Request) (r
 }
 
 func (s *Sandbox) status() control.Status {
-	judge := newJudge(s.egress.rules())
+	judge := egress.NewOfflineJudge(s.egress.rules())
 	status := control.Status{Rules: judge.Rules}
 	status.Rules.ProxyAuth = ""
 	status.Blocked, status.Forgotten = s.blocked.stillBlocked(judge)
@@ -70,7 +70,7 @@ func (s *Sandbox) check(ctx context.Context, target egress.Target) (egress.Verdi
 		return egress.Verdict{}, errStopped
 	}
 	if gateway == nil || rules.Enforced == policy.EgressNone {
-		verdict := newJudge(rules).Connect(rules.Enforced, target)
+		verdict := egress.NewOfflineJudge(rules).Connect(rules.Enforced, target)
 		if verdict.Allowed && target.Name != "" && rules.Enforced != policy.EgressOpen {
 			verdict.Reason += "; the sandbox has not started, so the name's address was not checked"
 		}

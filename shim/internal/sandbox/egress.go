@@ -33,11 +33,6 @@ type egressState struct {
 	closed      bool
 }
 
-// newJudge returns a Judge that knows nothing of this host's addresses.
-func newJudge(rules egress.Rules) *egress.Judge {
-	return egress.NewJudge(rules, egress.NewScope(nil, nil))
-}
-
 func (e *egressState) currentJudge() *egress.Judge {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -135,7 +130,7 @@ func (s *Sandbox) applyRules(ctx context.Context, rules egress.Rules) (ended int
 
 // setRules stores the rules, and schedules the next expire record. The caller must hold changeMu.
 func (s *Sandbox) setRules(ctx context.Context, rules egress.Rules) {
-	judge := newJudge(rules)
+	judge := egress.NewOfflineJudge(rules)
 	e := &s.egress
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -86,7 +86,7 @@ func (g *Gateway) Check(_ context.Context, target egress.Target) (egress.Verdict
 		target.Address = address
 	}
 	rules := g.Rules().At(time.Now())
-	return egress.NewJudge(rules, egress.NewScope(nil, nil)).Connect(rules.Enforced, target), nil
+	return egress.NewOfflineJudge(rules).Connect(rules.Enforced, target), nil
 }
 
 // Wait implements sandbox.Gateway.
