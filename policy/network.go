@@ -38,6 +38,14 @@ type Network struct {
 	NoProxy []Destination `json:",omitempty"`
 	// ProxyAuthFile is the host path of a file that holds USER:PASSWORD for the proxy.
 	ProxyAuthFile string `json:",omitempty"`
+
+	// Secrets and HTTP are the profile's tables of those names. TLS is terminated for their hosts.
+	Secrets []Secret   `json:",omitempty"`
+	HTTP    []HTTPRule `json:",omitempty"`
+	// AuditHTTP is set in audit mode, where a request that HTTP would deny is recorded and passes.
+	AuditHTTP bool `json:",omitempty"`
+	// CAFile is the host path of more root certificates, in PEM, for the servers whose TLS is terminated.
+	CAFile string `json:",omitempty"`
 }
 
 // HasProxy reports whether network.proxy is set.

@@ -55,6 +55,8 @@ type Callbacks struct {
 	Started func(gateway proc.Identity) error
 	// Attempt is called for each connection or DNS query that belongs in the audit log.
 	Attempt func(Attempt)
+	// Exchange, if set, is called for each HTTP request that belongs in the audit log.
+	Exchange func(Exchange)
 	// Blocked is called with the counts that Config.Count asks for.
 	Blocked func(count int)
 	// Resolved, if set, is called with the answers that Config.ReportNames asks for.
@@ -135,7 +137,7 @@ func (g *Gateway) start(ctx context.Context, config Config, record func(proc.Ide
 	g.nameserver = cmp.Or(first.Nameserver, Address4)
 
 	// The first release's gateway does not check the config's version. It is on disk after a rollback.
-	hasNewSettings := len(config.Deny) > 0 || config.HasProxy() || len(config.Changes) > 0
+	hasNewSettings := len(config.Deny) > 0 || config.HasProxy() || len(config.Changes) > 0 || config.Intercepts()
 	if g.moved == nil && hasNewSettings {
 		return errEarlierGateway
 	}
@@ -152,6 +154,8 @@ func (g *Gateway) deliverReports(on Callbacks) {
 		switch {
 		case message.Attempt != nil:
 			on.Attempt(*message.Attempt)
+		case message.Exchange != nil && on.Exchange != nil:
+			on.Exchange(*message.Exchange)
 		case message.Blocked > 0:
 			on.Blocked(message.Blocked)
 		case message.Resolved != nil && on.Resolved != nil:

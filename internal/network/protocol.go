@@ -6,6 +6,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/secret"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -65,9 +66,10 @@ type Config struct {
 	// started. The other fields are then ignored.
 	Restore *MovedInterfaces `json:",omitempty"`
 
-	// Changes and ProxyAuth complete the sandbox's rules. See [egress.Rules].
+	// Changes, ProxyAuth and Keys complete the sandbox's rules. See [egress.Rules].
 	Changes   []egress.Change `json:",omitempty"`
 	ProxyAuth string          `json:",omitempty"`
+	Keys      *secret.Keys    `json:",omitempty"`
 	// MemoryLimit is the limit in bytes that the proxy's memory counts toward, or 0 if there is none.
 	MemoryLimit int64 `json:",omitempty"`
 	// ReportNames asks the gateway to send Report.Resolved.
@@ -78,7 +80,7 @@ type Config struct {
 
 // Rules returns the part of the config that can change while the sandbox runs.
 func (c *Config) Rules() egress.Rules {
-	return egress.Rules{Enforced: c.Enforced, Network: c.Network, Changes: c.Changes, ProxyAuth: c.ProxyAuth}
+	return egress.Rules{Enforced: c.Enforced, Network: c.Network, Changes: c.Changes, ProxyAuth: c.ProxyAuth, Keys: c.Keys}
 }
 
 // SetRules replaces the part of the config that Rules returns.
@@ -87,6 +89,7 @@ func (c *Config) SetRules(rules egress.Rules) {
 	c.Network = rules.Network
 	c.Changes = rules.Changes
 	c.ProxyAuth = rules.ProxyAuth
+	c.Keys = rules.Keys
 }
 
 // Request is a call from the shim to a running gateway. It has one field set.
@@ -122,6 +125,8 @@ type Report struct {
 	Error string `json:",omitempty"`
 	// Attempt is a record for the audit log.
 	Attempt *Attempt `json:",omitempty"`
+	// Exchange is a record for the audit log too.
+	Exchange *Exchange `json:",omitempty"`
 	// Blocked is the number of blocked attempts since it was last sent, including those that got no record.
 	Blocked int `json:",omitempty"`
 	// Moved is set in the first report if Config.ReportMoved asked for it.
@@ -134,7 +139,7 @@ type Report struct {
 	Resolved *Resolved `json:",omitempty"`
 }
 
-// The values of Attempt.Action.
+// The values of Attempt.Action and Exchange.Action.
 const (
 	Blocked = "blocked"
 	// Failed marks a connection that the rules allow, and that network.proxy or a limit of the gateway did not.
@@ -145,6 +150,8 @@ const (
 	Allowed    = "allowed"
 	// Unrecorded marks a record that only counts the attempts that came too fast to be recorded one by one.
 	Unrecorded = "unrecorded"
+	// Placeholder marks an Exchange that only says that a secret's placeholder was sent where it is not replaced.
+	Placeholder = "placeholder"
 )
 
 // Attempt is a connection or a DNS query, in the form that the audit log stores.
@@ -163,4 +170,27 @@ type Attempt struct {
 	Detail       string   `json:"detail,omitempty"`
 	// Dropped is the number of attempts since the previous record that the rate limit left without one.
 	Dropped int `json:"dropped,omitempty"`
+}
+
+// Exchange is a request to a host whose TLS is terminated, for the audit log's event http.
+type Exchange struct {
+	// Action is Allowed, Blocked, WouldBlock (in audit mode), Failed, Placeholder or Unrecorded.
+	Action string
+	Method string `json:",omitempty"`
+	// Host is a name, or an address if no name is known.
+	Host string `json:",omitempty"`
+	Port uint16 `json:",omitempty"`
+	// Path is as the workload spelled it, without the query.
+	Path string `json:",omitempty"`
+	// Status is what the workload was answered, or 0 if it gave up first.
+	Status int `json:",omitempty"`
+	// Rule is the setting that decided, such as "http.deny * /acme/payroll/**". It is empty if none applies.
+	Rule string `json:",omitempty"`
+	// Secrets has the names of the secrets that were put into the request, or whose placeholders were seen.
+	Secrets []string `json:",omitempty"`
+	// Tools has the MCP tools that the request calls.
+	Tools  []string `json:",omitempty"`
+	Detail string   `json:",omitempty"`
+	// Dropped is as in Attempt.
+	Dropped int `json:",omitempty"`
 }

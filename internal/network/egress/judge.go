@@ -140,7 +140,7 @@ func (j *Judge) MayBePrivate(name string) bool {
 
 // Bypasses reports whether network.no_proxy covers a target.
 func (j *Judge) Bypasses(t Target) bool {
-	return slices.ContainsFunc(j.NoProxy, func(entry policy.Destination) bool { return covers(entry, t) })
+	return AnyCovers(j.NoProxy, t)
 }
 
 func (j *Judge) findDenial(t Target) (Entry, bool) {

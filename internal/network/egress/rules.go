@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/bulkhead-runtime/bulkhead/internal/network/secret"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -24,6 +25,8 @@ type Rules struct {
 	Changes []Change `json:",omitempty"`
 	// ProxyAuth is the USER:PASSWORD in Network.ProxyAuthFile. It must never be logged or shown.
 	ProxyAuth string `json:",omitempty"`
+	// Keys is nil if the sandbox started with no secrets and no HTTP rules. It must never be logged, stored or shown.
+	Keys *secret.Keys `json:",omitempty"`
 }
 
 // Change is a grant or a revocation on a running sandbox.

@@ -2,6 +2,7 @@ package egress
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -25,6 +26,11 @@ func Contains(outer, inner policy.Destination) bool {
 		return coversName(outer, inner.Name)
 	}
 	return outer.Prefix.Contains(inner.Prefix.Addr()) && outer.Prefix.Bits() <= inner.Prefix.Bits()
+}
+
+// AnyCovers reports whether one of the entries covers a target.
+func AnyCovers(entries []policy.Destination, t Target) bool {
+	return slices.ContainsFunc(entries, func(entry policy.Destination) bool { return covers(entry, t) })
 }
 
 func covers(entry policy.Destination, t Target) bool {
