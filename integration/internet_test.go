@@ -55,7 +55,7 @@ const (
 	unroutedAddress6 = "2001:db8:dead::1"
 )
 
-var zone = []string{
+var zone = append([]string{
 	"site.test. A " + siteAddress, "shared.test. A " + siteAddress, "other.test. A " + otherAddress,
 	"six.test. AAAA " + siteAddress6, "other6.test. AAAA " + otherAddress6,
 	"alias.test. CNAME edge.cdn.test.", "edge.cdn.test. A 203.0.113.11", "files.wild.test. A 203.0.113.12",
@@ -64,7 +64,7 @@ var zone = []string{
 	"dual.test. A " + siteAddress, "dual.test. AAAA " + unroutedAddress6, "secret.wild.test. A 203.0.113.12",
 	// These two are in the preset python.
 	"pypi.org. A " + siteAddress, "files.pythonhosted.org. A " + siteAddress,
-}
+}, apiZone()...)
 
 // fakeInternet is a network namespace with servers in it, which the test's own namespace routes to.
 type fakeInternet struct {
@@ -74,6 +74,7 @@ type fakeInternet struct {
 	files   string
 	subnets int
 	tls     *tls.Config
+	api     *apiServers
 
 	// queried has the names that the resolvers were asked for, and requested the hosts that the web servers were.
 	queried, requested journal
@@ -135,13 +136,18 @@ func newFakeInternet(t testing.TB) *fakeInternet {
 	hosted := []string{siteAddress, otherAddress, listedAddress, siteAddress6, otherAddress6, resolverAddress,
 		resolverAddress6, secondResolver, insideResolver, briefAddress, proxyAddress, corporateProxy,
 		privateAddress, listedPrivate, privateAddress6, linkLocal, "203.0.113.11", "203.0.113.12", "203.0.113.13"}
+	hosted = append(hosted, apiAddresses()...)
 	netns{t, inet.path}.run(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set lo up; ip link set eth0 up
 		ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8:f::2/64 dev eth0 nodad
 		ip route add default via ` + hostAddress + `; ip route add default via 2001:db8:f::1
 		for a in ` + strings.Join(hosted, " ") + `; do ip address add $a dev lo; done`)
 
 	inet.tls = inet.certificate()
-	web := &http.Server{Handler: inet.site(), TLSConfig: inet.tls.Clone(), ErrorLog: log.New(io.Discard, "", 0)}
+	inet.api = newAPIServers(inet)
+	web := &http.Server{
+		Handler: inet.api.before(inet.site()), TLSConfig: inet.tls.Clone(), ErrorLog: log.New(io.Discard, "", 0),
+	}
+	web.TLSConfig.GetConfigForClient = inet.api.tlsConfig
 	plainWeb := &http.Server{Handler: web.Handler, Protocols: new(http.Protocols)}
 	plainWeb.Protocols.SetHTTP1(true)
 	plainWeb.Protocols.SetUnencryptedHTTP2(true)
@@ -152,14 +158,16 @@ func newFakeInternet(t testing.TB) *fakeInternet {
 		for _, plain := range []net.Listener{inet.listen(":80"), inet.listen(":8080")} {
 			go func() { _ = plainWeb.Serve(plain) }()
 		}
-		secure := inet.listen(":443")
-		go func() { _ = web.ServeTLS(secure, "", "") }()
+		for _, secure := range []net.Listener{inet.listen(":443"), inet.listen(":8443")} {
+			go func() { _ = web.ServeTLS(secure, "", "") }()
+		}
 		inet.echoTCP(":7")
 		inet.serveOtherProtocols()
 		for _, address := range hosted {
 			inet.echoUDP(net.JoinHostPort(address, "7"))
 		}
 		inet.echoUDP(siteAddress + ":443")
+		inet.echoUDP(gitAddress + ":443")
 		inet.serveDNS(resolverAddress, zone)
 		inet.serveDNS(resolverAddress6, zone)
 		inet.serveDNS(insideResolver, []string{"proxy.corp.test. A " + corporateProxy})
