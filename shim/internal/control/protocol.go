@@ -67,7 +67,7 @@ func (r Refusal) Error() string { return string(r) }
 
 // Status describes a sandbox's egress.
 type Status struct {
-	// Rules are those in force, without their ProxyAuth.
+	// Rules are those in force, without their ProxyAuth and their Keys.
 	Rules egress.Rules
 	// Blocked is in the order of the destinations' last attempts.
 	Blocked []Blocked `json:",omitempty"`

@@ -239,7 +239,11 @@ func (s *Sandbox) adoptDecision(ctx context.Context, decision *policy.Decision) 
 	if err != nil {
 		return []policy.Violation{policy.Violationf("policy.invalid", "%s", err.Error())}
 	}
-	s.setRules(ctx, egress.Rules{Enforced: decision.Egress, Network: decision.Network, ProxyAuth: proxyAuth})
+	keys, err := newKeys(&decision.Network)
+	if err != nil {
+		return []policy.Violation{policy.Violationf("policy.invalid", "%s", err.Error())}
+	}
+	s.setRules(ctx, egress.Rules{Enforced: decision.Egress, Network: decision.Network, ProxyAuth: proxyAuth, Keys: keys})
 
 	s.root.record.Policy = s.admitter.Policy.Path
 	s.root.record.PolicyDigest = s.admitter.Policy.ProfileDigest(decision.Profile)

@@ -58,6 +58,7 @@ func (s *Sandbox) status() control.Status {
 	judge := egress.NewOfflineJudge(s.egress.rules())
 	status := control.Status{Rules: judge.Rules}
 	status.Rules.ProxyAuth = ""
+	status.Rules.Keys = nil
 	status.Blocked, status.Forgotten = s.blocked.stillBlocked(judge)
 	return status
 }

@@ -119,6 +119,7 @@ func reloadRecord(loaded admission.Policy, rules egress.Rules, outcome control.O
 func clampRules(running, wanted egress.Rules) (rules egress.Rules, skipped []string) {
 	const fix = "; start the container again"
 	wanted.Changes = running.Changes
+	wanted.Keys = running.Keys
 
 	switch {
 	case running.Enforced == policy.EgressNone:
