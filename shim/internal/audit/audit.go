@@ -22,6 +22,8 @@ const (
 	Egress   = "egress"
 	// Network is a change to a running sandbox's egress rules. Its Action is allow, revoke, expire or reload.
 	Network = "network"
+	// HTTP is a request to a host that a secret or an http table names, or a placeholder that was sent elsewhere.
+	HTTP = "http"
 
 	// Monitoring logs these two, and also policy.EventExec, policy.EventConnect and policy.EventWrite.
 	Threshold = "threshold"
@@ -57,6 +59,14 @@ type Record struct {
 	// Attempt describes an egress event. Monitoring also uses its Action, Name, Address, Port, Detail and Dropped, and a
 	// network event its Action, Allow, AllowPrivate and Detail.
 	network.Attempt
+
+	// These describe an http event, together with Action, Port, Path, Rule, Detail and Dropped. network.Exchange
+	// documents them.
+	Method  string   `json:"method,omitempty"`
+	Host    string   `json:"host,omitempty"`
+	Status  int      `json:"status,omitempty"`
+	Secrets []string `json:"secrets,omitempty"`
+	Tools   []string `json:"tools,omitempty"`
 
 	*Process
 	Args []string `json:"args,omitempty"`

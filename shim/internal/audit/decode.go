@@ -140,6 +140,16 @@ func (d *decoder) decodeField(key string, r *Record) {
 		r.Detail = d.readString()
 	case "dropped":
 		r.Dropped = d.readInt()
+	case "method":
+		r.Method = d.readString()
+	case "host":
+		r.Host = d.readString()
+	case "status":
+		r.Status = d.readInt()
+	case "secrets":
+		r.Secrets = d.readStrings()
+	case "tools":
+		r.Tools = d.readStrings()
 	case "pid":
 		r.ensureProcess().Pid = d.readInt()
 	case "parent":

@@ -70,11 +70,13 @@ func (r *Record) truncatedTo(limit truncation) *Record {
 	for _, text := range []*string{
 		&short.Event, &short.Namespace, &short.ID, &short.Profile, &short.Backend, &short.Pod, &short.ExecID,
 		&short.Request, &short.Program, &short.Policy, &short.Rule, &short.Egress, &short.Action, &short.Protocol,
-		&short.Name, &short.Detail, &short.Cwd, &short.Path, &short.Resolved, &short.Reason,
+		&short.Name, &short.Detail, &short.Cwd, &short.Path, &short.Resolved, &short.Reason, &short.Method, &short.Host,
 	} {
 		*text = truncateString(*text)
 	}
-	for _, list := range []*[]string{&short.Traits, &short.Changes, &short.Allow, &short.AllowPrivate, &short.Args} {
+	for _, list := range []*[]string{
+		&short.Traits, &short.Changes, &short.Allow, &short.AllowPrivate, &short.Args, &short.Secrets, &short.Tools,
+	} {
 		short.Omitted += truncateList(list, limit.listEntries, truncateString)
 	}
 	for _, list := range []*[]policy.Violation{&short.Violations, &short.Waived} {
