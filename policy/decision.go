@@ -3,6 +3,7 @@ package policy
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -177,10 +178,22 @@ func (d *Decision) Fingerprint() string {
 		{"proxy", proxy},
 		{"no_proxy", entries(terms.NoProxy)},
 		{"proxy_auth_file", terms.ProxyAuthFile},
+		{"ca_file", terms.CAFile},
+		{"secrets", tablesText(terms.Secrets)},
+		{"http", tablesText(terms.HTTP)},
 	} {
 		if term.value != "" {
 			fmt.Fprintf(hash, "%s=%s\n", term.name, term.value)
 		}
 	}
 	return hex.EncodeToString(hash.Sum(nil)[:8])
+}
+
+// tablesText returns a text that is equal for equal tables, and empty if there are none.
+func tablesText[T Secret | HTTPRule](tables []T) string {
+	if len(tables) == 0 {
+		return ""
+	}
+	text, _ := json.Marshal(tables) //nolint:errchkjson // Neither type has a value that JSON cannot encode.
+	return string(text)
 }

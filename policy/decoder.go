@@ -169,3 +169,13 @@ func parseEach[T any](d *decoder, n *node, parse func(string) (T, error)) (value
 	}
 	return values
 }
+
+// parseAllowList is parseEach for a list that allows nothing when it is empty, and anything when it is absent. It returns
+// nil only for the latter.
+func parseAllowList[T any](d *decoder, n *node, parse func(string) (T, error)) []T {
+	values := parseEach(d, n, parse)
+	if n != nil && values == nil {
+		return []T{}
+	}
+	return values
+}

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/deepcopy"
 )
 
 // Network has the settings that a sandbox's egress mode needs.
@@ -87,8 +89,16 @@ func (p *profile) network(floor, requested EgressMode) (EgressMode, Network) {
 		Proxy:         p.Proxy,
 		NoProxy:       slices.Clone(p.NoProxy),
 		ProxyAuthFile: p.ProxyAuthFile,
+		Secrets:       deepcopy.Of(p.Secrets),
+		HTTP:          deepcopy.Of(p.HTTP),
+		AuditHTTP:     p.AuditOnly && len(p.HTTP) > 0,
+		CAFile:        p.CAFile,
 	}
 }
+
+// moduleNetwork returns the settings of a WebAssembly module, which has no network. It keeps the secrets, so that the
+// module gets placeholders in place of their values.
+func moduleNetwork(secrets []Secret) Network { return Network{Watched: EgressNone, Secrets: secrets} }
 
 // noneIfEmpty turns an allow-list that allows nothing into the mode none.
 func (p *profile) noneIfEmpty(mode EgressMode) EgressMode {
@@ -116,8 +126,8 @@ func (a *admission) chooseEgress() {
 	a.decision.Network = network
 }
 
-// restriction names a setting that restricts the container's traffic, or is empty if none does. network.deny and
-// network.proxy hold in audit mode too, where the mode itself can be open.
+// restriction names a setting that restricts the container's traffic, or is empty if none does. All but the mode
+// need the gateway in audit mode too, where the mode itself can be open.
 func (d *Decision) restriction() string {
 	switch {
 	case d.Egress != EgressOpen:
@@ -126,6 +136,10 @@ func (d *Decision) restriction() string {
 		return "network.deny"
 	case d.Network.HasProxy():
 		return "network.proxy"
+	case len(d.Network.Secrets) > 0:
+		return "secrets"
+	case len(d.Network.HTTP) > 0:
+		return "http rules"
 	}
 	return ""
 }

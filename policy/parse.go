@@ -152,7 +152,7 @@ func (d *decoder) externalShim(name string, n *node) {
 }
 
 func (d *decoder) profile(n *node) *profile {
-	f := d.fields(n, "backends", "traits", "rootfs", "gpu", "limits", "network", "monitor",
+	f := d.fields(n, "backends", "traits", "rootfs", "gpu", "limits", "network", "secrets", "http", "monitor",
 		"mode", "waive", "mounts", "capabilities", "hooks", "loggers", "annotations")
 	allowed := func(section string) *node { return d.fields(f[section], "allow")["allow"] }
 
@@ -169,14 +169,16 @@ func (d *decoder) profile(n *node) *profile {
 	p.GPU = d.choice(f["gpu"], "false", "true") == 1
 	p.Limits = d.limits(f["limits"])
 	p.Monitor = d.monitor(f["monitor"])
-	d.network(p, f["network"])
+	modeIsKnown := d.network(p, f["network"])
+	d.secrets(p, f["secrets"])
+	d.httpRules(p, f["http"])
+	if modeIsKnown {
+		d.checkInterceptedEgress(p, f["secrets"], f["http"])
+	}
 
 	p.AuditOnly = d.choice(f["mode"], "enforce", "audit") == 1
 	p.Waive = d.waivers(f["waive"])
-	p.Mounts = parseEach(d, allowed("mounts"), parsePath)
-	if m := allowed("mounts"); m != nil && p.Mounts == nil {
-		p.Mounts = []string{} // An empty list allows nothing, and an absent one allows anything.
-	}
+	p.Mounts = parseAllowList(d, allowed("mounts"), parsePath)
 	p.Capabilities = parseEach(d, allowed("capabilities"), parseCapability)
 	p.Hooks = parseEach(d, allowed("hooks"), parsePath)
 	p.Loggers = parseEach(d, allowed("loggers"), parsePath)

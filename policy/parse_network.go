@@ -8,10 +8,11 @@ import (
 	"unicode"
 )
 
-// network reads a profile's table "network". The profile's traits must have been read.
-func (d *decoder) network(p *profile, table *node) {
+// network reads a profile's table "network", and reports whether its mode could be read. The profile's traits must have
+// been read.
+func (d *decoder) network(p *profile, table *node) bool {
 	f := d.fields(table, "egress", "allow", "presets", "allow_private", "deny", "learn", "resolvers",
-		"proxy", "no_proxy", "proxy_auth_file")
+		"proxy", "no_proxy", "proxy_auth_file", "ca_file")
 	before := len(d.problems)
 	p.Egress = EgressMode(d.choice(f["egress"], egressNames...))
 	p.Learn = d.choice(f["learn"], "false", "true") == 1
@@ -25,6 +26,7 @@ func (d *decoder) network(p *profile, table *node) {
 	p.Proxy = parseConfidential(d, f["proxy"], parseProxy)
 	p.NoProxy = d.noProxy(f["no_proxy"])
 	p.ProxyAuthFile = parseConfidential(d, f["proxy_auth_file"], parsePath)
+	p.CAFile = parseConfidential(d, f["ca_file"], parsePath)
 
 	for _, key := range []string{"no_proxy", "proxy_auth_file"} {
 		if len(items(f[key])) > 0 && f["proxy"] == nil {
@@ -40,6 +42,7 @@ func (d *decoder) network(p *profile, table *node) {
 				"set network.egress to public or allowlist", key, p.Name)
 		}
 	}
+	return modeIsKnown
 }
 
 // parseConfidential is parseOne for a key in which someone may have put a password. Its problem omits the value.

@@ -133,21 +133,28 @@ func (p *Policy) namedPaths() []ProtectedPath {
 			}
 		}
 	}
-	var programs, secrets []string
+	var programs, proxyAuthFiles, secretFiles, caFiles []string
 	for _, profile := range p.profiles {
 		programs = append(programs, profile.Hooks...)
 		programs = append(programs, profile.Loggers...)
-		if profile.ProxyAuthFile != "" {
-			secrets = append(secrets, profile.ProxyAuthFile)
+		proxyAuthFiles = append(proxyAuthFiles, profile.ProxyAuthFile)
+		secretFiles = append(secretFiles, mapStrings(profile.Secrets, func(s Secret) string { return s.File })...)
+		caFiles = append(caFiles, profile.CAFile)
+	}
+	return slices.Concat(paths,
+		protectedAs("a program that runs on the host", programs),
+		protectedAs("a proxy's credentials", proxyAuthFiles),
+		protectedAs("a secret's file", secretFiles),
+		protectedAs("the file of network.ca_file", caFiles))
+}
+
+// protectedAs returns the distinct files in order, without the empty name of a key that is not set.
+func protectedAs(what string, files []string) []ProtectedPath {
+	var paths []ProtectedPath
+	for _, file := range slices.Compact(slices.Sorted(slices.Values(files))) {
+		if file != "" {
+			paths = append(paths, ProtectedPath{Path: file, What: what})
 		}
-	}
-	slices.Sort(programs)
-	for _, program := range slices.Compact(programs) {
-		paths = append(paths, ProtectedPath{Path: program, What: "a program that runs on the host"})
-	}
-	slices.Sort(secrets)
-	for _, file := range slices.Compact(secrets) {
-		paths = append(paths, ProtectedPath{Path: file, What: "a proxy's credentials"})
 	}
 	return paths
 }

@@ -30,6 +30,11 @@ type ProfileSettings struct {
 	Proxy         Destination   `json:"proxy,omitzero"`
 	NoProxy       []Destination `json:"no_proxy,omitempty"`
 	ProxyAuthFile string        `json:"proxy_auth_file,omitempty"`
+	CAFile        string        `json:"ca_file,omitempty"`
+
+	// Secrets and HTTP are the tables of those names. They too are omitted when they are unset.
+	Secrets []Secret   `json:"secrets,omitempty"`
+	HTTP    []HTTPRule `json:"http,omitempty"`
 
 	// AuditOnly is mode = "audit", which waives every check that can be waived.
 	AuditOnly bool `json:"audit_only"`
@@ -50,6 +55,8 @@ type profile struct {
 	ProfileSettings
 	// line is where the policy file defines it. It is zero for the built-in profile, and for one from a plan.
 	line int
+	// secretLines and httpLines are where each of Secrets and HTTP starts. A profile from a plan has none.
+	secretLines, httpLines []int
 }
 
 // builtinProfile names the profile that every policy has.

@@ -61,7 +61,7 @@ func (a *admission) unsupportedProgram(c candidate, onlyCandidate bool) string {
 // finishModule completes a decision for a WebAssembly runtime. WASI preview 1 cannot open a socket.
 func (a *admission) finishModule() {
 	a.decision.Egress = EgressNone
-	a.decision.Network = Network{Watched: EgressNone}
+	a.decision.Network = moduleNetwork(a.decision.Network.Secrets)
 	if !a.isPause() {
 		a.decision.Module = a.programName()
 	}

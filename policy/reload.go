@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/bulkhead-runtime/bulkhead/policy/internal/deepcopy"
 )
 
 // Reloaded is what a policy would give a sandbox that is already running.
@@ -32,13 +34,15 @@ func (p *Policy) Reload(plan *Plan) (Reloaded, error) {
 	result := Reloaded{Skipped: p.notReloadable(prof, plan, request)}
 	if plan.Capabilities.modulesOnly() {
 		result.Egress = EgressNone
-		result.Network = Network{Watched: EgressNone}
+		result.Network = moduleNetwork(deepcopy.Of(prof.Secrets))
 		return result, nil
 	}
 
 	floor := floorsOf(slices.Concat(prof.Traits, plan.Traits)).egress
 	result.Egress, result.Network = prof.network(floor, requestedEgress(request.Spec.Annotations))
 	result.Network.ResolvConf = plan.Network.ResolvConf
+	// A sandbox that started in enforce mode cannot be moved to audit mode.
+	result.Network.AuditHTTP = result.Network.AuditHTTP && plan.Settings.AuditOnly
 	// A sandbox that has a network keeps it when its list becomes empty, so that entries can be added again.
 	if plan.Egress == EgressNone {
 		result.Egress = prof.noneIfEmpty(result.Egress)
@@ -61,7 +65,7 @@ func (p *Policy) notReloadable(prof *profile, plan *Plan, request *Request) []st
 	return skipped
 }
 
-// changedKeys names the keys of a profile, other than network, in which a and b differ.
+// changedKeys names the keys of a profile, other than network, secrets and http, in which a and b differ.
 func changedKeys(a, b *ProfileSettings) []string {
 	var keys []string
 	for _, key := range []struct {
