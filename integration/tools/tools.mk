@@ -12,7 +12,7 @@ tool = CGO_ENABLED=$(or $(3),0) go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURD
 GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gvisor-proc-umounter runsc-fd-parking)
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
 TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian \
-	shimtest-testbin posixtest probe goclient tool.wasm gotestsum release-e778ee0)
+	shimtest-testbin posixtest probe goclient tool.wasm gotestsum release-e778ee0 python)
 DOCKER_TOOLS   := $(addprefix $(TOOLS)/,nerdctl dockerd)
 CLIENT_TOOLS   := $(DOCKER_TOOLS) $(TOOLS)/kubernetes
 
@@ -95,3 +95,7 @@ $(TOOLS)/dockerd:
 $(TOOLS)/kubernetes:
 	! command -v micromamba >/dev/null || micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge \
 		kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd
+
+# Python 3.13 with the SDKs of Anthropic, OpenAI and MCP. If it cannot be made, the tests that use it are skipped.
+$(TOOLS)/python: $(TOOL_SRC)/python/requirements.txt $(TOOL_SRC)/python/python3
+	-$(TOOL_SRC)/unpack-python $@
