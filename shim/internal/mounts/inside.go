@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io/fs"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -63,6 +64,23 @@ func (s *Source) Entry(path string) (policy.Entry, error) {
 		entry.Target, err = readlinkat(fd, "")
 	}
 	return entry, err
+}
+
+// openForReading opens a path in the source if it has the given type, one of the S_IFMT values. It follows no symlink.
+func (s *Source) openForReading(path string, fileType uint32) (file *os.File, size int64, err error) {
+	pathFD, st, err := s.openInside(path)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer unix.Close(pathFD)
+	// Opening a device or a FIFO can have side effects.
+	if st.Mode&unix.S_IFMT != fileType {
+		return nil, 0, fs.ErrInvalid
+	}
+
+	// With O_NONBLOCK, the call does not wait for the holder of a lease.
+	file, err = os.OpenFile(procFDPath(pathFD), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	return file, st.Size, err
 }
 
 // readHeader returns the bytes from which execve(2) detects a file's format, or nil if they cannot be read.

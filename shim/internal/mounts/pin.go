@@ -64,17 +64,48 @@ func (p *Pins) Add(s *Source, shared bool) (string, error) {
 // AddBoundedFile creates an empty file that cannot grow beyond size bytes, because it is on its own tmpfs of that size.
 // The tmpfs lasts for as long as a container has the file mounted.
 func (p *Pins) AddBoundedFile(name string, size int) (*os.File, error) {
-	dir := filepath.Join(p.dir, name+".d")
-	if err := os.Mkdir(dir, 0o700); err != nil {
+	// On tmpfs, nr_inodes also limits the memory that extended attributes can take.
+	dir, err := p.addTmpfs(name, fmt.Sprintf("mode=0700,size=%d,nr_inodes=16", size))
+	if err != nil {
 		return nil, err
 	}
-
-	// On tmpfs, nr_inodes also limits the memory that extended attributes can take.
-	options := fmt.Sprintf("mode=0700,size=%d,nr_inodes=16", size)
-	if err := unix.Mount("bulkhead", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
-		return nil, fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
-	}
 	return os.Create(filepath.Join(dir, name))
+}
+
+// AddReadOnlyDir creates a directory of files that everyone can read and nobody can change, and returns its path. Like
+// a bounded file, it is on its own tmpfs.
+func (p *Pins) AddReadOnlyDir(name string, files map[string][]byte) (string, error) {
+	dir, err := p.addTmpfs(name, "mode=0755")
+	if err != nil {
+		return "", err
+	}
+	for fileName, content := range files {
+		file := filepath.Join(dir, fileName)
+		if err := os.WriteFile(file, content, 0o600); err != nil {
+			return "", err
+		}
+		// Unlike the mode at creation, this does not depend on the umask.
+		if err := unix.Chmod(file, 0o644); err != nil {
+			return "", fmt.Errorf("make %s readable: %w", file, err)
+		}
+	}
+
+	// Without MS_BIND this applies to the filesystem, and so holds whatever a container does to its own mount.
+	if err := unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, ""); err != nil {
+		return "", fmt.Errorf("make %s read-only: %w", dir, err)
+	}
+	return dir, nil
+}
+
+func (p *Pins) addTmpfs(name, options string) (string, error) {
+	dir := filepath.Join(p.dir, name+".d")
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return "", err
+	}
+	if err := unix.Mount("bulkhead", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		return "", fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
+	}
+	return dir, nil
 }
 
 // PinNetwork pins a sandbox's network namespace, and returns the path to join in its place. Release leaves this pin,

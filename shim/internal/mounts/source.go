@@ -74,6 +74,12 @@ func (s *Source) Close() error { return unix.Close(s.fd) }
 // Stat describes the source itself.
 func (s *Source) Stat() (fs.FileInfo, error) { return os.Stat(procFDPath(s.fd)) }
 
+// ReadOnly reports whether the source's mount or filesystem is read-only.
+func (s *Source) ReadOnly() bool {
+	var st unix.Statfs_t
+	return unix.Fstatfs(s.fd, &st) == nil && st.Flags&unix.ST_RDONLY != 0
+}
+
 // OpenFile reopens the source for reading. It fails unless the source is a regular file.
 func (s *Source) OpenFile() (*os.File, error) {
 	if !s.mode.IsRegular() {

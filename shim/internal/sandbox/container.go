@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/monitor"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/stdio"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/trust"
 )
 
 // Container is an admitted container in a Sandbox.
@@ -27,6 +28,8 @@ type Container struct {
 	plan *policy.Plan
 	// prepared is the backend's copy of the plan. Its spec has pins in place of the paths that were checked.
 	prepared *policy.Decision
+	// trustEnv is nil unless the container has been given its sandbox's CA. Its methods accept a nil receiver.
+	trustEnv *trust.Env
 	// rootPath is the host path of the root filesystem.
 	rootPath string
 	stdio    stdio.Config
@@ -159,6 +162,8 @@ func (c *Container) Exec(ctx context.Context, process *specs.Process, files back
 	}
 
 	c.monitor.RedactEnv(process.Env)
+	process = new(*process)
+	process.Env = c.trustEnv.Apply(process.Env)
 	handle, err := c.handle.Exec(ctx, process, files)
 	if err != nil {
 		return nil, c.ExplainError(ctx, "exec in", err)

@@ -48,6 +48,9 @@ func (c *Container) prepare(ctx context.Context, request *createRequest, result 
 	if err := c.manager.config.Host.Unpin(c.record.Dir()); err != nil {
 		return err
 	}
+	if err := c.trustAuthority(ctx, result); err != nil {
+		return err
+	}
 	c.resolvConf, err = result.Prepare(c.record.Dir())
 	if err != nil {
 		return err

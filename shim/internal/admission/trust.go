@@ -1,0 +1,116 @@
+package admission
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/policy"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/trust"
+)
+
+const (
+	trustDir = "/etc/bulkhead-trust"
+	// fallbackTrustDir is on a tmpfs that every container has. It is the second choice because a sandbox inside the
+	// container, such as bubblewrap's, keeps the environment but makes a new /dev.
+	fallbackTrustDir = "/dev/bulkhead-trust"
+)
+
+// hashedDirs are where /etc/ssl/certs may lead for a mount in it to be harmless. On SUSE it leads to a directory that
+// update-ca-certificates empties, which a mount point would prevent.
+var hashedDirs = []string{"/etc/ssl/certs", "/etc/pki/tls/certs"}
+
+// MountTrustStore adds to r.Spec the mounts and the variables that make programs trust ca, a certificate in DER. It must
+// be called before Prepare. The caller must call mounts.Unpin in the end, even if it fails.
+func (r *Result) MountTrustStore(containerDir string, ca []byte) (*trust.Store, error) {
+	view, err := r.view()
+	if err != nil {
+		return nil, err
+	}
+	destination := trustDir
+	if !r.canMountAt(view, destination, unix.S_IFDIR) {
+		destination = fallbackTrustDir
+	}
+	// This comes before Build, which can use up the view's lookups.
+	hashedDir, _ := view.Resolve(hashedDirs[0])
+
+	store, err := trust.Build(ca, view, r.Spec.Process, destination)
+	if err != nil {
+		return nil, err
+	}
+	pins, err := r.ensurePins(containerDir)
+	if err != nil {
+		return nil, err
+	}
+	dir, err := pins.AddReadOnlyDir("trust", store.Files)
+	if err != nil {
+		return nil, err
+	}
+	if err := r.replaceSource(r.addBindMount(destination, "ro"), dir); err != nil {
+		return nil, err
+	}
+
+	// A program that has lost its environment still finds the CA in OpenSSL's default directory.
+	hashed := path.Join(hashedDir, store.HashedName)
+	if slices.Contains(hashedDirs, hashedDir) && r.canMountAt(view, hashed, unix.S_IFREG) {
+		if err := r.replaceSource(r.addBindMount(hashed, "ro"), path.Join(dir, trust.CAFile)); err != nil {
+			return nil, err
+		}
+	}
+
+	r.Spec.Process = new(*r.Spec.Process)
+	r.Spec.Process.Env = store.Env.Apply(r.Spec.Process.Env)
+	return store, nil
+}
+
+// view returns the files that the container will have.
+func (r *Result) view() (*mounts.View, error) {
+	root := r.sources[policy.RootFS]
+	if root == nil {
+		return nil, errNoRoot
+	}
+	view := mounts.NewView(root)
+	for i, m := range r.Spec.Mounts {
+		if !path.IsAbs(m.Destination) {
+			return nil, fmt.Errorf("the destination %s has not been resolved", m.Destination)
+		}
+		view.Mount(path.Clean(m.Destination), r.sources[i])
+	}
+	return view, nil
+}
+
+// canMountAt reports whether the root has a mount point of the given type at destination, or the runtime can make one.
+// It is false in any mount, since nothing may be made in a client's volume, and wherever the path has a symlink.
+func (r *Result) canMountAt(view *mounts.View, destination string, fileType uint32) bool {
+	if !view.InRoot(destination) {
+		return false
+	}
+	root := r.sources[policy.RootFS]
+	for p := destination; ; p = path.Dir(p) {
+		stat, err := root.StatInside(p)
+		switch {
+		case errors.Is(err, fs.ErrNotExist) && p != "/":
+			continue
+		case err != nil:
+			return false
+		case p == destination:
+			return stat.Mode&unix.S_IFMT == fileType
+		}
+		linux := r.Spec.Linux
+		isOwnedInside := isMapped(linux.UIDMappings, stat.Uid) && isMapped(linux.GIDMappings, stat.Gid)
+		return stat.Mode&unix.S_IFMT == unix.S_IFDIR && isOwnedInside && !root.ReadOnly()
+	}
+}
+
+// isMapped reports whether a host ID exists in a user namespace. Its root has no rights over the files of any other.
+func isMapped(mappings []specs.LinuxIDMapping, id uint32) bool {
+	return len(mappings) == 0 || slices.ContainsFunc(mappings, func(m specs.LinuxIDMapping) bool {
+		return id >= m.HostID && id-m.HostID < m.Size
+	})
+}

@@ -1,0 +1,104 @@
+// Package trust makes a container's TLS clients trust its sandbox's CA, in addition to what they trusted before.
+//
+// It works out the files of a directory to mount, and the variables that point each client at one of them. The image is
+// hostile, so only certificates are copied from it, the work is bounded, and nothing in it can make Build fail.
+package trust
+
+import (
+	"bytes"
+	"crypto/x509"
+	"fmt"
+	"maps"
+	"path"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+)
+
+// CAFile is the file in a Store that has the CA alone, in PEM.
+const CAFile = "ca.pem"
+
+// Store is what one container is given.
+type Store struct {
+	// Files has the directory's files by name.
+	Files map[string][]byte
+	// HashedName is the name by which OpenSSL looks for the CA in a directory.
+	HashedName string
+	Env        *Env
+	// Problems are about the files that the container names, but whose certificates could not be read.
+	Problems []error
+}
+
+// builder holds the state of Build.
+type builder struct {
+	*Store
+	image *image
+	ca    certificate
+	// system has the roots of the image's distribution.
+	system []certificate
+	// dir is where the container finds Files.
+	dir string
+}
+
+// Build returns the store for a container with the given files and init, which will find it in dir. ca is in DER.
+func Build(ca []byte, files *mounts.View, init *specs.Process, dir string) (*Store, error) {
+	parsed, err := x509.ParseCertificate(ca)
+	if err != nil {
+		return nil, fmt.Errorf("parse the CA: %w", err)
+	}
+	hash, err := subjectHash(parsed)
+	if err != nil {
+		return nil, err
+	}
+
+	image := newImage(files, init)
+	b := &builder{
+		Store: &Store{Files: map[string][]byte{}, HashedName: hash + ".0", Env: &Env{original: map[string]string{}}},
+		image: image,
+		ca:    certificate{der: string(ca)},
+		dir:   dir,
+	}
+	b.addVariables()
+	b.Problems = image.problems
+	return b.Store, nil
+}
+
+// addBundle adds a PEM file with the CA and roots, and returns its path in the container.
+func (b *builder) addBundle(name string, roots []certificate) string {
+	return b.addFile(name, encodePEM(b.withCA(roots)))
+}
+
+// addFile returns the path in the container of a file with that content. It is added under name if there is none yet.
+func (b *builder) addFile(name string, content []byte) string {
+	for existing := range maps.Keys(b.Files) {
+		if bytes.Equal(b.Files[existing], content) {
+			return path.Join(b.dir, existing)
+		}
+	}
+	b.Files[name] = content
+	return path.Join(b.dir, name)
+}
+
+// maxStoreSize bounds the certificates in one file. Mozilla's roots take a sixth of it.
+const maxStoreSize = 1 << 20
+
+// withCA returns the CA, followed by each of the roots once.
+func (b *builder) withCA(roots []certificate) []certificate {
+	all := []certificate{b.ca}
+	seen := map[certificate]bool{b.ca: true}
+	size := 0
+	for _, root := range roots {
+		if seen[root] {
+			continue
+		}
+		size += len(root.der) + len(root.aux)
+		if size > maxStoreSize {
+			b.image.report(fmt.Errorf("a client has more than %d MiB of roots", maxStoreSize>>20))
+			break
+		}
+		seen[root] = true
+		all = append(all, root)
+	}
+	return all
+}
