@@ -57,7 +57,10 @@ func (m *Manager) Admit(ctx context.Context, r *taskapi.CreateTaskRequest) (*Con
 		}
 	}
 
-	result := c.decide(ctx, request)
+	result, err := c.decide(ctx, request)
+	if err != nil {
+		return nil, err
+	}
 	if err := c.recordVerdict(ctx, createRecord(c.sandbox, request, result), result.Verdict); err != nil {
 		result.Close()
 		return nil, err
@@ -211,15 +214,20 @@ func rootOverlayOptions(rootfs []*types.Mount) []string {
 	return top.GetOptions()
 }
 
-// decide asks the policy about the request. The caller must close the result.
-func (c *Container) decide(ctx context.Context, request *createRequest) *admission.Result {
-	var pause *state.Record
-	if !c.isRoot() {
-		pause = c.sandbox.root.Record()
-		request.Pod = c.sandbox.root.plan.Decision()
+// decide returns the verdict on the request, and the caller must close it. An error is a refusal that has been recorded.
+func (c *Container) decide(ctx context.Context, request *createRequest) (result *admission.Result, err error) {
+	result = c.askPolicy(ctx, request)
+	if c.isRoot() {
+		c.sandbox.secrets.declared = secretsOf(c.sandbox.admitter.Policy, result.Profile)
 	}
-	result := c.sandbox.admitter.Admit(ctx, request.Request, pause)
-	result.Violations = append(result.Violations, request.violations...)
+	if len(c.sandbox.secrets.declared) > 0 {
+		// This result has the values in its spec, and may quote them. It has served only to name the profile.
+		result.Close()
+		result, err = c.askPolicyWithPlaceholders(ctx, request, result.Profile)
+		if err != nil {
+			return nil, err
+		}
+	}
 	if result.Admitted() && c.isRoot() {
 		result.Violations = c.sandbox.adoptDecision(ctx, result.Decision)
 	}
@@ -229,6 +237,18 @@ func (c *Container) decide(ctx context.Context, request *createRequest) *admissi
 	if result.Admitted() {
 		c.useBackend(request, result)
 	}
+	return result, nil
+}
+
+// askPolicy judges the request's spec as it is now. The caller must close the result.
+func (c *Container) askPolicy(ctx context.Context, request *createRequest) *admission.Result {
+	var pause *state.Record
+	if !c.isRoot() {
+		pause = c.sandbox.root.Record()
+		request.Pod = c.sandbox.root.plan.Decision()
+	}
+	result := c.sandbox.admitter.Admit(ctx, request.Request, pause)
+	result.Violations = append(result.Violations, request.violations...)
 	return result
 }
 
@@ -239,7 +259,7 @@ func (s *Sandbox) adoptDecision(ctx context.Context, decision *policy.Decision) 
 	if err != nil {
 		return []policy.Violation{policy.Violationf("policy.invalid", "%s", err.Error())}
 	}
-	keys, err := newKeys(&decision.Network)
+	keys, err := newKeys(&decision.Network, s.secrets.known.Credentials)
 	if err != nil {
 		return []policy.Violation{policy.Violationf("policy.invalid", "%s", err.Error())}
 	}

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/network/secret"
@@ -11,9 +12,9 @@ import (
 // This file makes a sandbox's keys, and keeps its gateways supplied with them.
 
 // newKeys returns nil if TLS is terminated for no host.
-func newKeys(settings *policy.Network) (*secret.Keys, error) {
+func newKeys(settings *policy.Network, credentials []secret.Credential) (*secret.Keys, error) {
 	if !settings.Intercepts() {
-		return nil, nil //nolint:nilnil // Most sandboxes have no keys.
+		return nil, nil
 	}
 	roots, err := admission.ReadRoots(settings.CAFile)
 	if err != nil {
@@ -23,5 +24,27 @@ func newKeys(settings *policy.Network) (*secret.Keys, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the sandbox's CA cannot be made: %w", err)
 	}
-	return &secret.Keys{Authority: authority, Roots: roots}, nil
+	return &secret.Keys{Authority: authority, Credentials: credentials, Roots: roots}, nil
+}
+
+// sendCredentials returns once every gateway has the credentials. A gateway that starts later gets them then.
+func (s *Sandbox) sendCredentials(ctx context.Context, credentials []secret.Credential) error {
+	s.egress.changeMu.Lock()
+	defer s.egress.changeMu.Unlock()
+
+	// The root container is admitted before there are rules, and its credentials go into the first ones.
+	if judge := s.egress.currentJudge(); judge == nil || judge.Keys == nil {
+		return nil
+	}
+	// A change that is cut short kills the sandbox, so it must outlast a client that gives up on its request.
+	ctx = context.WithoutCancel(ctx)
+	rules, err := s.beginChange(ctx)
+	if err != nil {
+		return err
+	}
+	keys := *rules.Keys
+	keys.Credentials = credentials
+	rules.Keys = &keys
+	_, err = s.applyRules(ctx, rules)
+	return err
 }

@@ -124,6 +124,8 @@ func (c *Container) gatewayCallbacks(ctx context.Context) GatewayCallbacks {
 			}
 			c.appendAudit(ctx, audit.Record{Event: audit.Egress, Attempt: attempt})
 		},
+		// A denied request is not a blocked destination: no grant would let it pass.
+		Exchange: func(exchange network.Exchange) { c.appendAudit(ctx, audit.HTTPRecord(exchange)) },
 		Blocked:  c.monitor.Blocked,
 		Resolved: s.resolved.add,
 	}

@@ -35,12 +35,17 @@ type AdmittedExec struct {
 	Stdio stdio.Config
 }
 
-// AdmitExec decides an Exec, and writes the verdict to the audit log.
+// AdmitExec decides an Exec, and writes the verdict to the audit log. It puts placeholders into process.
 func (c *Container) AdmitExec(
 	ctx context.Context, execID string, process *specs.Process, streams stdio.Config,
 ) (AdmittedExec, error) {
 	target := admission.ExecTarget{Plan: c.plan, Bundle: c.Record().Bundle, Root: c.rootPath, Pid: c.handle.Pid()}
-	result := c.sandbox.admitter.AdmitExec(target, process, streams.Streams())
+	result, violations := c.sandbox.admitExecWithPlaceholders(ctx, process, func() *admission.ExecResult {
+		return c.sandbox.admitter.AdmitExec(target, process, streams.Streams())
+	})
+	if len(violations) > 0 {
+		return AdmittedExec{}, c.refuse(ctx, audit.Record{Request: "exec", ExecID: execID}, violations...)
+	}
 	if !result.Admitted() && c.initIsExiting() {
 		// The refusal is about a root that has just gone away, and not about the request.
 		return AdmittedExec{}, StoppedError("exec in")

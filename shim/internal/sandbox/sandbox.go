@@ -18,7 +18,8 @@ import (
 type Sandbox struct {
 	manager *Manager
 	// admitter holds the policy that was in force when the sandbox was created. Members and execs are judged by it too,
-	// so editing the policy file changes no running sandbox. A reload changes only egress.
+	// so editing the policy file changes no running sandbox. A reload changes only the egress rules, and
+	// with them the HTTP rules and where the secrets go.
 	admitter *admission.Admitter
 	// root is the first container. Its plan fixes the backend and the floors for the members, its lifetime ends the
 	// whole sandbox, and its record names the sandbox's gateway.
@@ -26,6 +27,7 @@ type Sandbox struct {
 	// network is the root container's network, which members share.
 	network networkState
 	egress  egressState
+	secrets secretState
 	blocked blockedList
 	// checkMu is held while a gateway is asked about a destination.
 	checkMu sync.Mutex
