@@ -22,6 +22,9 @@ import (
 // the sandbox started under.
 const partlyReloaded = "partly reloaded"
 
+// restart ends a sentence about a setting that a reload cannot apply.
+const restart = "; start the container again"
+
 // reload applies the network settings that the sandbox's policy file has now. Members and execs are still admitted under
 // the policy that the sandbox started with.
 func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
@@ -45,6 +48,11 @@ func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
 		reloaded.Network.Watched = policy.EgressOpen
 	}
 	rules, skipped := clampRules(running, egress.Rules{Enforced: reloaded.Egress, Network: reloaded.Network})
+	notIntercepted, err := s.reloadInterception(&rules, running, reloaded.Network)
+	if err != nil {
+		return control.Outcome{}, fmt.Errorf("nothing was changed: %w", err)
+	}
+	skipped = append(skipped, notIntercepted...)
 	rules.ProxyAuth, err = admission.ReadProxyAuth(rules.Enforced, &rules.Network)
 	if err != nil {
 		return control.Outcome{}, fmt.Errorf("nothing was changed: %w", err)
@@ -115,16 +123,16 @@ func reloadRecord(loaded admission.Policy, rules egress.Rules, outcome control.O
 	}
 }
 
-// clampRules returns as much of the wanted rules as a running sandbox can take, and a sentence for the rest.
+// clampRules returns as much of the wanted rules as a running sandbox can take, and a sentence for the rest. It leaves
+// the secrets and the HTTP rules as they are.
 func clampRules(running, wanted egress.Rules) (rules egress.Rules, skipped []string) {
-	const fix = "; start the container again"
 	wanted.Changes = running.Changes
-	wanted.Keys = running.Keys
+	copyInterception(&wanted, running)
 
 	switch {
 	case running.Enforced == policy.EgressNone:
 		if wanted.Enforced != policy.EgressNone {
-			skipped = append(skipped, "its egress is none, and a sandbox with no network cannot be given one"+fix)
+			skipped = append(skipped, "its egress is none, and a sandbox with no network cannot be given one"+restart)
 		}
 		return running, skipped
 
@@ -132,18 +140,18 @@ func clampRules(running, wanted egress.Rules) (rules egress.Rules, skipped []str
 		// It may have no gateway, and may hold the capabilities to get round one.
 		unfiltered := running.Watched == policy.EgressOpen && wanted.Watched == policy.EgressOpen
 		if wanted.Enforced != policy.EgressOpen || (!unfiltered && !reflect.DeepEqual(wanted.Network, running.Network)) {
-			skipped = append(skipped, "it started with open egress, so its rules cannot be added to or changed"+fix)
+			skipped = append(skipped, "it started with open egress, so its rules cannot be added to or changed"+restart)
 		}
 		return running, skipped
 
 	case wanted.Learn && !running.Learn:
-		skipped = append(skipped, "network.learn cannot be turned on while it runs"+fix)
+		skipped = append(skipped, "network.learn cannot be turned on while it runs"+restart)
 		wanted.Learn = false
 		wanted.Watched = running.Watched
 
 	case wanted.Enforced < running.Enforced:
 		skipped = append(skipped, fmt.Sprintf("its egress stays %s, because a running sandbox cannot be loosened to %s%s",
-			running.Enforced, wanted.Enforced, fix))
+			running.Enforced, wanted.Enforced, restart))
 	}
 
 	if wanted.Enforced < running.Enforced {
