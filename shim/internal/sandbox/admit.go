@@ -261,7 +261,7 @@ func (s *Sandbox) adoptDecision(ctx context.Context, decision *policy.Decision) 
 	}
 	keys, err := newKeys(&decision.Network, s.secrets.known.Credentials)
 	if err != nil {
-		return []policy.Violation{policy.Violationf("policy.invalid", "%s", err.Error())}
+		return []policy.Violation{policy.Violationf("secret.invalid", "%s", err.Error())}
 	}
 	s.setRules(ctx, egress.Rules{Enforced: decision.Egress, Network: decision.Network, ProxyAuth: proxyAuth, Keys: keys})
 

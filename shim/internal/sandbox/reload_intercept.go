@@ -138,5 +138,5 @@ func denyUnenforceable(rules *egress.Rules, tables []policy.HTTPRule, onlyWatche
 			}
 		}
 	}
-	return []string{reason + "; their hosts are denied instead: " + listSome(hosts) + restart}
+	return []string{reason + "; their hosts count as entries of network.deny instead: " + listSome(hosts) + restart}
 }

@@ -159,7 +159,7 @@ func TestAReloadDeniesTheHostsOfRulesThatNeedACA(t *testing.T) {
 		outcome, rules := f.reloadTo(listed + readOnly)
 
 		require.Len(t, outcome.Skipped, 1)
-		assert.Contains(t, outcome.Skipped[0], "their hosts are denied instead: a.example:443; start the container again")
+		assert.Contains(t, outcome.Skipped[0], "network.deny instead: a.example:443; start the container again")
 		assert.False(t, rules.Intercepts())
 		assert.False(t, f.passes("a.example"))
 		assert.True(t, f.passes("x.b.example"))

@@ -303,6 +303,17 @@ func TestASandboxHoldsOnlySoManyValues(t *testing.T) {
 	})
 }
 
+func TestPlaceholdersCannotBlowUpARequest(t *testing.T) {
+	file := writeFile(t, filepath.Join(t.TempDir(), "key"), strings.Repeat("k", secret.MaxValueSize))
+	withManager(t, listed+secretTable(file, "a.example"), func(t *testing.T, f *fixture) {
+		c := f.run("app")
+		f.exec(c, "KEY="+realValue(1), "COPIES="+strings.Repeat(realValue(1), 4))
+
+		_, err := admitExec(t.Context(), c, "KEY="+realValue(1), "COPIES="+strings.Repeat(realValue(1), 1000))
+		require.ErrorContains(t, err, "[spec.limit]: the placeholders for KEY would add more than 8 MiB to process.env")
+	})
+}
+
 func TestPlaceholdersAreGivenInEveryMode(t *testing.T) {
 	for name, c := range map[string]struct {
 		settings string
