@@ -145,6 +145,7 @@ var clientStories = []struct {
 		cli.detach(webServer, "-p", "18081:8080")
 		assert.Equal(t, "served\n", httpGet("http://127.0.0.1:18081/"))
 	}},
+	{"secrets", secretThroughClient},
 	{"limits", func(t *testing.T, cli *client) {
 		flags := []string{"--rm", "--memory", "128m", "--memory-swap", "128m", "--cpus", "1", "--pids-limit", "200"}
 		got := cli.try(nil, runArgs("exec dd if=/dev/zero of=/dev/null bs=400M count=1", flags...)...)

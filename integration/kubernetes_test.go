@@ -193,6 +193,7 @@ var podStories = []struct {
 		set("new")
 		cli.awaitLog(pod, "newnewold")
 	}},
+	{"a Secret behind a placeholder", secretThroughKubernetes},
 	{"resource limits", func(_ *testing.T, cli *client) {
 		pod := cli.pod("", `containers: [{name: app, resources: {limits: {memory: 128Mi, cpu: 1}}, `+
 			shellContainer("sleep 1; exec dd if=/dev/zero of=/dev/null bs=600M count=1")+`}]`)
