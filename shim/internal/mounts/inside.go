@@ -77,10 +77,19 @@ func (s *Source) openForReading(path string, fileType uint32) (file *os.File, si
 	if st.Mode&unix.S_IFMT != fileType {
 		return nil, 0, fs.ErrInvalid
 	}
+	if !s.recursive && !s.isOnSameMount(pathFD) {
+		return nil, 0, fs.ErrNotExist // The container will not have that submount.
+	}
 
 	// With O_NONBLOCK, the call does not wait for the holder of a lease.
 	file, err = os.OpenFile(procFDPath(pathFD), os.O_RDONLY|unix.O_NONBLOCK, 0)
 	return file, st.Size, err
+}
+
+func (s *Source) isOnSameMount(fd int) bool {
+	var st unix.Statx_t
+	err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &st)
+	return err == nil && int(st.Mnt_id) == s.mountID //nolint:gosec // A mount ID is an int.
 }
 
 // readHeader returns the bytes from which execve(2) detects a file's format, or nil if they cannot be read.

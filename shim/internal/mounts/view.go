@@ -12,9 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxViewWork bounds what a View does for an image that is full of deep paths and symlinks. A lookup counts as much as
-// its path is long, and a symlink as much as its target.
-const maxViewWork = 2 << 20
+const (
+	// maxViewWork bounds what a View does for an image that is full of deep paths and symlinks.
+	maxViewWork = 2 << 20
+	// stepCost is the work of one step, such as a lookup. The length of its path counts too.
+	stepCost = 64
+)
 
 var errViewWork = errors.New("too many lookups")
 
@@ -66,8 +69,8 @@ func (v *View) Resolve(p string) (string, error) {
 	return securejoin.SecureJoinVFS("/", p, &viewWalk{view: v})
 }
 
-func (v *View) charge(work int) error {
-	v.work += work
+func (v *View) charge(length int) error {
+	v.work += stepCost + length
 	if v.work > maxViewWork {
 		return errViewWork
 	}
@@ -78,12 +81,6 @@ func (v *View) charge(work int) error {
 func (v *View) InRoot(p string) bool {
 	l, _ := v.layerOf(p)
 	return l.order == 0
-}
-
-// InNewFilesystem reports whether a resolved path is in a mount that has no source.
-func (v *View) InNewFilesystem(p string) bool {
-	l, _ := v.layerOf(p)
-	return l.source == nil
 }
 
 // ReadFile returns the content of a regular file. It fails if that is larger than limit.
@@ -115,7 +112,7 @@ func (v *View) ReadDir(p string, limit int) ([]string, error) {
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
-	return names, v.charge(len(names))
+	return names, v.charge(len(names) * stepCost)
 }
 
 // open opens a file for reading if it has the given type, one of the S_IFMT values.

@@ -8,6 +8,8 @@ import (
 // Env has the changes to the environment of a container's processes. A nil Env has none.
 type Env struct {
 	changes []change
+	// javaStores have the trust store to name in each variable of a JVM's options.
+	javaStores []change
 	// original has the values that the client gave init, for the variables that the changes depend on.
 	original map[string]string
 }
@@ -28,6 +30,12 @@ func (e *Env) set(env map[string]string, name, value string, fallbacks ...string
 	e.changes = append(e.changes, change{name: name, value: value, dependsOn: dependsOn})
 }
 
+// addJavaOption adds a change that appends the option for a trust store to a variable. env is init's environment.
+func (e *Env) addJavaOption(env map[string]string, name, store string) {
+	e.original[name] = env[name]
+	e.javaStores = append(e.javaStores, change{name: name, value: store})
+}
+
 // Apply returns the environment for init or an exec, given the one from the client. A client fills an exec's from its own
 // copy of the spec, which has none of the changes. Where an exec chooses other roots than init has, its choice stands.
 func (e *Env) Apply(env []string) []string {
@@ -41,6 +49,14 @@ func (e *Env) Apply(env []string) []string {
 	for _, c := range e.changes {
 		if !slices.ContainsFunc(c.dependsOn, differsFromInit) {
 			env = setVariable(env, c.name, c.value)
+		}
+	}
+	for _, c := range e.javaStores {
+		options := given[c.name]
+		named := lastOption(options, trustStoreOption)
+		// The last of several options wins, so the container's own can stay.
+		if named == "" || named == lastOption(e.original[c.name], trustStoreOption) {
+			env = setVariable(env, c.name, strings.TrimSpace(options+" "+trustStoreOption+c.value))
 		}
 	}
 	return env

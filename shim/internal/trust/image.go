@@ -35,8 +35,9 @@ type image struct {
 	// unread is what is left of maxTotalSize.
 	unread int64
 	// parsed has the certificates of each PEM file or directory that has been read, by its resolved path.
-	parsed   map[string][]certificate
-	problems []error
+	parsed    map[string][]certificate
+	keyStores keyStoreParser
+	problems  []error
 }
 
 func newImage(files *mounts.View, init *specs.Process) *image {
@@ -85,7 +86,11 @@ func (im *image) abs(p string) string {
 }
 
 func (im *image) readFile(p string) ([]byte, error) {
-	data, err := im.files.ReadFile(im.abs(p), min(maxFileSize, im.unread))
+	return im.readUpTo(p, maxFileSize)
+}
+
+func (im *image) readUpTo(p string, limit int64) ([]byte, error) {
+	data, err := im.files.ReadFile(im.abs(p), min(limit, im.unread))
 	im.unread -= int64(len(data))
 	return data, err
 }

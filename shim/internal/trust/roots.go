@@ -43,11 +43,13 @@ func (im *image) systemRoots() []certificate {
 // bundledRoots returns the roots that Python's packages and conda bring with them.
 func (im *image) bundledRoots() []certificate {
 	var bundles []string
+	packageDirs := strings.Split(im.env["PYTHONPATH"], ":")
 	for _, prefix := range im.prefixes("/usr", "/usr/local", "/opt/conda", "/opt/venv", "~/.local", ".venv", "venv") {
 		bundles = append(bundles, prefix+"/ssl/cacert.pem")
-		for _, packages := range im.glob(prefix, "lib/python3*/*-packages") {
-			bundles = append(bundles, packages+"/certifi/cacert.pem", packages+"/pip/_vendor/certifi/cacert.pem")
-		}
+		packageDirs = append(packageDirs, im.glob(prefix, "lib/python3*/*-packages")...)
+	}
+	for _, dir := range packageDirs {
+		bundles = append(bundles, dir+"/certifi/cacert.pem", dir+"/pip/_vendor/certifi/cacert.pem")
 	}
 	return im.found(bundles)
 }

@@ -8,7 +8,6 @@ import (
 	"bytes"
 	"crypto/x509"
 	"fmt"
-	"maps"
 	"path"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -35,8 +34,9 @@ type builder struct {
 	*Store
 	image *image
 	ca    certificate
-	// system has the roots of the image's distribution.
-	system []certificate
+	// system has the roots of the image's distribution, and systemBundle is the container's path of a file with them.
+	system       []certificate
+	systemBundle string
 	// dir is where the container finds Files.
 	dir string
 }
@@ -60,6 +60,9 @@ func Build(ca []byte, files *mounts.View, init *specs.Process, dir string) (*Sto
 		dir:   dir,
 	}
 	b.addVariables()
+	b.addApt()
+	b.addWget()
+	b.addJava()
 	b.Problems = image.problems
 	return b.Store, nil
 }
@@ -71,8 +74,8 @@ func (b *builder) addBundle(name string, roots []certificate) string {
 
 // addFile returns the path in the container of a file with that content. It is added under name if there is none yet.
 func (b *builder) addFile(name string, content []byte) string {
-	for existing := range maps.Keys(b.Files) {
-		if bytes.Equal(b.Files[existing], content) {
+	for existing, other := range b.Files {
+		if bytes.Equal(other, content) {
 			return path.Join(b.dir, existing)
 		}
 	}

@@ -68,6 +68,7 @@ func (b *builder) addVariables() {
 		allRoots:    b.addBundle("bundle.pem", bases[allRoots]),
 		systemRoots: b.addBundle("system.pem", b.system),
 	}
+	b.systemBundle = paths[systemRoots]
 
 	for _, v := range variables {
 		replacing, added := b.image.configuredRoots(v)
