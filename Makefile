@@ -12,7 +12,7 @@ GO_FLAGS := -trimpath -tags=no_grpc
 
 .DEFAULT_GOAL := build
 .PHONY: help build generate guest stage install dist demo clean lint bench bench-vm
-.PHONY: tools downloads packages test-packages client-packages
+.PHONY: tools downloads packages demo-packages test-packages client-packages
 .PHONY: test test-unit test-vm test-docker test-clients test-vm-clients test-cri
 .PHONY: test-faults test-vm-faults test-soak test-race
 
@@ -49,7 +49,7 @@ dist: guest ## Build a tarball and a .deb into bin/dist
 	$(MAKE) stage
 	contrib/package/make-dist bin/stage $(VERSION) bin/dist
 
-demo: build $(DEMO_TOOLS) ## Run a few containers under a policy, on a private containerd (needs root)
+demo: build $(DEMO_TOOLS) $(TOOLS)/demoserver demo-packages ## Run a few containers under a policy, on a private containerd (needs root)
 	@integration/isolate integration/demo
 
 clean: ## Remove bin/
@@ -145,12 +145,16 @@ downloads: packages test-packages client-packages $(TOOLS)/containerd-debian $(T
 packages:
 	@$(TOOL_SRC)/need-packages gcc libc6-dev pkg-config libseccomp-dev busybox-static
 
+# The demo's agent has a network, and its image has this machine's git and curl.
+demo-packages:
+	@$(TOOL_SRC)/need-packages iproute2 git curl
+
 # The tests set up networks, and run a coding agent's usual programs in containers. Node.js and Java often come from
 # their makers' own packages, which conflict with the distribution's, so those are installed only if a program is missing.
 unless_installed = $(if $(wildcard /usr/bin/$(1)),,$(2))
 
-test-packages:
-	@$(TOOL_SRC)/need-packages iproute2 git curl python3 python3-pip logrotate $(call unless_installed,node,nodejs) \
+test-packages: demo-packages
+	@$(TOOL_SRC)/need-packages openssl python3 python3-pip logrotate $(call unless_installed,node,nodejs) \
 		$(call unless_installed,npm,npm) $(call unless_installed,javac,default-jdk-headless)
 
 # nerdctl, Docker and Kubernetes set up their networks with these.

@@ -66,6 +66,9 @@ $(TOOLS)/probe: $(wildcard integration/probe/*.go)
 $(TOOLS)/goclient: integration/goclient/main.go integration/go.mod
 	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ ./goclient
 
+$(TOOLS)/demoserver: $(wildcard integration/demoserver/*.go integration/standin/*.go integration/testca/*.go)
+	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ ./demoserver
+
 $(TOOLS)/tool.wasm: integration/tool/main.go
 	GOOS=wasip1 GOARCH=wasm go -C integration build -trimpath -o $(CURDIR)/$@ ./tool
 
