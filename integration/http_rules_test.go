@@ -116,6 +116,9 @@ func testDenial(t *testing.T, api *apiServers, c *container) {
 	for _, version := range httpVersions {
 		assertDenied(t, c.succeeds(showResponse+version+"https://api.test"+deniedPath), "* /acme/payroll/**")
 		assertDenied(t, c.succeeds(showResponse+version+"-X DELETE https://api.test/acme/app"), "http.allow")
+		// curl 7.88 shows no response if its HTTP/2 stream is reset while it is still sending.
+		upload := "head -c 300000 /dev/zero | " + showResponse + version + "--data-binary @- https://api.test/acme/app"
+		assertDenied(t, c.succeeds(upload), "http.allow")
 	}
 	assert.Empty(t, api.take())
 	assert.Equal(t, "http.deny * /acme/payroll/**", c.awaitHTTPRecord("blocked GET api.test"+deniedPath+" 403").Rule)
@@ -205,6 +208,7 @@ func (api *apiServers) serveRawHeads(port string) *journal {
 			names.add(name)
 		}
 		_, _ = io.WriteString(conn, "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
+		_ = conn.(*tls.Conn).CloseWrite()
 		_, _ = io.Copy(io.Discard, conn)
 	})
 	return names

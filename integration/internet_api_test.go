@@ -144,6 +144,7 @@ func (api *apiServers) before(next http.Handler) http.Handler {
 		api.mu.Unlock()
 
 		if _, pattern := api.mux.Handler(r); pattern == "" {
+			_, _ = io.Copy(io.Discard, r.Body)
 			_, _ = io.WriteString(w, "ok\n")
 			return
 		}
