@@ -17,7 +17,7 @@ const Program = "bulkhead-gateway"
 // Protocol is how the shim talks to the gateway. A shim that outlives an upgrade starts the new release's gateway, so
 // Config and Report may only gain fields. There are samples of each release's messages in testdata.
 //
-// Version 2 has the settings that a gateway must not ignore, such as network.deny and network.proxy.
+// Version 2 has the settings that a gateway must not ignore, such as network.deny, secrets and HTTP rules.
 var Protocol = ipc.Protocol[Config, Report]{
 	Program:   Program,
 	Version:   2,

@@ -92,10 +92,10 @@ func fillDirect(chain nftChain, j *egress.Judge) {
 		chain.add(accept)
 		return
 	}
-	// Only the proxy knows which addresses a denied name has.
+	// Only the proxy knows which addresses a denied name has, or a name whose TLS is terminated.
 	denying := j.Denying()
 	deniesNames := slices.ContainsFunc(denying, func(entry egress.Entry) bool { return entry.Name != "" })
-	if j.Watched != j.Enforced || j.Enforced == policy.EgressNone || deniesNames {
+	if j.Watched != j.Enforced || j.Enforced == policy.EgressNone || deniesNames || j.Intercepts() {
 		return
 	}
 	if !fitsInKernel(denying) || !fitsInKernel(j.Allowing()) {

@@ -10,6 +10,7 @@
 // (filter.go), and starts an unprivileged child that does the parsing (package proxy). While the sandbox runs, it:
 //
 //   - applies the shim's changes to the rules (update.go), and ends the flows that they revoke (revoke.go);
+//   - reads the files of secrets for the proxy (secrets.go);
 //   - passes the proxy's reports on to the shim (reports.go);
 //   - removes interfaces that are added to the sandbox (linkwatch.go);
 //   - moves the client's interfaces back when it is stopped (restore.go).
@@ -95,6 +96,9 @@ type gateway struct {
 	resolvers *resolverAccess
 	// injector is a packet socket, for the probes of revoked connections.
 	injector *os.File
+
+	// secrets has those of rules. It is read without mu, so that a request does not wait for a change of the rules.
+	secrets atomic.Pointer[[]policy.Secret]
 
 	// mu is held while the rules are changed, and guards the fields below.
 	mu    sync.Mutex

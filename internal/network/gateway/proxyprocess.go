@@ -57,6 +57,13 @@ func (g *gateway) startProxy() error {
 	}
 	defer proxyEnd.Close()
 
+	secretsEnd, err := g.serveSecrets()
+	if err != nil {
+		_ = gatewayEnd.Close()
+		return err
+	}
+	defer secretsEnd.Close()
+
 	process, err := helper.Start(proxy.Protocol, helper.Spec{
 		Path: "/proc/self/exe",
 		Name: network.Program,
@@ -64,7 +71,7 @@ func (g *gateway) startProxy() error {
 		// With more than one processor, each packet that the proxy relays would wake a second thread.
 		Env:        []string{"GOMAXPROCS=1", "GOGC=50"},
 		Stderr:     proxyStderr,
-		Files:      slices.Concat([]*os.File{proxyEnd, g.injector}, g.resolvers.sockets),
+		Files:      slices.Concat([]*os.File{proxyEnd, g.injector, secretsEnd}, g.resolvers.sockets),
 		Namespaces: proxy.Namespaces,
 		// No record names the proxy yet, and one that hangs would not notice that its socket has closed.
 		DieWithParent: true,

@@ -12,8 +12,8 @@ import (
 
 // The proxy limits its own reports. This limit is above that one, and holds even if a workload has taken the proxy over.
 const (
-	relayedPerSecond = 100
-	relayedBurst     = 4000
+	relayedPerSecond = 200
+	relayedBurst     = 10_000
 )
 
 // reports sends reports to the shim. It ignores errors, because the gateway keeps running after the shim has died.
@@ -53,7 +53,12 @@ func (r *reports) relay(fromProxy iter.Seq[network.Report]) {
 	limiter := rate.NewLimiter(relayedPerSecond, relayedBurst)
 	for report := range fromProxy {
 		_ = limiter.Wait(context.Background()) // It fails only when its context ends.
-		r.write(network.Report{Attempt: report.Attempt, Blocked: report.Blocked, Resolved: report.Resolved})
+		r.write(network.Report{
+			Attempt:  report.Attempt,
+			Exchange: report.Exchange,
+			Blocked:  report.Blocked,
+			Resolved: report.Resolved,
+		})
 	}
 }
 

@@ -68,6 +68,7 @@ func (g *gateway) update(change func(egress.Rules) egress.Rules) (ended int, err
 // enforce puts g.rules in force in the kernel, and returns the proxy's settings for them. The caller must hold mu.
 func (g *gateway) enforce() (settings proxy.Settings, err error) {
 	settings.Rules = g.rules
+	g.secrets.Store(new(g.rules.Secrets))
 	settings.ProxyAddresses = staticAddresses(g.rules.Proxy)
 	settings.Scope, err = g.readScope()
 	if err != nil {

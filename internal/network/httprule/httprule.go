@@ -69,10 +69,7 @@ func (r Rules) Request(method, path string) Verdict {
 		return Verdict{Allowed: true, Reason: "no rule limits its method or path"}
 	}
 	if err := checkPath(path); err != nil {
-		rule := RuleDeny
-		if r.allow != nil {
-			rule = RuleAllow
-		}
+		rule := r.Setting()
 		return Verdict{Rule: rule, Reason: fmt.Sprintf("%s cannot judge an ambiguous path, and this one %v", rule, err)}
 	}
 
@@ -129,4 +126,16 @@ func (r Rules) Tool(name string) Verdict {
 
 func verdictBy(setting, entry string, allowed bool) Verdict {
 	return Verdict{Allowed: allowed, Rule: setting + " " + entry, Reason: setting + " has " + entry}
+}
+
+// Setting names a list that these rules have, for a refusal that is not by one entry.
+func (r Rules) Setting() string {
+	switch {
+	case r.allow != nil:
+		return RuleAllow
+	case len(r.deny) > 0:
+		return RuleDeny
+	default:
+		return RuleTools
+	}
 }

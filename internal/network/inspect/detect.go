@@ -18,6 +18,9 @@ const (
 	protocolHTTP
 )
 
+// tlsHandshakeRecord is the first byte that a TLS client sends.
+const tlsHandshakeRecord = 0x16
+
 // detect reads the stream until its protocol is known.
 //
 // Where any protocol may pass, it forwards the bytes that leave the question open as they come, because the client may be
@@ -31,7 +34,6 @@ func (u *upload) detect() (protocol, error) {
 	if err != nil {
 		return protocolUnknown, err
 	}
-	const tlsHandshakeRecord = 0x16
 	if start[0] == tlsHandshakeRecord {
 		return u.detectTLS()
 	}

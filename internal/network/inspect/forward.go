@@ -43,6 +43,11 @@ func (p *ForwardProxy) rewrite(request *http.Request, head []byte) []byte {
 	return append(rewritten, headers...)
 }
 
+// HidesPage reports whether the client must get only the status of a response.
+func (p *ForwardProxy) HidesPage(response *http.Response) bool {
+	return p.Authorization != "" && mayBeFromProxy(response)
+}
+
 // mayBeFromProxy reports whether a response could be the proxy's own error page. Those can quote the request, with its
 // credentials, as Squid's did before version 7.2 (CVE-2025-62168).
 func mayBeFromProxy(response *http.Response) bool {

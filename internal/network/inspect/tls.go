@@ -12,7 +12,21 @@ func (u *upload) checkClientHello() error {
 	if u.tunnelsToAddress() {
 		return nil
 	}
+	name, err := u.peekServerName()
+	if err != nil {
+		return err
+	}
+	if name == "" {
+		return unnamed("its TLS ClientHello has no server name").withTLSAlert()
+	}
+	if claim := u.claim(name); !u.Allows(claim) {
+		return (&Refusal{Reason: "the server name in TLS is not allowed", Claim: &claim}).withTLSAlert()
+	}
+	return nil
+}
 
+// peekServerName returns the SNI. It is empty if the ClientHello has none, or is not valid.
+func (u *upload) peekServerName() (string, error) {
 	// crypto/tls does the parsing, and the handshake is aborted once that is done.
 	var name string
 	config := &tls.Config{
@@ -23,17 +37,7 @@ func (u *upload) checkClientHello() error {
 	}
 	conn := &peekingConn{in: &u.in}
 	_ = tls.Server(conn, config).Handshake()
-
-	if conn.err != nil {
-		return conn.err
-	}
-	if name == "" {
-		return unnamed("its TLS ClientHello has no server name").withTLSAlert()
-	}
-	if claim := u.claim(name); !u.Allows(claim) {
-		return (&Refusal{Reason: "the server name in TLS is not allowed", Claim: &claim}).withTLSAlert()
-	}
-	return nil
+	return name, conn.err
 }
 
 // peekingConn is a net.Conn that reads a stream without consuming it. Its writes fail, so that no alert from crypto/tls

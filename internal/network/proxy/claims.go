@@ -35,12 +35,17 @@ func (c *connection) destinationOf(claim inspect.Claim) (destination, bool) {
 	return d, policy.IsHostName(claim.Host)
 }
 
+// judgeClaim decides a claim. The caller must hold relay.mu.
 func (c *connection) judgeClaim(s *settings, claim inspect.Claim) (destination, egress.Verdict) {
 	d, valid := c.destinationOf(claim)
 	if !valid {
 		return d, egress.Verdict{Reason: "it is not a host name"}
 	}
-	return d, s.judge(s.Enforced, d)
+	verdict := s.judge(s.Enforced, d)
+	if verdict.Allowed && !s.AuditHTTP && c.evadesRules(s, claim) {
+		return d, egress.Verdict{Reason: reasonEvadesRules}
+	}
+	return d, verdict
 }
 
 // allows decides a server that the client asks for, and remembers it for when the rules change.
@@ -53,6 +58,7 @@ func (c *connection) allows(claim inspect.Claim) bool {
 	// The settings are read under the lock, so that an update either comes first or sees this claim.
 	s := r.current.Load()
 	d, verdict := c.judgeClaim(s, claim)
+	evades := c.evadesRules(s, claim)
 	isNew := !slices.Contains(c.claims, claim)
 	if verdict.Allowed && isNew && len(c.claims) <= maxClaims {
 		c.claims = append(c.claims, claim)
@@ -64,6 +70,9 @@ func (c *connection) allows(claim inspect.Claim) bool {
 	}
 	if verdict.Allowed && isNew {
 		r.reportFlow(s, d, verdict)
+	}
+	if verdict.Allowed && isNew && evades {
+		c.reportWouldBlock(claim.Host, reasonEvadesRules)
 	}
 	return verdict.Allowed
 }
@@ -87,7 +96,7 @@ func (c *connection) tolerates(refusal *inspect.Refusal) bool {
 
 // isAllowedLocked reports whether the connection may stay open under new settings.
 func (c *connection) isAllowedLocked(s *settings) bool {
-	if len(c.claims) > maxClaims {
+	if len(c.claims) > maxClaims || c.nowNeedsInterception(s) {
 		return false
 	}
 	// Until the client names its server, the connection is taken to be for the name that it was opened by.
@@ -116,12 +125,14 @@ func (c *connection) reportRefusal(refusal *inspect.Refusal) {
 	attempt.Detail = refusal.Reason
 
 	if refusal.Claim != nil {
+		c.relay.mu.Lock()
 		_, verdict := c.judgeClaim(c.relay.current.Load(), *refusal.Claim)
+		c.relay.mu.Unlock()
 		attempt.Name = refusal.Claim.Host
 		attempt.Port = refusal.Claim.Port
 		attempt.Allow = verdict.Allow
 		attempt.AllowPrivate = verdict.AllowPrivate
-		if verdict.Denied() {
+		if verdict.Denied() || verdict.Reason == reasonEvadesRules {
 			attempt.Detail += ": " + verdict.Reason
 		}
 	}

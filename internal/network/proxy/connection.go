@@ -47,11 +47,18 @@ type connection struct {
 	// inspected is whether the names that the client asks for are checked.
 	inspected  bool
 	inspection inspect.Connection
-	cancelDial context.CancelFunc
+	// lifetime ends the dial, or the interception, when the connection is aborted.
+	lifetime context.Context //nolint:containedctx // The connection's steps run in goroutines of their own.
+	cancel   context.CancelFunc
 
 	// relay.mu guards the fields below. The sockets do not change once start has been called.
 	client, server   *net.TCPConn
 	upload, download *socketPipe
+	// serverName is the SNI, if the connection has been screened. intercepted is whether package intercept serves it.
+	serverName  string
+	intercepted bool
+	// screenedUnder has the settings by which it was decided whether to intercept the connection, or is nil until then.
+	screenedUnder *settings
 	// readySince is set while the connection is in relay.ready.
 	readySince time.Time
 	// halfClosed is the connection's place in relay.halfClosed, or nil.
@@ -81,23 +88,17 @@ func dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
 
 // connect connects to the server, and gives the client's SYN the same outcome.
 func (c *connection) connect(ctx context.Context, s *settings) {
-	defer c.cancelDial()
 	r := c.relay
 	d := c.destination
+	if !c.inspected {
+		r.lookUpRuledHosts(ctx, s, d.Address.Port())
+	}
 
-	var server *net.TCPConn
-	var err error
-	switch {
-	case s.usesProxy(d):
-		server, err = c.dialThroughProxy(ctx, s)
-		if err != nil && ctx.Err() == nil {
-			r.reportFailure(d, "network.proxy: "+causeOf(err).Error())
-			err = syscall.ECONNREFUSED
-		}
-	case d.synthetic:
-		server, err = r.dialAny(ctx, d.actual, d.Address.Port())
-	default:
-		server, err = dial(ctx, d.Address)
+	server, forward, err := c.dialServer(ctx, s)
+	c.inspection.Forward = forward
+	if err != nil && s.usesProxy(d) && ctx.Err() == nil {
+		r.reportFailure(d, "network.proxy: "+causeOf(err).Error())
+		err = syscall.ECONNREFUSED
 	}
 
 	switch {
@@ -113,6 +114,20 @@ func (c *connection) connect(ctx context.Context, s *settings) {
 		r.reportFailure(d, causeOf(err).Error())
 		c.answerSYN(packet.Refuse)
 	}
+}
+
+// dialServer connects to the destination. forward is as in dialThroughProxy.
+func (c *connection) dialServer(ctx context.Context, s *settings) (conn *net.TCPConn, forward *inspect.ForwardProxy, err error) {
+	d := c.destination
+	switch {
+	case s.usesProxy(d):
+		return c.dialThroughProxy(ctx, s)
+	case d.synthetic:
+		conn, err = c.relay.dialAny(ctx, d.actual, d.Address.Port())
+	default:
+		conn, err = dial(ctx, d.Address)
+	}
+	return conn, nil, err
 }
 
 func (c *connection) answerSYN(verdict packet.Verdict) {
@@ -149,12 +164,25 @@ func (c *connection) finishDial(server *net.TCPConn) bool {
 	return true
 }
 
-// start relays both directions. The caller must hold relay.mu.
+// start serves a connection that has both of its sockets. The caller must hold relay.mu.
 func (c *connection) start() {
-	upload := newSocketPipe(c.server, c.client, c.relay.pipes, c.relay.windows)
-	download := newSocketPipe(c.client, c.server, c.relay.pipes, c.relay.windows)
-	c.upload = upload
-	c.download = download
+	c.upload = newSocketPipe(c.server, c.client, c.relay.pipes, c.relay.windows)
+	c.download = newSocketPipe(c.client, c.server, c.relay.pipes, c.relay.windows)
+	s := c.relay.current.Load()
+	if s.screens(c.destination) {
+		go c.screen()
+		return
+	}
+	c.screenedUnder = s
+	c.passThrough()
+}
+
+// passThrough relays both directions without changing them.
+func (c *connection) passThrough() {
+	upload, download := c.upload, c.download
+	if c.relay.interceptor != nil && c.serverName == "" {
+		upload.watch = c.relay.interceptor.Watch(c.host, c.destination.Address.Port())
+	}
 	if !c.inspected && c.inspection.Forward == nil {
 		go c.copyRest(upload)
 		go c.copyRest(download)
@@ -287,6 +315,12 @@ func (c *connection) refuse(refusal *inspect.Refusal) {
 		_ = c.client.Close()
 	}
 
+	c.abort()
+}
+
+func (c *connection) abort() {
+	c.upload.window.release()
+	c.download.window.release()
 	c.relay.mu.Lock()
 	defer c.relay.mu.Unlock()
 	c.abortLocked()
@@ -295,7 +329,7 @@ func (c *connection) refuse(refusal *inspect.Refusal) {
 // abortLocked resets both sides. It may be called more than once.
 func (c *connection) abortLocked() {
 	c.aborted = true
-	c.cancelDial()
+	c.cancel()
 	reset(c.client)
 	reset(c.server)
 	c.relay.removeLocked(c)

@@ -59,6 +59,9 @@ func (r *resolver) answer(query, reply *dns.Msg, redirected bool) {
 	queryType := query.Question[0].Qtype
 	name := strings.TrimSuffix(strings.ToLower(query.Question[0].Name), ".")
 
+	if r.interceptor != nil {
+		r.interceptor.CheckQuery(name)
+	}
 	s := r.current.Load()
 	if verdict := s.Lookup(s.Enforced, name); !verdict.Allowed {
 		r.reportBlockedQuery(s, name, queryType, verdict)
@@ -99,14 +102,17 @@ func (r *resolver) forward(name string, reply *dns.Msg, redirected bool) {
 	}
 
 	if policy.IsHostName(name) {
-		addresses := addressesIn(answer, dns.Fqdn(name))
-		if r.names.record(name, addresses) && r.config.ReportNames {
-			r.reporter.resolved(name, addresses)
-		}
+		r.remember(name, addressesIn(answer, dns.Fqdn(name)))
 	}
 	reply.Rcode = answer.Rcode
 	reply.Answer = answer.Answer
 	reply.Ns = answer.Ns
+}
+
+func (r *resolver) remember(name string, addresses []netip.Addr) {
+	if r.names.record(name, addresses) && r.config.ReportNames {
+		r.reporter.resolved(name, addresses)
+	}
 }
 
 // reportBlockedQuery reports a query for a name that is not allowed. It leaves out the queries that clients make of their

@@ -85,9 +85,17 @@ func (s *settings) judge(mode policy.EgressMode, d destination) egress.Verdict {
 	}
 }
 
-// decide judges a flow under the enforced mode. Of the names that have resolved to its address, it takes the latest one
-// that lets the flow pass, or else the latest.
+// decide judges a flow under the enforced mode.
 func (p *proxy) decide(s *settings, far remote) (destination, egress.Verdict) {
+	d, verdict := p.decideByName(s, far)
+	if verdict.Allowed && p.isUDPToTerminatedHost(s, d) {
+		return d, egress.Verdict{Reason: "secrets and HTTP rules do not work over UDP, and QUIC's clients fall back to TCP"}
+	}
+	return d, verdict
+}
+
+// decideByName takes the latest of the names that have resolved to a flow's address that lets it pass, or else the latest.
+func (p *proxy) decideByName(s *settings, far remote) (destination, egress.Verdict) {
 	if name, actual, ok := p.resolver.nameBehind(far.Address.Addr()); ok {
 		d := destination{remote: far, name: name, synthetic: true, actual: actual}
 		return d, s.judge(s.Enforced, d)
@@ -128,7 +136,7 @@ func (p *proxy) handlePacket(data []byte) {
 	switch {
 	case !verdict.Allowed:
 		first.Inject(p.injector, packet.Refuse)
-	case isTCP && (inspected || d.synthetic || s.usesProxy(d)):
+	case isTCP && (inspected || d.synthetic || s.usesProxy(d) || s.screens(d)):
 		p.relay.open(s, &connection{flow: first.Flow, syn: &first, destination: d, inspected: inspected})
 	default:
 		p.passed.Add(first.Flow, d.name)
@@ -184,13 +192,16 @@ func (p *proxy) review(flows []packet.Flow) []bool {
 	s := p.current.Load()
 	allowed := make([]bool, len(flows))
 	for i, flow := range flows {
+		d := destination{remote: remoteOf(flow)}
 		var verdict egress.Verdict
-		if name, _ := p.passed.Peek(flow); name != "" {
-			verdict = s.judge(s.Enforced, destination{remote: remoteOf(flow), name: name})
+		if d.name, _ = p.passed.Peek(flow); d.name != "" {
+			verdict = s.judge(s.Enforced, d)
 		} else {
-			_, verdict = p.decide(s, remoteOf(flow))
+			_, verdict = p.decide(s, d.remote)
 		}
-		allowed[i] = verdict.Allowed
+		// A flow that the kernel forwards to a terminated host is from before that host's rules.
+		allowed[i] = verdict.Allowed && !p.isUDPToTerminatedHost(s, d) &&
+			(d.Protocol != unix.IPPROTO_TCP || !p.isAddressOf(d, s.Terminates))
 	}
 	return allowed
 }

@@ -21,8 +21,10 @@ const (
 	callsFD = 3
 	// injectorFD is from packet.OpenSocket.
 	injectorFD = 4
+	// secretsFD is the socket that carries each SecretRequest.
+	secretsFD = 5
 	// FirstResolverFD is the first of the sockets that Resolver.Socket refers to.
-	FirstResolverFD = 5
+	FirstResolverFD = 6
 )
 
 // The ports that the proxy listens on, at the gateway's own addresses.
@@ -89,4 +91,10 @@ type Response struct {
 	network.Response
 	// Allowed answers Review, with an element for each of its own.
 	Allowed []bool `json:",omitempty"`
+}
+
+// SecretRequest is a call from the proxy, which can open no file. The response is what the secret's file has now.
+type SecretRequest struct {
+	// Name is the secret's. The gateway finds the file in its own copy of the rules.
+	Name string
 }

@@ -5,6 +5,7 @@
 //   - answers the sandbox's DNS queries (dns.go), and remembers which names led to which addresses (names.go);
 //   - decides each new flow that the gateway's nftables rules do not accept by themselves (flows.go);
 //   - relays the TCP connections whose names must be checked, or that go through network.proxy (relay.go);
+//   - hands those to the hosts of secrets and HTTP rules to package intercept (screen.go, intercepted.go);
 //   - reports attempts for the audit log (attempts.go, reporter.go).
 //
 // To relay a connection, the proxy keeps its SYN until it has connected to the server itself. So the workload's connect
@@ -27,6 +28,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/intercept"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/packet"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -53,6 +55,7 @@ func Main() int {
 	case <-terminated:
 	case err = <-p.failed:
 	}
+	p.exchanges.flush()
 	p.reporter.flush()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, Name+":", err)
@@ -68,6 +71,9 @@ type proxy struct {
 	names    *nameTable
 	resolver *resolver
 	relay    *relay
+	// interceptor is nil if the sandbox has no CA.
+	interceptor *intercept.Interceptor
+	exchanges   *exchangeReporter
 	// injector is the socket that verdicts are sent on.
 	injector io.Writer
 	// failed receives the first error from a part of the proxy that has stopped working.
@@ -124,6 +130,9 @@ func (p *proxy) start() error {
 	if err != nil {
 		return err
 	}
+	if err := p.prepareInterceptor(); err != nil {
+		return err
+	}
 	if err := enterJail(FirstResolverFD + p.config.ResolverSockets); err != nil {
 		return err
 	}
@@ -176,12 +185,9 @@ func (p *proxy) handleCall(request Request) (Response, error) {
 	var response Response
 	switch {
 	case request.Update != nil:
-		p.deciding.Lock()
-		defer p.deciding.Unlock()
-		p.apply(*request.Update)
-		p.resolver.cache.clear()
-		p.reporter.forget()
-		response.Ended = p.relay.endDisallowed()
+		ended, err := p.update(*request.Update)
+		response.Ended = ended
+		return response, err
 	case request.Review != nil:
 		response.Allowed = p.review(request.Review)
 	case request.Check != nil:
@@ -190,6 +196,24 @@ func (p *proxy) handleCall(request Request) (Response, error) {
 		return response, errors.New("the request is empty")
 	}
 	return response, nil
+}
+
+// update replaces the settings, and returns the number of connections and requests that this has ended.
+//
+// No request passes with the egress rules of one update and the HTTP rules of another. A connection to a host that is no longer
+// allowed ends before that host's rules go, and a newly allowed host cannot be claimed until relay.mu is released.
+func (p *proxy) update(s Settings) (ended int, err error) {
+	p.deciding.Lock()
+	defer p.deciding.Unlock()
+	p.relay.mu.Lock()
+	defer p.relay.mu.Unlock()
+
+	p.apply(s)
+	p.resolver.cache.clear()
+	p.reporter.forget()
+	connections := p.relay.endDisallowedLocked()
+	requests, err := p.updateInterceptor(s.Rules)
+	return connections + requests, err
 }
 
 // fail stops the proxy. Only the first failure is reported.

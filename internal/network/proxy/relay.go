@@ -45,6 +45,8 @@ type relay struct {
 	ready map[netip.AddrPort][]*connection
 	// halfClosed has the connections whose uploads have ended with a FIN, oldest first.
 	halfClosed list.List
+	// intercepted counts the connections that package intercept serves.
+	intercepted int
 	// sweeping is whether the timer for the next sweep is set.
 	sweeping bool
 }
@@ -102,17 +104,16 @@ func (r *relay) listen(address netip.Addr) (func() error, error) {
 
 // open starts to connect to the server. The client's SYN gets its verdict when that has succeeded or failed.
 func (r *relay) open(s *settings, c *connection) {
-	ctx, cancel := context.WithCancel(context.Background())
+	c.lifetime, c.cancel = context.WithCancel(context.Background())
 	c.relay = r
-	c.cancelDial = cancel
 	if !r.add(c) {
-		cancel()
+		c.cancel()
 		r.reportFailure(c.destination, fmt.Sprintf("the sandbox has %d relayed connections open, which is its limit", r.limit))
 		c.answerSYN(packet.Refuse)
 		reset(c.client)
 		return
 	}
-	go c.connect(ctx, s)
+	go c.connect(c.lifetime, s)
 }
 
 func (r *relay) add(c *connection) bool {
@@ -213,11 +214,9 @@ func (r *relay) attach(client *net.TCPConn, flow packet.Flow) bool {
 	return true
 }
 
-// endDisallowed ends the connections that the current settings do not allow, and returns their number.
-func (r *relay) endDisallowed() (ended int) {
+// endDisallowedLocked ends the connections that the current settings do not allow, and returns their number.
+func (r *relay) endDisallowedLocked() (ended int) {
 	s := r.current.Load()
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	for c := range r.all {
 		if !c.isAllowedLocked(s) {
 			c.abortLocked()

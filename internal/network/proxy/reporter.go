@@ -70,12 +70,7 @@ func (r *reporter) report(attempt network.Attempt) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 
-	if r.countBlocked && attempt.Action == network.Blocked {
-		r.blocked++
-		if r.blocked == 1 {
-			time.AfterFunc(countInterval, r.sendBlockedCount)
-		}
-	}
+	r.countLocked(attempt.Action)
 
 	if last, ok := r.lastReported.Get(key); ok && time.Since(last) < repeatInterval {
 		return
@@ -90,6 +85,23 @@ func (r *reporter) report(attempt network.Attempt) {
 	attempt.Dropped = r.dropped
 	r.dropped = 0
 	r.write(network.Report{Attempt: &attempt})
+}
+
+// count adds an attempt that is not reported through here to the number of those that were blocked.
+func (r *reporter) count(action string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.countLocked(action)
+}
+
+func (r *reporter) countLocked(action string) {
+	if !r.countBlocked || action != network.Blocked {
+		return
+	}
+	r.blocked++
+	if r.blocked == 1 {
+		time.AfterFunc(countInterval, r.sendBlockedCount)
+	}
 }
 
 // forget makes every attempt count as new. After the rules have changed, one that is blocked again needs its record.

@@ -33,6 +33,10 @@ type socketPipe struct {
 	pipes          pipePool
 	meter          rateMeter
 	window         *window
+	// held has what was read to screen the connection, and comes before what is in the socket.
+	held []byte
+	// watch, if set, is shown what is forwarded, except while it is spliced.
+	watch func(piece []byte)
 }
 
 func newSocketPipe(dst, src *net.TCPConn, pipes pipePool, windows *windowPool) *socketPipe {
@@ -43,6 +47,11 @@ func newSocketPipe(dst, src *net.TCPConn, pipes pipePool, windows *windowPool) *
 }
 
 func (p *socketPipe) Fill(data []byte, timeout time.Duration) ([]byte, error) {
+	if len(p.held) > 0 {
+		data = append(data, p.held...)
+		p.held = nil
+		return data, nil
+	}
 	if timeout > 0 {
 		_ = p.src.SetReadDeadline(time.Now().Add(timeout))
 		defer p.src.SetReadDeadline(time.Time{}) //nolint:errcheck // It fails only if the socket is closed.
@@ -65,6 +74,9 @@ func (p *socketPipe) Fill(data []byte, timeout time.Duration) ([]byte, error) {
 }
 
 func (p *socketPipe) Write(data []byte) error {
+	if p.watch != nil {
+		p.watch(data)
+	}
 	var sendErr error
 	err := p.dstRaw.Write(func(fd uintptr) bool {
 		for sendErr = nil; sendErr == nil && len(data) > 0; {
@@ -98,6 +110,12 @@ func (p *socketPipe) Copy(n int64) error {
 
 // copyAll returns io.EOF if the sender has finished.
 func (p *socketPipe) copyAll() error {
+	if held := p.held; len(held) > 0 {
+		p.held = nil
+		if err := p.Write(held); err != nil {
+			return err
+		}
+	}
 	return p.Copy(math.MaxInt64)
 }
 
@@ -136,9 +154,17 @@ func (p *socketPipe) peekAndSend(src uintptr, limit int64) (sent int, err error)
 		return 0, &writeError{err}
 	}
 
+	if p.watch != nil {
+		p.watch(buffer[:sent])
+	}
 	// On a TCP socket, MSG_TRUNC discards the bytes without copying them.
 	_, err = receive(src, buffer[:sent], unix.MSG_TRUNC)
 	return sent, err
+}
+
+// awaitData waits until the sender's socket is readable, and reports whether that came before its deadline.
+func (p *socketPipe) awaitData() bool {
+	return p.srcRaw.Read(func(fd uintptr) bool { return isReady(fd, unix.POLLIN) }) == nil
 }
 
 // awaitRoom waits until the receiver's socket is writable, or has an error.

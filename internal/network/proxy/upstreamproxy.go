@@ -41,8 +41,8 @@ func (e *tunnelError) Error() string {
 // dialThroughProxy connects to the server through network.proxy.
 //
 // Most proxies allow CONNECT only to port 443. If one refuses it for port 80, the result is a connection to the proxy
-// itself, and c's requests are rewritten for that.
-func (c *connection) dialThroughProxy(ctx context.Context, s *settings) (*net.TCPConn, error) {
+// itself, and a ForwardProxy that rewrites c's requests for that.
+func (c *connection) dialThroughProxy(ctx context.Context, s *settings) (*net.TCPConn, *inspect.ForwardProxy, error) {
 	ctx, cancel := context.WithTimeout(ctx, tunnelTimeout)
 	defer cancel()
 
@@ -58,28 +58,29 @@ func (c *connection) dialThroughProxy(ctx context.Context, s *settings) (*net.TC
 
 	conn, err := c.relay.dialProxy(ctx, s)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	err = requestTunnel(conn, authority, authorization)
 	if !stop() {
-		return nil, ctx.Err()
+		return nil, nil, ctx.Err()
 	}
 	if err == nil {
-		return conn, nil
+		return conn, nil, nil
 	}
 	_ = conn.Close()
 
 	const httpPort = 80
 	refusal, refused := errors.AsType[*tunnelError](err)
 	if !refused || !refusal.isAboutTheMethod() || c.destination.Address.Port() != httpPort {
-		return nil, err
+		return nil, nil, err
 	}
-	c.inspection.Forward = &inspect.ForwardProxy{Authorization: authorization}
+	forward := &inspect.ForwardProxy{Authorization: authorization}
 	if !c.inspected {
-		c.inspection.Forward.Authority = authority
+		forward.Authority = authority
 	}
-	return c.relay.dialProxy(ctx, s)
+	conn, err = c.relay.dialProxy(ctx, s)
+	return conn, forward, err
 }
 
 func (e *tunnelError) isAboutTheMethod() bool {

@@ -1,0 +1,195 @@
+package proxy
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"os"
+	"time"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/inspect"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/intercept"
+)
+
+// This file connects package intercept to the proxy's sockets, rules and gateway.
+
+const (
+	// memoryPerInterception is like memoryPerConnection, for one that has the buffers of TLS and HTTP on both sides.
+	memoryPerInterception = 512 << 10
+	// secretTimeout is how long a request waits for a secret's file, which may be on a network filesystem.
+	secretTimeout = 5 * time.Second
+	// maxStreamWindow is the most that net/http accepts.
+	maxStreamWindow = 4<<20 - 1
+)
+
+var errNoAuthority = errors.New("the sandbox has secrets or HTTP rules, and no CA")
+
+// prepareInterceptor loads the host's root certificates, which the proxy cannot do once it is in its jail.
+func (p *proxy) prepareInterceptor() error {
+	// net/http logs the start of a response that it did not expect, which can have a secret in it.
+	log.SetOutput(io.Discard)
+
+	rules := p.config.Rules
+	if rules.Keys == nil {
+		_ = os.NewFile(secretsFD, "").Close()
+		_, err := p.updateInterceptor(rules)
+		return err
+	}
+
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		return fmt.Errorf("load the host's root certificates: %w", err)
+	}
+	gateway := ipc.NewClient[SecretRequest, string](os.NewFile(secretsFD, "gateway"))
+	p.exchanges = newExchangeReporter(p.reporter)
+	p.interceptor, err = intercept.New(intercept.Config{
+		Authority:   rules.Keys.Authority,
+		SystemRoots: roots,
+		ReadSecret: func(ctx context.Context, name string) (string, error) {
+			ctx, cancel := context.WithTimeout(ctx, secretTimeout)
+			defer cancel()
+			return gateway.Call(ctx, SecretRequest{Name: name})
+		},
+		Report: p.exchanges.report,
+		Window: int(min(LargeWindow(p.config.MemoryLimit), maxStreamWindow)),
+	})
+	if err != nil {
+		return err
+	}
+	_, err = p.updateInterceptor(rules)
+	return err
+}
+
+// updateInterceptor returns the number of requests that the rules have ended.
+func (p *proxy) updateInterceptor(rules egress.Rules) (ended int, err error) {
+	switch {
+	case p.interceptor != nil && rules.Keys != nil:
+		return p.interceptor.Update(rules.Network, rules.Keys), nil
+	case p.interceptor != nil || rules.Intercepts():
+		return 0, errNoAuthority
+	default:
+		return 0, nil
+	}
+}
+
+// intercept serves a connection until it ends.
+func (c *connection) intercept(opening inspect.Opening) {
+	r := c.relay
+	port := c.destination.Address.Port()
+	if claim := (inspect.Claim{Host: opening.ServerName, Port: port}); opening.IsTLS && !c.allows(claim) {
+		c.refuse(opening.Refuse("the server name in TLS is not allowed", &claim))
+		return
+	}
+	defer c.abort()
+
+	if limit, ok := r.addInterception(); !ok {
+		r.reportFailure(c.destination, fmt.Sprintf("the sandbox has %d terminated connections open, which is its limit", limit))
+		return
+	}
+	defer r.removeInterception()
+
+	r.interceptor.Serve(c.lifetime, intercept.Connection{
+		Client:     &interceptedConn{TCPConn: c.client, window: c.upload.window, held: opening.Data},
+		Server:     &interceptedConn{TCPConn: c.server, window: c.download.window},
+		Dial:       c.dialAgain,
+		ServerName: opening.ServerName,
+		Port:       port,
+		Allows:     c.allowsHost,
+		Forward:    c.inspection.Forward,
+	})
+}
+
+// allowsHost decides the Host of a request without TLS, and remembers it for when the rules change.
+func (c *connection) allowsHost(host string) egress.Verdict {
+	if !c.leadsTo(host) {
+		if !c.relay.current.Load().AuditHTTP {
+			return egress.Verdict{Reason: reasonOtherName}
+		}
+		c.reportWouldBlock(host, reasonOtherName)
+	}
+	if !c.allows(inspect.Claim{Host: host, Port: c.destination.Address.Port()}) {
+		return egress.Verdict{Reason: "no entry covers it"}
+	}
+	return egress.Verdict{Allowed: true}
+}
+
+func (r *relay) addInterception() (limit int, ok bool) {
+	limit = r.limit
+	if memory := r.config.MemoryLimit; memory > 0 {
+		limit = min(limit, int(memory/memoryPerInterception))
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.intercepted >= limit {
+		return limit, false
+	}
+	r.intercepted++
+	return limit, true
+}
+
+func (r *relay) removeInterception() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.intercepted--
+}
+
+// dialAgain makes another connection to the server, in place of one that the server has closed.
+func (c *connection) dialAgain(ctx context.Context) (net.Conn, error) {
+	if err := c.lifetime.Err(); err != nil {
+		return nil, err
+	}
+	conn, forward, err := c.dialServer(ctx, c.relay.current.Load())
+	if err != nil {
+		return nil, causeOf(err)
+	}
+	if (forward == nil) != (c.inspection.Forward == nil) {
+		reset(conn)
+		return nil, errors.New("network.proxy has changed")
+	}
+	socket, _ := conn.SyscallConn() // It fails only for a nil connection.
+	return &interceptedConn{TCPConn: conn, window: c.relay.windows.open(socket)}, nil
+}
+
+// host returns the server that the client has asked for last, or else what it connected to.
+func (c *connection) host() string {
+	c.relay.mu.Lock()
+	defer c.relay.mu.Unlock()
+	switch {
+	case len(c.claims) > 0:
+		return c.claims[len(c.claims)-1].Host
+	case c.destination.name != "":
+		return c.destination.name
+	default:
+		return c.destination.Address.Addr().String()
+	}
+}
+
+// interceptedConn is a socket as package intercept reads it.
+type interceptedConn struct {
+	*net.TCPConn
+	window *window
+	// held has what was read to screen the connection.
+	held []byte
+}
+
+func (c *interceptedConn) Read(p []byte) (int, error) {
+	if len(c.held) > 0 {
+		n := copy(p, c.held)
+		c.held = c.held[n:]
+		return n, nil
+	}
+	n, err := c.TCPConn.Read(p)
+	c.window.use(int64(n))
+	return n, err
+}
+
+func (c *interceptedConn) Close() error {
+	defer c.window.release()
+	return c.TCPConn.Close()
+}
