@@ -18,9 +18,14 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/network/scrub"
 )
 
-// halfCloseGrace is how long an HTTP/1 request goes on after the client's FIN. Most often the client has given up, but one
-// such as netcat has only finished sending.
-const halfCloseGrace = time.Second
+const (
+	// halfCloseGrace is how long an HTTP/1 request goes on after the client's FIN. Most often the client has given up, but
+	// one such as netcat has only finished sending.
+	halfCloseGrace = time.Second
+
+	drainTimeout    = time.Second
+	maxDrainedBytes = 16 << 20
+)
 
 // The error types in the Proxy-Status header (RFC 9209), by which a program can tell bulkhead's answer from a server's.
 const (
@@ -36,6 +41,8 @@ type exchange struct {
 	request *http.Request
 	server  egress.Target
 	path    string
+	// body has the whole of the request's body, even if some has been read ahead.
+	body io.Reader
 	cancel  context.CancelFunc
 
 	// tools is set if the server has mcp_tools.
@@ -62,7 +69,7 @@ func (s *session) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	x.cancel = cancel
 
 	x.verdict = x.checkTarget()
-	body := x.readAhead()
+	x.body = x.readAhead()
 	if !x.verdict.Allowed || !s.admit(x) {
 		x.refuse()
 		return
@@ -74,7 +81,7 @@ func (s *session) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 		x.fail(err)
 		return
 	}
-	x.forward(ctx, header, body)
+	x.forward(ctx, header)
 }
 
 func (x *exchange) newContext() (context.Context, context.CancelFunc) {
@@ -101,10 +108,10 @@ func (x *exchange) readAhead() io.Reader {
 	return x.watchForPlaceholders(s, body)
 }
 
-func (x *exchange) forward(ctx context.Context, header http.Header, body io.Reader) {
+func (x *exchange) forward(ctx context.Context, header http.Header) {
 	request := x.request.WithContext(ctx)
 	request.Header = header
-	request.Body = readCloser{Reader: body, Closer: x.request.Body}
+	request.Body = readCloser{Reader: x.body, Closer: x.request.Body}
 
 	// Without this, net/http would not let an HTTP/1 response start before the request has ended. HTTP/2 needs no call.
 	_ = http.NewResponseController(x.writer).EnableFullDuplex()
@@ -162,7 +169,7 @@ func (x *exchange) refuse() {
 		x.refuseToolRequest()
 		return
 	}
-	x.answer(http.StatusForbidden, errorDenied, "text/plain", []byte(x.explanation()+"\n"))
+	x.answer(http.StatusForbidden, "text/plain", []byte(x.explanation()+"\n"))
 }
 
 func (x *exchange) explanation() string {
@@ -170,13 +177,14 @@ func (x *exchange) explanation() string {
 }
 
 // answer responds in the server's place to a request that is denied.
-func (x *exchange) answer(status int, errorType, contentType string, body []byte) {
+func (x *exchange) answer(status int, contentType string, body []byte) {
 	record := x.describe(network.Blocked)
 	record.Status = status
 	record.Rule = x.verdict.Rule
 	record.Detail = x.verdict.Reason
 	x.config.Report(record)
-	x.write(status, errorType, contentType, body)
+	x.drainBody()
+	x.write(status, errorDenied, contentType, body)
 }
 
 func (x *exchange) write(status int, errorType, contentType string, body []byte) {
@@ -188,6 +196,17 @@ func (x *exchange) write(status int, errorType, contentType string, body []byte)
 	x.writer.WriteHeader(status)
 	_, _ = x.writer.Write(body)
 	_ = http.NewResponseController(x.writer).Flush()
+}
+
+// drainBody reads some more of a request that will not be forwarded. net/http resets the stream or the connection if a body is
+// left unread, and clients such as curl then report that in place of the response.
+func (x *exchange) drainBody() {
+	if x.request.ContentLength == 0 || x.request.Header.Get("Expect") != "" {
+		return
+	}
+	controller := http.NewResponseController(x.writer)
+	_ = controller.SetReadDeadline(time.Now().Add(drainTimeout))
+	_, _ = io.CopyN(io.Discard, x.body, maxDrainedBytes)
 }
 
 // fail ends a request that was admitted, and that has no response to pass on.
@@ -223,6 +242,9 @@ func (x *exchange) fail(err error) {
 	}
 	record.Status = http.StatusBadGateway
 	x.config.Report(record)
+	if isConnect || isSecret {
+		x.drainBody() // Otherwise the transport may still be reading it.
+	}
 	text := "bulkhead: the request to " + x.server.NameEntry() + " failed: " + reason + "\n"
 	x.write(http.StatusBadGateway, errorUnavailable, "text/plain", []byte(text))
 }

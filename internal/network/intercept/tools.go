@@ -110,7 +110,7 @@ func (x *exchange) refuseToolRequest() {
 	case errors.Is(x.tools.err, errBodyTooLarge):
 		status = http.StatusRequestEntityTooLarge
 	}
-	x.answer(status, errorDenied, "application/json", body)
+	x.answer(status, "application/json", body)
 }
 
 // mayListTools reports whether a response has to be filtered. A stream that is opened with GET can carry the response to an

@@ -84,9 +84,8 @@ func (u *upstream) secure(ctx context.Context, conn net.Conn) (*tls.Conn, error)
 	}
 
 	_ = conn.Close()
-	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
-		return nil, errors.New("the server's certificate is from a CA that the host does not trust; " +
-			"if it is yours, put it in network.ca_file")
+	if unknown, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
+		return nil, fmt.Errorf("the host does not trust the server's CA; if it is yours, put it in network.ca_file: %w", unknown)
 	}
 	if invalid, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return nil, fmt.Errorf("the server's certificate is not valid: %w", invalid.Err)
