@@ -86,7 +86,9 @@ func parseBlock(block *pem.Block) (cert certificate, ok bool) {
 }
 
 func encodePEM(certs []certificate) []byte {
+	const usualSize = 1600
 	var file bytes.Buffer
+	file.Grow(len(certs) * usualSize)
 	for _, cert := range certs {
 		block := pem.Block{Type: "CERTIFICATE", Bytes: []byte(cert.der + cert.aux)}
 		if cert.aux != "" {

@@ -9,6 +9,7 @@ import (
 	"crypto/x509"
 	"fmt"
 	"path"
+	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -37,6 +38,8 @@ type builder struct {
 	// system has the roots of the image's distribution, and systemBundle is the container's path of a file with them.
 	system       []certificate
 	systemBundle string
+	// bundles has the certificates of each PEM file, by its path in the container.
+	bundles map[string][]certificate
 	// dir is where the container finds Files.
 	dir string
 }
@@ -54,10 +57,11 @@ func Build(ca []byte, files *mounts.View, init *specs.Process, dir string) (*Sto
 
 	image := newImage(files, init)
 	b := &builder{
-		Store: &Store{Files: map[string][]byte{}, HashedName: hash + ".0", Env: &Env{original: map[string]string{}}},
-		image: image,
-		ca:    certificate{der: string(ca)},
-		dir:   dir,
+		Store:   &Store{Files: map[string][]byte{}, HashedName: hash + ".0", Env: &Env{original: map[string]string{}}},
+		image:   image,
+		ca:      certificate{der: string(ca)},
+		dir:     dir,
+		bundles: map[string][]certificate{},
 	}
 	b.addVariables()
 	b.addApt()
@@ -69,7 +73,16 @@ func Build(ca []byte, files *mounts.View, init *specs.Process, dir string) (*Sto
 
 // addBundle adds a PEM file with the CA and roots, and returns its path in the container.
 func (b *builder) addBundle(name string, roots []certificate) string {
-	return b.addFile(name, encodePEM(b.withCA(roots)))
+	certs := b.withCA(roots)
+	// Most clients have the same roots, and encoding them is much of the work.
+	for file, other := range b.bundles {
+		if slices.Equal(other, certs) {
+			return file
+		}
+	}
+	file := b.addFile(name, encodePEM(certs))
+	b.bundles[file] = certs
+	return file
 }
 
 // addFile returns the path in the container of a file with that content. It is added under name if there is none yet.
