@@ -128,6 +128,9 @@ func (j *Judge) Lookup(mode policy.EgressMode, name string) Verdict {
 	return blocked
 }
 
+// HasAddresses reports whether any entry allows an address or a CIDR.
+func (j *Judge) HasAddresses() bool { return len(j.addresses) > 0 }
+
 // HasPrivateNames reports whether any name may resolve to a private address.
 func (j *Judge) HasPrivateNames() bool {
 	return slices.ContainsFunc(j.names, func(entry Entry) bool { return entry.Private })

@@ -2,6 +2,7 @@ package intercept
 
 import (
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -17,6 +18,9 @@ const (
 	detailNoTLS     = "a placeholder was sent without TLS, where it is never replaced"
 )
 
+// requestLine gives a record the method and path, if the stream is HTTP/1. Nothing is decided by it.
+var requestLine = regexp.MustCompile(`^([A-Z]{3,16}) (/[^? ]*)\S* HTTP/1\.`)
+
 // Watch returns a function to call with each piece of a stream that is not terminated, or nil if there are no placeholders.
 // host is asked for the stream's server when one is found.
 func (i *Interceptor) Watch(host func() string, port uint16) func(piece []byte) {
@@ -24,12 +28,18 @@ func (i *Interceptor) Watch(host func() string, port uint16) func(piece []byte) 
 		return nil
 	}
 	finder := i.values.placeholders().NewFinder()
+	var method, path string
 	return func(piece []byte) {
+		if match := requestLine.FindSubmatch(piece); match != nil {
+			method, path = string(match[1]), truncate(string(match[2]))
+		}
 		if names := finder.Next(piece); len(names) > 0 {
 			i.config.Report(network.Exchange{
 				Action:  network.Placeholder,
+				Method:  method,
 				Host:    host(),
 				Port:    port,
+				Path:    path,
 				Secrets: names,
 				Detail:  detailNoTLS,
 			})

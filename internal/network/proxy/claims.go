@@ -51,7 +51,7 @@ func (c *connection) judgeClaim(s *settings, claim inspect.Claim) (destination, 
 // allows decides a server that the client asks for, and remembers it for when the rules change.
 func (c *connection) allows(claim inspect.Claim) bool {
 	if !c.inspected {
-		return true
+		return !c.guarded || c.allowsGuarded(claim)
 	}
 	r := c.relay
 	r.mu.Lock()
@@ -83,7 +83,11 @@ func (c *connection) onlyLearns(s *settings) bool {
 }
 
 // tolerates lets a stream that names no server pass under network.learn, and records that no name would allow it.
+// A guarded connection needs no name.
 func (c *connection) tolerates(refusal *inspect.Refusal) bool {
+	if c.guarded {
+		return true
+	}
 	if !c.onlyLearns(c.relay.current.Load()) {
 		return false
 	}

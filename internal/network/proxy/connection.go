@@ -57,6 +57,8 @@ type connection struct {
 	// serverName is the SNI, if the connection has been screened. intercepted is whether package intercept serves it.
 	serverName  string
 	intercepted bool
+	// guarded is set if the connection is not inspected otherwise, and could ask for a host with HTTP rules in plain HTTP.
+	guarded bool
 	// screenedUnder has the settings by which it was decided whether to intercept the connection, or is nil until then.
 	screenedUnder *settings
 	// readySince is set while the connection is in relay.ready.
@@ -90,8 +92,8 @@ func dial(ctx context.Context, address netip.AddrPort) (*net.TCPConn, error) {
 func (c *connection) connect(ctx context.Context, s *settings) {
 	r := c.relay
 	d := c.destination
-	if !c.inspected {
-		r.lookUpRuledHosts(ctx, s, d.Address.Port())
+	if len(s.HTTP) > 0 && (!c.inspected || s.HasAddresses()) {
+		r.lookUpRuledHosts(ctx, s)
 	}
 
 	server, forward, err := c.dialServer(ctx, s)
@@ -183,7 +185,7 @@ func (c *connection) passThrough() {
 	if c.relay.interceptor != nil && c.serverName == "" {
 		upload.watch = c.relay.interceptor.Watch(c.host, c.destination.Address.Port())
 	}
-	if !c.inspected && c.inspection.Forward == nil {
+	if !c.inspected && !c.guarded && c.inspection.Forward == nil {
 		go c.copyRest(upload)
 		go c.copyRest(download)
 		return

@@ -52,9 +52,9 @@ func (p *proxy) isUDPToTerminatedHost(s *settings, d destination) bool {
 	return d.Protocol == unix.IPPROTO_UDP && s.Intercepts() && p.isAddressOf(d, s.Terminates)
 }
 
-// lookUpRuledHosts learns the addresses of the hosts that have HTTP rules. It is for a connection that is allowed whatever its
-// name, since the workload may know such an address without having asked for it.
-func (p *proxy) lookUpRuledHosts(ctx context.Context, s *settings, port uint16) {
+// lookUpRuledHosts learns the addresses of the hosts that have HTTP rules. It is needed where an address is allowed whatever its
+// name, since the workload may know one without having asked for it.
+func (p *proxy) lookUpRuledHosts(ctx context.Context, s *settings) {
 	ctx, cancel := context.WithTimeout(ctx, localLookupTimeout)
 	defer cancel()
 
@@ -62,8 +62,7 @@ func (p *proxy) lookUpRuledHosts(ctx context.Context, s *settings, port uint16) 
 	defer lookups.Wait()
 	for _, rule := range s.HTTP {
 		for _, host := range rule.Hosts {
-			isOnPort := host.Port == 0 || host.Port == port
-			if isOnPort && !strings.HasPrefix(host.Name, "*") && s.Lookup(s.Enforced, host.Name).Allowed {
+			if !strings.HasPrefix(host.Name, "*") && s.Lookup(s.Enforced, host.Name).Allowed {
 				lookups.Go(func() { p.resolver.remember(host.Name, p.resolver.lookUp(ctx, host.Name)) })
 			}
 		}
@@ -92,6 +91,7 @@ func (c *connection) screen() {
 	isRuled := r.isAddressOf(c.destination, s.HasHTTPRules)
 	c.intercepted = (isRuled && opening.IsHTTP) ||
 		(policy.IsHostName(c.serverName) && s.Terminates(egress.Target{Name: c.serverName, Port: c.destination.Address.Port()}))
+	c.guarded = !c.inspected && !c.intercepted && !opening.IsTLS && len(s.HTTP) > 0
 	c.screenedUnder = s
 	r.mu.Unlock()
 
@@ -147,7 +147,27 @@ func (c *connection) clientSpeaksFirst() bool {
 // evadesRules reports whether a connection that is passed through asks for a server that has HTTP rules. The caller must hold
 // relay.mu.
 func (c *connection) evadesRules(s *settings, claim inspect.Claim) bool {
-	return !c.intercepted && s.HasHTTPRules(egress.Target{Name: claim.Host, Port: claim.Port})
+	if c.intercepted {
+		return false
+	}
+	d, _ := c.destinationOf(claim)
+	if claim.Proxied && d.name == "" {
+		return c.relay.isAddressOf(d, s.HasHTTPRules)
+	}
+	return s.HasHTTPRules(egress.Target{Name: claim.Host, Port: claim.Port})
+}
+
+// allowsGuarded decides a claim on a guarded connection, which may ask for any host but one with HTTP rules.
+func (c *connection) allowsGuarded(claim inspect.Claim) bool {
+	c.relay.mu.Lock()
+	s := c.relay.current.Load()
+	evades := c.evadesRules(s, claim)
+	c.relay.mu.Unlock()
+
+	if evades && s.AuditHTTP {
+		c.reportWouldBlock(claim.Host, reasonEvadesRules)
+	}
+	return !evades || s.AuditHTTP
 }
 
 // nowNeedsInterception reports whether new settings name the server of a connection that is passed through. Its client has to
