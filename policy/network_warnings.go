@@ -1,9 +1,6 @@
 package policy
 
-import (
-	"slices"
-	"strings"
-)
+import "slices"
 
 // networkWarnings returns what is valid in the profile's table "network" but probably not meant, or not meant to stay.
 func (p *profile) networkWarnings() []string {
@@ -20,6 +17,9 @@ func (p *profile) networkWarnings() []string {
 	for _, key := range p.ignoredNetworkKeys() {
 		warn("network.%s has no effect in profile %s, where egress is %s; set network.egress to allowlist",
 			key, p.Name, p.declaredEgress())
+	}
+	if p.CAFile != "" && len(p.Secrets) == 0 && len(p.HTTP) == 0 {
+		warn("network.ca_file has no effect in profile %s, which has no secrets or http rules; remove it", p.Name)
 	}
 
 	denied := newDestinationSet(p.Deny)
@@ -96,10 +96,54 @@ func (s destinationSet) covers(d Destination) bool {
 		}
 		return false
 	}
-	for _, parent, more := strings.Cut(d.Name, "."); more; _, parent, more = strings.Cut(parent, ".") {
-		if has(Destination{Name: "*." + parent}) {
+	for wildcard := range wildcardsAbove(d.Name) {
+		if has(Destination{Name: wildcard}) {
 			return true
 		}
 	}
 	return has(Destination{Name: d.Name})
+}
+
+// allowing returns the entries of allow, allow_private and the presets.
+func (p *profile) allowing() []Destination {
+	entries := slices.Concat(p.Allow, p.AllowPrivate)
+	for _, preset := range presetsNamed(p.Presets) {
+		entries = append(entries, preset.Entries...)
+	}
+	return entries
+}
+
+// reach tells which names a profile's workloads can connect to.
+type reach struct {
+	denied destinationSet
+	// listed is of no account if the egress mode allows every public name.
+	listed    nameIndex
+	allowsAll bool
+}
+
+func (p *profile) newReach() reach {
+	denied := newDestinationSet(p.Deny)
+	return reach{
+		denied:    denied,
+		listed:    newNameIndex(slices.DeleteFunc(p.allowing(), denied.covers)),
+		allowsAll: p.declaredEgress() < EgressAllowlist,
+	}
+}
+
+// includes reports whether at least one name and port that the host covers can be reached.
+func (r reach) includes(host Destination) bool {
+	return !r.denied.covers(host) && (r.allowsAll || r.listed.overlaps(host))
+}
+
+// warnOfUnreachable reports those of the hosts of a secret or an http table that cannot be reached.
+func (r reach) warnOfUnreachable(warn warnFunc, line int, subject string, hosts []Destination) {
+	if denied := entriesWhere(r.denied.covers, hosts); denied != "" {
+		warn(line, "network.deny blocks %s, which is among the hosts of %s; remove it from hosts, or narrow network.deny",
+			denied, subject)
+	}
+	isUnlisted := func(host Destination) bool { return !r.denied.covers(host) && !r.includes(host) }
+	if unlisted := entriesWhere(isUnlisted, hosts); unlisted != "" {
+		warn(line, "egress does not allow %s, and naming it for %s does not change that; "+
+			"add it to network.allow, or remove it from hosts", unlisted, subject)
+	}
 }

@@ -27,6 +27,10 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		{"more of the network", a.declaredEgress() < b.declaredEgress() || networkListsMatter && listsAllowMore(a, b)},
 		{"another route to the network", networkListsMatter && proxyDiffers(a, b)},
 		{"other DNS servers", networkListsMatter && !slices.Equal(a.Resolvers, b.Resolvers)},
+		{"secrets from host files", !subset(secretTerms(a, true), secretTerms(b, true))},
+		{"less protection for secrets", networkListsMatter && !subset(secretTerms(b, false), secretTerms(a, false))},
+		{"looser http rules", networkListsMatter && httpAllowsMore(a, b)},
+		{"other trusted CAs", a.CAFile != "" && a.CAFile != b.CAFile},
 		{"more host directories", b.limitsMounts() && (!a.limitsMounts() || !allWithin(a.Mounts, b.Mounts))},
 		{"more capabilities", !subset(a.Capabilities, b.Capabilities)},
 		{"more hooks or loggers", !subset(a.Hooks, b.Hooks) || !subset(a.Loggers, b.Loggers)},
@@ -57,6 +61,48 @@ func proxyDiffers(a, b *profile) bool {
 	return a.Proxy != b.Proxy ||
 		!subset(a.NoProxy, b.NoProxy) ||
 		a.ProxyAuthFile != "" && a.ProxyAuthFile != b.ProxyAuthFile
+}
+
+// secretTerms returns a text for each of a profile's secrets that come from a file, or for each of the others.
+func secretTerms(p *profile, fromFile bool) []string {
+	var terms []string
+	for _, secret := range p.Secrets {
+		if (secret.File != "") == fromFile {
+			terms = append(terms, fmt.Sprint(secret))
+		}
+	}
+	return terms
+}
+
+// httpAllowsMore reports whether profile a may pass a request that b's http rules deny. That is so if it can reach a host
+// without one of b's tables for it, or has another table whose lists would be joined with those.
+func httpAllowsMore(a, b *profile) bool {
+	if len(b.HTTP) == 0 {
+		return false
+	}
+	dropped := tablesMissingFrom(a, b.HTTP)
+	added := tablesMissingFrom(b, a.HTTP)
+	added = slices.DeleteFunc(added, func(table HTTPRule) bool { return len(table.Allow)+len(table.MCPTools) == 0 })
+	return slices.ContainsFunc(hostsOf(dropped), a.newReach().includes) ||
+		slices.ContainsFunc(hostsOf(added), newNameIndex(hostsOf(b.HTTP)).overlaps)
+}
+
+func hostsOf(tables []HTTPRule) []Destination {
+	var hosts []Destination
+	for _, table := range tables {
+		hosts = append(hosts, table.Hosts...)
+	}
+	return hosts
+}
+
+// tablesMissingFrom returns those of the http tables that a profile does not have.
+func tablesMissingFrom(p *profile, tables []HTTPRule) []HTTPRule {
+	text := func(table HTTPRule) string { return tablesText([]HTTPRule{table}) }
+	own := map[string]bool{}
+	for _, table := range p.HTTP {
+		own[text(table)] = true
+	}
+	return slices.DeleteFunc(slices.Clone(tables), func(table HTTPRule) bool { return own[text(table)] })
 }
 
 func anyLimitAbove(a, b Limits) bool {

@@ -18,7 +18,7 @@ type ruleReview struct {
 	spent int
 }
 
-func (p *Policy) ruleWarnings(warn func(line int, format string, args ...any)) {
+func (p *Policy) ruleWarnings(warn warnFunc) {
 	review := ruleReview{policy: p, grants: map[[2]*profile]string{}}
 	for i, r := range p.rules {
 		problem := review.problem(i)
@@ -72,6 +72,12 @@ func comparisonCost(a, b *profile) int {
 	for _, p := range []*profile{a, b} {
 		cost += len(p.Allow) + len(p.Hooks) + len(p.Loggers) + len(p.Annotations) + len(p.Capabilities)
 		cost += len(p.AllowPrivate) + len(p.Deny) + len(p.NoProxy)
+		for _, secret := range p.Secrets {
+			cost += costOfSettings + len(secret.Hosts)
+		}
+		for _, table := range p.HTTP {
+			cost += costOfSettings + len(table.Hosts) + len(table.Allow) + len(table.Deny) + len(table.MCPTools)
+		}
 		cost += len(p.Monitor.Redact) + costOfSettings*len(p.Monitor.Rules)
 	}
 	return cost

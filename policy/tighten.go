@@ -29,7 +29,16 @@ func (a *admission) tighten() *specs.Spec {
 	if hidden := a.decision.Monitor.Hidden; len(hidden) > 0 {
 		a.changed("covered %s, which a rule denies", shortList(hidden))
 	}
+	if a.getsSandboxCA() {
+		a.changed("added the sandbox's CA, and the variables that make programs trust it")
+	}
 	return &spec
+}
+
+// getsSandboxCA reports whether the shim will add the sandbox's CA to the container, once it has been admitted.
+func (a *admission) getsSandboxCA() bool {
+	d := a.decision
+	return d.Network.Intercepts() && !d.Capabilities.modulesOnly() && !a.isPause()
 }
 
 // tightenProcess applies the trait generated-code: no_new_privs, and only codeCapabilities.

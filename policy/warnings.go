@@ -2,6 +2,9 @@ package policy
 
 import "slices"
 
+// warnFunc records a warning about one line of a policy.
+type warnFunc func(line int, format string, args ...any)
+
 // Warnings returns what is valid in the policy but probably not meant, in line order.
 func (p *Policy) Warnings() []Problem {
 	var found []Problem
@@ -10,6 +13,7 @@ func (p *Policy) Warnings() []Problem {
 	}
 	p.ruleWarnings(warn)
 	used := p.Backends()
+	choices := p.authorsChoices()
 	for _, prof := range p.profiles {
 		if _, ok := used[prof.Name]; !ok && prof.line > 0 {
 			warn(prof.line, "no rule uses profile %s and it is not the default; add a rule, or set default_profile",
@@ -29,6 +33,8 @@ func (p *Policy) Warnings() []Problem {
 		for _, message := range prof.networkWarnings() {
 			found = append(found, Problem{prof.line, message})
 		}
+		prof.secretWarnings(warn, choices[prof])
+		prof.httpWarnings(warn)
 		for _, dir := range prof.Mounts {
 			for _, g := range builtinGuards {
 				if within(dir, g.path) && !g.opens(dir) {
