@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
+	"net"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -113,6 +115,8 @@ func describeEvent(r *audit.Record) string {
 	switch r.Event {
 	case audit.Egress:
 		return describeAttempt(r.Attempt)
+	case audit.HTTP:
+		return describeRequest(r)
 	case audit.Network:
 		text = describeNetworkChange(r)
 	case policy.EventConnect:
@@ -139,9 +143,7 @@ func commandLine(r *audit.Record) string {
 	// The program's path takes the place of argv[0].
 	words := append([]string{r.Program}, r.Args[min(1, len(r.Args)):]...)
 	for i, word := range words {
-		if word == "" || strings.ContainsAny(word, " '\"") || printable(word) != word {
-			words[i] = strconv.Quote(word)
-		}
+		words[i] = cmp.Or(quoteIfAmbiguous(word), `""`)
 	}
 
 	const maxCharacters = 160
@@ -172,6 +174,45 @@ func describeAttempt(a network.Attempt) string {
 		text += fmt.Sprintf(" (%d earlier attempts were not recorded)", a.Dropped)
 	}
 	return text
+}
+
+// describeRequest describes an http event.
+func describeRequest(r *audit.Record) string {
+	text := r.Action
+	if r.Method != "" {
+		text += " " + r.Method
+	}
+	if r.Host != "" {
+		text += " " + strings.TrimSuffix(net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port))), ":0") + quoteIfAmbiguous(r.Path)
+	}
+	if r.Status != 0 {
+		text += ", status " + strconv.Itoa(r.Status)
+	}
+	for _, tool := range r.Tools {
+		text += ", tool " + quoteIfAmbiguous(tool)
+	}
+	for _, secret := range r.Secrets {
+		text += ", secret " + secret
+	}
+
+	if r.Rule != "" {
+		text += ", by " + r.Rule
+	}
+	if r.Detail != "" {
+		text += ": " + r.Detail
+	}
+	if r.Dropped > 0 {
+		text += fmt.Sprintf(" (%d earlier requests were not recorded)", r.Dropped)
+	}
+	return text
+}
+
+// quoteIfAmbiguous quotes a word that the workload chose, if it could pass for more than one.
+func quoteIfAmbiguous(word string) string {
+	if strings.ContainsAny(word, " '\"") || printable(word) != word {
+		return strconv.Quote(word)
+	}
+	return word
 }
 
 // describeNeeds returns the settings that would let an attempt pass, or "" if it has passed the rules or none would.

@@ -103,6 +103,12 @@ func (z *summarizer) fingerprint(r *audit.Record) uint64 {
 		add(r.Allow...)
 		add(r.AllowPrivate...)
 	}
+	if r.Event == audit.HTTP {
+		add(r.Method, r.Host)
+		add(r.Secrets...)
+		key = binary.AppendVarint(key, int64(r.Status))
+		add(r.Tools...)
+	}
 	if r.Address.IsValid() {
 		key, _ = r.Address.AppendBinary(key) // It never fails.
 	}
@@ -153,18 +159,21 @@ type runSummary struct {
 	// These count all records of their kind, printed or not.
 	admits, refusals, networkChanges, execExits int
 
-	processes                     processTree
-	destinations, writes, denials section
-	dropped, missed               int
+	processes                               processTree
+	destinations, requests, writes, denials section
+	dropped, missed                         int
 }
+
+// denialActions are the actions of the egress and http events that a summary lists among the denials.
+var denialActions = []string{network.Blocked, network.WouldBlock, network.Failed, network.Placeholder}
 
 func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 	s.dropped += r.Dropped
 	s.missed += r.Missed
 	r.Missed = 0 // The summary prints the total, so appendRecord must not print it for each record.
 
-	matchedMonitorRule := r.Rule != "" && r.Request == ""
-	if matchedMonitorRule || r.Action == network.Blocked || r.Action == network.WouldBlock || r.Action == network.Failed {
+	matchedMonitorRule := r.Rule != "" && r.Request == "" && r.Event != audit.HTTP
+	if matchedMonitorRule || slices.Contains(denialActions, r.Action) {
 		s.size += s.denials.add(r, fingerprint, describeEvent)
 	}
 
@@ -199,6 +208,10 @@ func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 		s.size += s.destinations.add(r, fingerprint, describeConnect)
 	case policy.EventWrite:
 		s.size += s.writes.add(r, fingerprint, (*audit.Record).Subject)
+	case audit.HTTP:
+		if r.Action == network.Allowed {
+			s.size += s.requests.add(r, fingerprint, describeRequest)
+		}
 	case audit.Egress:
 		if r.Action == network.Allowed {
 			s.size += s.destinations.add(r, fingerprint, describeEvent)
@@ -224,6 +237,7 @@ func (s *runSummary) appendTo(text []byte) []byte {
 	processes := s.processes.section()
 	text = processes.appendTo(text, "processes")
 	text = s.destinations.appendTo(text, "destinations")
+	text = s.requests.appendTo(text, "requests")
 	text = s.writes.appendTo(text, "files written")
 	text = s.denials.appendTo(text, "denials and rules")
 
