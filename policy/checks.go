@@ -131,7 +131,8 @@ var catalogue = []Check{
 		"a spec that cannot be read, has a malformed value, or lacks a process, a root or a `linux` block"},
 	{"spec.limit", false,
 		"a spec, exec or update past a bound on its size, such as 8 MiB, 2,048 mounts, 256 hooks or a path of 4,096 bytes"},
-	{"secret.invalid", false, "a secret whose value cannot be read or is malformed, or a `network.ca_file` that is unusable"},
+	{"secret.invalid", false, "a secret's value that is unreadable, malformed or cannot be kept out of the sandbox, " +
+		"or an unusable `network.ca_file`"},
 	{"runtime.options", false, "a runtime option that bulkhead does not honour, such as `BinaryName` or `NoPivotRoot`"},
 	{"checkpoint", false, "a checkpoint, or a restore from one"},
 	{"policy.invalid", false, "every new sandbox, while the policy is missing, invalid or open to writing by others"},

@@ -353,6 +353,7 @@ var testedElsewhere = map[string]string{
 	"harden.paths":     "TestHardeningFillsGapsOnRuncAlone",
 	"pod.mismatch":     "TestAPodIsFixedByItsPauseContainer",
 	"pod.missing":      "integration: TestOnlyCRICanPutAContainerInAPod",
+	"secret.invalid":   "cli: TestCheckTreatsSecretsAsTheShimDoes",
 	"runtime.options":  "admission: TestOtherOptionsAreRefused",
 	"checkpoint":       "integration: TestCheckpointAndRestoreAreRefused (CVE-2026-119101, CVE-2026-53492)",
 	"policy.invalid":   "integration: TestABrokenOrOpenPolicyRunsNothing",

@@ -248,6 +248,14 @@ func TestSecretsAndHTTPRulesNeedAGatewayInAuditModeToo(t *testing.T) {
 	}
 }
 
+func TestAReloadCanEndAuditModeForHTTPRulesButNotStartIt(t *testing.T) {
+	const enforced = "traits = 'generated-code'\n" + allowAPI + apiRule
+	const audited = "mode = 'audit'\n" + enforced
+	assert.True(t, reload(t, audited, audited).Network.AuditHTTP)
+	assert.False(t, reload(t, audited, enforced).Network.AuditHTTP)
+	assert.False(t, reload(t, enforced, audited).Network.AuditHTTP)
+}
+
 func TestAWorkloadWithNoNetworkKeepsItsSecrets(t *testing.T) {
 	offline := admit(t, withProfile(t, allowAPI+apiSecret+apiRule), "ctr-plain", annotate(policy.AnnotationEgress, "none"))
 	const wasm = "backends = ['wasm']\n" + allowAPI + apiSecret
@@ -258,9 +266,9 @@ func TestAWorkloadWithNoNetworkKeepsItsSecrets(t *testing.T) {
 		require.Empty(t, d.Violations)
 		assert.Equal(t, policy.EgressNone, d.Egress)
 		assert.Len(t, d.Network.Secrets, 1)
+		assert.False(t, addsCA(d))
 	}
 	assert.Equal(t, onWasm.Network, reload(t, wasm, wasm, module).Network)
-	assert.False(t, addsCA(onWasm))
 }
 
 func addsCA(d *policy.Decision) bool {

@@ -158,14 +158,15 @@ func consistsOf(s, set string) bool { return s != "" && strings.Trim(s, set) == 
 var systemVariables = []string{
 	"PATH", "HOME", "HOSTNAME", "USER", "SHELL", "PWD", "TERM", "TMPDIR", "LANG",
 	"LD_PRELOAD", "LD_AUDIT", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "NODE_PATH", "NODE_OPTIONS", "CLASSPATH",
-	"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY",
+	"JAVA_HOME", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY",
 }
 
 // trustVariables say which CAs a program trusts. The shim sets such variables to add the sandbox's CA.
 var trustVariables = []string{
 	"SSL_CERT_FILE", "SSL_CERT_DIR", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "GIT_SSL_CAPATH",
 	"NODE_EXTRA_CA_CERTS", "NPM_CONFIG_CAFILE", "DENO_CERT", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO",
-	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS",
+	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "NIX_SSL_CERT_FILE", "APT_CONFIG", "SYSTEM_WGETRC",
+	"JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS",
 }
 
 func parseSecretVariable(s string) (string, error) {

@@ -38,7 +38,7 @@ func (a *admission) tighten() *specs.Spec {
 // getsSandboxCA reports whether the shim will add the sandbox's CA to the container, once it has been admitted.
 func (a *admission) getsSandboxCA() bool {
 	d := a.decision
-	return d.Network.Intercepts() && !d.Capabilities.modulesOnly() && !a.isPause()
+	return d.Network.Intercepts() && d.Egress != EgressNone && !d.Capabilities.modulesOnly() && !a.isPause()
 }
 
 // tightenProcess applies the trait generated-code: no_new_privs, and only codeCapabilities.
