@@ -113,6 +113,14 @@ func (o *checkOptions) decide(
 		return nil, err
 	}
 
+	// The first decision only names the profile. It may quote a secret's value, so nothing else of it is shown.
+	match := loaded.Admit(&request)
+	substitution := o.substituteSecrets(loaded, match.Profile, &request)
+	if !substitution.Admitted() {
+		refusal := policy.Verdict{Violations: substitution.Violations}
+		return &policy.Decision{Verdict: refusal, Profile: match.Profile, Rule: match.Rule}, nil
+	}
+
 	var decision *policy.Decision
 	if o.offline {
 		decision = loaded.Admit(&request)
@@ -121,6 +129,10 @@ func (o *checkOptions) decide(
 		if err != nil {
 			return nil, err
 		}
+		checkCAFile(decision)
+	}
+	if decision.Admitted() {
+		decision.Changes = append(decision.Changes, substitution.Changes...)
 	}
 
 	if !decision.Admitted() && o.namespace == "" {

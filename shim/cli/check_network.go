@@ -17,6 +17,10 @@ type checkedNetwork struct {
 	Proxy         string   `json:"proxy,omitempty"`
 	NoProxy       []string `json:"no_proxy,omitempty"`
 	ProxyAuthFile string   `json:"proxy_auth_file,omitempty"`
+	CAFile        string   `json:"ca_file,omitempty"`
+
+	Secrets []shownSecret   `json:"secrets,omitempty"`
+	HTTP    []shownHTTPRule `json:"http,omitempty"`
 }
 
 // newCheckedNetwork returns the zero value if the egress mode makes no use of the settings.
@@ -39,6 +43,9 @@ func newCheckedNetwork(d *policy.Decision) checkedNetwork {
 		Learn:         n.Learn,
 		NoProxy:       texts(n.NoProxy),
 		ProxyAuthFile: n.ProxyAuthFile,
+		CAFile:        n.CAFile,
+		Secrets:       showSecrets(n.Secrets),
+		HTTP:          showHTTPRules(n.HTTP),
 	}
 	for _, preset := range n.Presets {
 		settings.Presets = append(settings.Presets, preset.Name)
@@ -72,5 +79,14 @@ func (n checkedNetwork) lines() []string {
 	add("proxy", n.Proxy)
 	add("no_proxy", n.NoProxy...)
 	add("proxy_auth_file", n.ProxyAuthFile)
+	add("ca_file", n.CAFile)
+	for _, secret := range n.Secrets {
+		add("secret", secret.describe())
+	}
+	for _, rule := range n.HTTP {
+		for _, line := range rule.lines() {
+			add("http", line)
+		}
+	}
 	return lines
 }

@@ -34,15 +34,23 @@ func parseDestination(text string) (policy.Destination, error) {
 	return destination, nil
 }
 
-// parseURL leaves the rest of the URL out of its errors, because that may have a password or a token.
-func parseURL(text string) (policy.Destination, error) {
+// splitURL returns a URL's scheme in lower case, its host with any port, and its path as it is spelled, which net/url
+// would refuse or encode again. It drops the credentials, the query and the fragment.
+func splitURL(text string) (scheme, host, path string) {
 	scheme, rest, _ := strings.Cut(text, "://")
-	// The path plays no part, and need not be valid.
-	if end := strings.IndexAny(rest, "/?#"); end >= 0 {
+	// pip and npm put the tool before the transport, as in git+https.
+	scheme = strings.ToLower(scheme[strings.LastIndexByte(scheme, '+')+1:])
+
+	if end := strings.IndexAny(rest, "?#"); end >= 0 {
 		rest = rest[:end]
 	}
-	host := rest[strings.LastIndexByte(rest, '@')+1:]
+	authority, path, _ := strings.Cut(rest, "/")
+	return scheme, authority[strings.LastIndexByte(authority, '@')+1:], "/" + path
+}
 
+// parseURL leaves the rest of the URL out of its errors, because that may have a password or a token.
+func parseURL(text string) (policy.Destination, error) {
+	scheme, host, _ := splitURL(text)
 	parsed, err := url.Parse(scheme + "://" + host)
 	var destination policy.Destination
 	if err == nil {
@@ -55,9 +63,7 @@ func parseURL(text string) (policy.Destination, error) {
 		return destination, nil
 	}
 
-	// pip and npm put the tool before the transport, as in git+https.
-	transport := parsed.Scheme[strings.LastIndexByte(parsed.Scheme, '+')+1:]
-	port, known := schemePorts[transport]
+	port, known := schemePorts[scheme]
 	if !known {
 		return destination, fmt.Errorf("the port of %s URLs is not known; write %s:PORT", parsed.Scheme, parsed.Host)
 	}

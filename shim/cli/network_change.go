@@ -90,6 +90,9 @@ func runChange(
 		cmd.PrintErrf("bulkhead: %s: %s\n", sandbox, printable(err.Error()))
 		return statusOf(err)
 	}
+	if request.Allow != nil {
+		outcome.Notes = append(outcome.Notes, bypassNotes(sandbox, destination)...)
+	}
 
 	report := changeReport{
 		Namespace:   sandbox.Namespace,
@@ -103,6 +106,18 @@ func runChange(
 		return printJSON(cmd.OutOrStdout(), report)
 	}
 	report.print(cmd.OutOrStdout(), sandbox, request.Revoke != nil)
+	return nil
+}
+
+// bypassNotes says so if a grant has opened a way round one of the sandbox's HTTP rules.
+func bypassNotes(sandbox sandboxRef, granted policy.Destination) []string {
+	status, err := sandbox.status()
+	if err != nil {
+		return []string{"it was not compared with any http rules, because those could not be read: " + err.Error()}
+	}
+	if way := status.Rules.HTTPBypass(granted); way != "" {
+		return []string{way + "; to avoid that, allow only names and ports that an http table names"}
+	}
 	return nil
 }
 

@@ -17,14 +17,16 @@ import (
 type networkCheckOptions struct {
 	sandboxOptions
 	profile, policy string
+	method, tool    string
 }
 
 func networkCheckCommand(deps dependencies) *cobra.Command {
 	var o networkCheckOptions
 	cmd := &cobra.Command{
 		Use:   "check [flags] ID|--profile NAME DEST|URL",
-		Short: "Say whether a TCP connection would pass, and by which entry",
+		Short: "Say whether a connection or an HTTP request would pass, and by which entry",
 		Long: `Say whether a TCP connection would pass, and by which entry. It connects to nothing.
+Given a URL, it also applies the http rules, and names the secrets that would be used.
 
 A running sandbox's gateway resolves the name, if that is allowed, and judges its
 address too. With --profile, a name is taken to have a public address.
@@ -32,7 +34,9 @@ Without a port, DEST is checked on port 443, or else on a port that allows it.` 
 
 Exit status: 0 allowed, 1 blocked, 2 any error.`,
 		Example: `  bulkhead network check agent https://pypi.org/simple/
-  bulkhead network check --profile agent --policy new.toml github.com:22`,
+  bulkhead network check --profile agent --policy new.toml github.com:22
+  bulkhead network check agent --method POST https://github.com/acme/app/git-receive-pack
+  bulkhead network check agent --tool get_issue https://mcp.corp.example/mcp`,
 		Args:              withUsage(o.checkArgs),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -41,6 +45,8 @@ Exit status: 0 allowed, 1 blocked, 2 any error.`,
 	}
 	o.addFlags(cmd)
 	cmd.Flags().StringVar(&o.profile, "profile", "", "check the profile `NAME` of a policy, and not a running sandbox")
+	cmd.Flags().StringVar(&o.method, "method", "", "the request's HTTP `METHOD` (default: GET, or POST with --tool)")
+	cmd.Flags().StringVar(&o.tool, "tool", "", "check a call of the MCP tool `NAME`")
 	addPolicyFlag(cmd, &o.policy)
 	return cmd
 }
@@ -61,11 +67,15 @@ func (o *networkCheckOptions) run(cmd *cobra.Command, deps dependencies, args []
 	if err != nil {
 		return err
 	}
+	question, err := newHTTPQuestion(args[len(args)-1], o.method, o.tool)
+	if err != nil {
+		return usageError(cmd, err)
+	}
 	var report *verdictReport
 	if o.profile != "" {
-		report, err = o.checkProfile(deps, target)
+		report, err = o.checkProfile(deps, target, question)
 	} else {
-		report, err = o.checkSandbox(deps, args[0], target)
+		report, err = o.checkSandbox(deps, args[0], target, question)
 	}
 	if err != nil {
 		return err
@@ -96,7 +106,7 @@ func parseTarget(text string) (egress.Target, error) {
 	return egress.Target{Name: destination.Name, Address: destination.Prefix.Addr(), Port: destination.Port}, nil
 }
 
-func (o *networkCheckOptions) checkProfile(deps dependencies, target egress.Target) (*verdictReport, error) {
+func (o *networkCheckOptions) checkProfile(deps dependencies, target egress.Target, q httpQuestion) (*verdictReport, error) {
 	loaded, err := (&checkOptions{policy: o.policy}).loadPolicy(deps.backends)
 	if err != nil {
 		return nil, err
@@ -114,10 +124,13 @@ func (o *networkCheckOptions) checkProfile(deps dependencies, target egress.Targ
 	if !verdict.Allowed {
 		report.Fixes = profileFixes(judge, target, verdict, o.profile)
 	}
+	report.judgeRequest(&settings, target, q, " of profile "+o.profile)
 	return report, nil
 }
 
-func (o *networkCheckOptions) checkSandbox(deps dependencies, id string, target egress.Target) (*verdictReport, error) {
+func (o *networkCheckOptions) checkSandbox(
+	deps dependencies, id string, target egress.Target, q httpQuestion,
+) (*verdictReport, error) {
 	containers, err := listContainers(deps.dirs)
 	if err != nil {
 		return nil, err
@@ -140,10 +153,12 @@ func (o *networkCheckOptions) checkSandbox(deps dependencies, id string, target 
 		return nil, fmt.Errorf("%s: %w", sandbox, err)
 	}
 
+	arguments := containers.argumentsFor(sandbox)
 	report := newVerdictReport(target, response.Verdict)
 	if !report.Allowed {
-		report.Fixes = sandboxFixes(status.Rules.Enforced, target, response.Verdict, containers.argumentsFor(sandbox))
+		report.Fixes = sandboxFixes(status.Rules.Enforced, target, response.Verdict, arguments)
 	}
+	report.judgeRequest(&status.Rules.Network, target, q, ", and run bulkhead policy reload "+arguments)
 	return report, nil
 }
 
@@ -224,6 +239,7 @@ type verdictReport struct {
 	Entry  string   `json:"entry,omitempty"`
 	Source string   `json:"source,omitempty"`
 	Fixes  []string `json:"fixes"`
+	requestReport
 }
 
 func newVerdictReport(target egress.Target, verdict egress.Verdict) *verdictReport {
@@ -234,6 +250,7 @@ func newVerdictReport(target egress.Target, verdict egress.Verdict) *verdictRepo
 		Source:      verdict.Entry.Source,
 		Fixes:       []string{},
 	}
+	report.Secrets = []string{}
 	if target.Name == "" {
 		report.Destination = target.AddressEntry()
 	}
@@ -245,13 +262,18 @@ func newVerdictReport(target egress.Target, verdict egress.Verdict) *verdictRepo
 
 func (r *verdictReport) print(w io.Writer, portIsAssumed bool) {
 	word := "blocked"
-	if r.Allowed {
+	if r.WouldBlock {
+		word = "allowed only by audit mode"
+	} else if r.Allowed {
 		word = "allowed"
 	}
-	fmt.Fprintf(w, "%s is %s: %s\n", r.Destination, word, printable(r.Reason))
+	fmt.Fprintf(w, "%s is %s: %s\n", printable(r.subject()), word, printable(r.Reason))
 	if portIsAssumed {
 		port := r.Destination[strings.LastIndexByte(r.Destination, ':')+1:]
 		fmt.Fprintf(w, "  note: no port was given, so port %s was checked\n", port)
+	}
+	for _, note := range r.notes {
+		fmt.Fprintln(w, "  note:", printable(note))
 	}
 	for _, fix := range r.Fixes {
 		fmt.Fprintln(w, "  fix:", printable(fix))

@@ -71,6 +71,11 @@ type showReport struct {
 	Changes   []shownChange  `json:"changes"`
 	Blocked   []shownBlocked `json:"blocked"`
 	Forgotten int            `json:"forgotten"`
+
+	Secrets []shownSecret   `json:"secrets"`
+	HTTP    []shownHTTPRule `json:"http"`
+	// AuditHTTP is set if the HTTP rules only record what they would deny.
+	AuditHTTP bool `json:"audit_http,omitempty"`
 }
 
 type shownEntry struct {
@@ -113,6 +118,9 @@ func newShowReport(sandbox sandboxRef, arguments string, status control.Status) 
 		Changes:   []shownChange{},
 		Blocked:   []shownBlocked{},
 		Forgotten: status.Forgotten,
+		Secrets:   orEmpty(showSecrets(rules.Secrets)),
+		HTTP:      orEmpty(showHTTPRules(rules.HTTP)),
+		AuditHTTP: rules.AuditHTTP,
 	}
 	if rules.Watched > rules.Enforced {
 		report.Watched = rules.Watched.String()
@@ -181,6 +189,7 @@ func (r *showReport) print(w io.Writer, sandbox sandboxRef) error {
 	for _, entry := range r.Deny {
 		fmt.Fprintf(table, "  deny\t%s\t%s\n", entry.Destination, entry.Source)
 	}
+	r.printInterception(table)
 
 	if len(r.Changes) > 0 {
 		fmt.Fprintln(table, "\nChanges, oldest first:")
@@ -193,6 +202,21 @@ func (r *showReport) print(w io.Writer, sandbox sandboxRef) error {
 	}
 	r.printBlocked(w)
 	return nil
+}
+
+func (r *showReport) printInterception(table io.Writer) {
+	for _, secret := range r.Secrets {
+		fmt.Fprintf(table, "  secret\t%s\n", secret.describe())
+	}
+	suffix := ""
+	if r.AuditHTTP {
+		suffix = " (audit mode)"
+	}
+	for _, rule := range r.HTTP {
+		for _, line := range rule.lines() {
+			fmt.Fprintf(table, "  http\t%s%s\n", line, suffix)
+		}
+	}
 }
 
 func (r *showReport) describeMode() string {

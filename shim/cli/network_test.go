@@ -47,7 +47,7 @@ func (h fakeHost) start(id string, edits ...func(*specs.Spec)) *sandbox.Containe
 // expect runs a command line whose arguments have no spaces, checks its exit status, and returns all its output.
 func (h fakeHost) expect(status int, line string) string {
 	h.t.Helper()
-	deps := dependencies{backends: []backends.Backend{h.Backend}, dirs: backends.Dirs{Run: h.RunDir}}
+	deps := dependencies{backends: []backends.Backend{h.Backend}, dirs: backends.Dirs{Run: h.RunDir}, signals: newSignalHandler()}
 	var output bytes.Buffer
 	assert.Equal(h.t, status, run(h.t.Context(), strings.Fields(line), &output, &output, deps), "%s: %s", line, &output)
 	return output.String()

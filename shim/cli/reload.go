@@ -21,9 +21,10 @@ func policyReloadCommand(deps dependencies) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "reload [flags] [ID...]",
 		Short: "Apply the policy file's network settings to running sandboxes",
-		Long: `Apply the policy file's network settings to the given sandboxes, or to all. Each
-reads the file that it was admitted under, and keeps what bulkhead network allow
-and revoke did. A reload never loosens a sandbox's egress mode.` + idHelp + `
+		Long: `Apply the policy file's network settings, secrets and http rules to the given
+sandboxes, or to all. Each reads the file that it was admitted under, and keeps
+what bulkhead network allow and revoke did. A reload never loosens a sandbox's
+egress mode.` + idHelp + `
 
 Exit status: 0 all was applied, 1 something was not, 2 an invalid policy or any other error.`,
 		Example: `  bulkhead policy reload

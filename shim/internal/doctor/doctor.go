@@ -71,6 +71,7 @@ func (o Options) examinePolicy(ctx context.Context, path, frontPath string) []Fi
 	findings = append(findings, examineAuditLog(loaded.AuditPath()))
 	findings = append(findings, o.examineBackends(ctx, loaded.Policy, frontPath)...)
 	findings = append(findings, examineProxyAuthFiles(loaded.Policy)...)
+	findings = append(findings, examineSecretFiles(loaded.Policy)...)
 	findings = append(findings, o.examineMonitoring(loaded.Policy)...)
 	return findings
 }
