@@ -22,6 +22,9 @@ const (
 	fallbackTrustDir = "/dev/bulkhead-trust"
 )
 
+// spareDirs are empty in most images.
+var spareDirs = []string{"/mnt", "/media", "/srv"}
+
 // hashedDirs are where /etc/ssl/certs may lead for a mount in it to be harmless. On SUSE it leads to a directory that
 // update-ca-certificates empties, which a mount point would prevent.
 var hashedDirs = []string{"/etc/ssl/certs", "/etc/pki/tls/certs"}
@@ -33,9 +36,9 @@ func (r *Result) MountTrustStore(containerDir string, ca []byte) (*trust.Store, 
 	if err != nil {
 		return nil, err
 	}
-	destination := trustDir
-	if !r.canMountAt(view, destination, unix.S_IFDIR) {
-		destination = fallbackTrustDir
+	destination, err := r.trustDestination(view)
+	if err != nil {
+		return nil, err
 	}
 	// This comes before Build, which can use up the view's lookups.
 	hashedDir, _ := view.Resolve(hashedDirs[0])
@@ -59,7 +62,7 @@ func (r *Result) MountTrustStore(containerDir string, ca []byte) (*trust.Store, 
 	// A program that has lost its environment still finds the CA in OpenSSL's default directory.
 	hashed := path.Join(hashedDir, store.HashedName)
 	if slices.Contains(hashedDirs, hashedDir) && r.canMountAt(view, hashed, unix.S_IFREG) {
-		if err := r.replaceSource(r.addBindMount(hashed, "ro"), path.Join(dir, trust.CAFile)); err != nil {
+		if err := r.replaceSource(r.addBindMount(hashed, "ro"), path.Join(dir, store.HashedName)); err != nil {
 			return nil, err
 		}
 	}
@@ -67,6 +70,25 @@ func (r *Result) MountTrustStore(containerDir string, ca []byte) (*trust.Store, 
 	r.Spec.Process = new(*r.Spec.Process)
 	r.Spec.Process.Env = store.Env.Apply(r.Spec.Process.Env)
 	return store, nil
+}
+
+// trustDestination chooses where the container gets its trust store.
+func (r *Result) trustDestination(view *mounts.View) (string, error) {
+	if r.canMountAt(view, trustDir, unix.S_IFDIR) {
+		return trustDir, nil
+	}
+	// gVisor's gofer makes each mount point in the root on the host, even one that a tmpfs will cover.
+	if r.Backend.Isolation != policy.IsolationSandbox || !r.sources[policy.RootFS].ReadOnly() {
+		return fallbackTrustDir, nil
+	}
+	for _, dir := range spareDirs {
+		names, err := view.ReadDir(dir, 1)
+		if err == nil && len(names) == 0 && r.canMountAt(view, dir, unix.S_IFDIR) {
+			return dir, nil
+		}
+	}
+	return "", fmt.Errorf("its root is on a read-only filesystem, and has no mount point for it; "+
+		"make an empty directory %s in the root", spareDirs[0])
 }
 
 // view returns the files that the container will have.

@@ -24,7 +24,7 @@ func (b *builder) addWget() {
 		return
 	}
 	// wget adds these roots to the system's.
-	config := fmt.Appendf(nil, "ca_certificate = %s/%s\n", b.dir, CAFile)
+	config := fmt.Appendf(nil, "ca_certificate = %s/%s\n", b.dir, caFile)
 	b.Env.set(b.image.env, "SYSTEM_WGETRC", b.addFile("wgetrc", config))
 }
 

@@ -125,7 +125,9 @@ func (b built) namesAfterCA(certs []*x509.Certificate) string {
 	require.Equal(b.t, sandboxCA, certs[0].Subject.CommonName)
 	var names []string
 	for _, cert := range certs[1:] {
-		names = append(names, cert.Subject.CommonName)
+		if !cert.Equal(certs[0]) {
+			names = append(names, cert.Subject.CommonName)
+		}
 	}
 	return strings.Join(names, " ")
 }

@@ -9,6 +9,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"syscall"
 	"unicode"
 )
 
@@ -61,7 +62,7 @@ func (b *builder) addJavaOption(name, options string) error {
 		var err error
 		roots, err = b.image.keyStore(named, b.image.javaOption(options, passwordOption))
 		// Java uses cacerts if the file is missing. A script may yet expand the other variables, though.
-		usesDefault := errors.Is(err, fs.ErrNotExist) && name == toolOptions
+		usesDefault := isMissing(err) && name == toolOptions
 		if err != nil && !usesDefault {
 			return fmt.Errorf("its trust store %.200q cannot be read: %w", named, err)
 		}
@@ -78,12 +79,16 @@ func (b *builder) addJavaOption(name, options string) error {
 	if err != nil {
 		return err
 	}
-	fileName := strings.ToLower(name) + ".p12"
+	fileName := name + ".p12"
 	if name == toolOptions {
 		fileName = "cacerts"
 	}
 	b.Env.addJavaOption(b.image.env, name, b.addFile(fileName, store))
 	return nil
+}
+
+func isMissing(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
 func isIrregular(cert certificate) bool {
@@ -113,7 +118,7 @@ func (im *image) jdkRoots() []certificate {
 					break
 				}
 				certs, err := im.keyStore(resolved, im.javaOption("", passwordOption))
-				if errors.Is(err, fs.ErrNotExist) {
+				if isMissing(err) {
 					continue
 				}
 				if err != nil {

@@ -20,6 +20,7 @@ func TestJavaKeepsTheRootsThatItHad(t *testing.T) {
 		"no JDK": {want: "system"},
 		"Debian's JDK": {want: "jks", files: files{
 			"/usr/lib/jvm/java-17/lib/security/cacerts": "-> /etc/ssl/certs/java/cacerts", "/etc/ssl/certs/java/cacerts": jks,
+			"/usr/lib/jvm/.java-17.jinfo": "",
 		}},
 		"Java 8 in JAVA_HOME": {want: "jks", env: []string{"JAVA_HOME=/j"}, files: files{"/j/jre/lib/security/cacerts": jks}},
 		"Java 18 in PATH": {want: "plain", env: []string{"PATH=/tools/bin"}, files: files{
@@ -47,6 +48,7 @@ func TestJavaKeepsTheRootsThatItHad(t *testing.T) {
 			store := build(t, image.write(t), tc.env...)
 			assert.Equal(t, tc.want, store.javaRoots(toolOptions))
 			assert.True(t, strings.HasPrefix(store.env[toolOptions], parseEnv(tc.env)[toolOptions]))
+			assert.Equal(t, name == "a broken cacerts", len(store.Problems) > 0, "%v", store.Problems)
 		})
 	}
 }

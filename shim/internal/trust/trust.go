@@ -16,14 +16,14 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
-// CAFile is the file in a Store that has the CA alone, in PEM.
-const CAFile = "ca.pem"
+// caFile is the file in a Store that has the CA alone, in PEM.
+const caFile = "ca.pem"
 
 // Store is what one container is given.
 type Store struct {
 	// Files has the directory's files by name.
 	Files map[string][]byte
-	// HashedName is the name by which OpenSSL looks for the CA in a directory.
+	// HashedName is the name of the one in Files under which OpenSSL looks for the CA in a directory.
 	HashedName string
 	Env        *Env
 	// Problems are about the files that the container names, but whose certificates could not be read.
@@ -67,6 +67,7 @@ func Build(ca []byte, files *mounts.View, init *specs.Process, dir string) (*Sto
 	b.addApt()
 	b.addWget()
 	b.addJava()
+	b.Files[b.HashedName] = encodePEM([]certificate{b.ca})
 	b.Problems = image.problems
 	return b.Store, nil
 }
@@ -74,6 +75,11 @@ func Build(ca []byte, files *mounts.View, init *specs.Process, dir string) (*Sto
 // addBundle adds a PEM file with the CA and roots, and returns its path in the container.
 func (b *builder) addBundle(name string, roots []certificate) string {
 	certs := b.withCA(roots)
+	if len(certs) == 1 {
+		// A script may install such a file with update-ca-certificates, which fails if `openssl rehash` cannot replace
+		// the mount at HashedName with a symlink. That skips a file of several certificates.
+		certs = append(certs, b.ca)
+	}
 	// Most clients have the same roots, and encoding them is much of the work.
 	for file, other := range b.bundles {
 		if slices.Equal(other, certs) {

@@ -33,11 +33,15 @@ func TestEachClientKeepsTheRootsThatItHad(t *testing.T) {
 		"certifi is for Python alone": {
 			files: files{"/app/env/lib/python3.13/site-packages/certifi/cacert.pem": corp + system},
 			env:   []string{"PATH=/app/env/bin:/bin"},
-			want:  map[string]string{"REQUESTS_CA_BUNDLE": "system corp", "SSL_CERT_FILE": "system corp", "GIT_SSL_CAINFO": "system"},
+			want: map[string]string{
+				"REQUESTS_CA_BUNDLE": "system corp", "SSL_CERT_FILE": "system corp", "GIT_SSL_CAINFO": "system",
+			},
 		},
 		"a variable replaces the system's roots": {
-			env:  []string{"SSL_CERT_FILE=/nothing", "SSL_CERT_FILE=/corp.pem", "NODE_EXTRA_CA_CERTS=../corp.pem"},
-			want: map[string]string{"SSL_CERT_FILE": "corp", "CURL_CA_BUNDLE": "corp", "NODE_EXTRA_CA_CERTS": "corp", "PIP_CERT": "system"},
+			env: []string{"SSL_CERT_FILE=/nothing", "SSL_CERT_FILE=/corp.pem", "NODE_EXTRA_CA_CERTS=../corp.pem"},
+			want: map[string]string{
+				"SSL_CERT_FILE": "corp", "CURL_CA_BUNDLE": "corp", "NODE_EXTRA_CA_CERTS": "corp", "PIP_CERT": "system",
+			},
 		},
 		"requests falls back on curl's variable": {
 			env:  []string{"CURL_CA_BUNDLE=/corp.pem"},
@@ -109,7 +113,7 @@ func TestOnlyCertificatesAreCopied(t *testing.T) {
 		block("CERTIFICATE", []byte("secret")) + block("CERTIFICATE", append(newRoot(t, "long").Raw, "secret"...)) +
 		good + good + rejected}.write(t))
 
-	assert.Equal(t, string(store.Files[CAFile])+good+rejected, string(store.file(store.env["SSL_CERT_FILE"])))
+	assert.Equal(t, string(store.Files[store.HashedName])+good+rejected, string(store.file(store.env["SSL_CERT_FILE"])))
 	assert.Equal(t, "good", store.javaRoots(toolOptions))
 }
 

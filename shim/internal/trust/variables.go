@@ -2,7 +2,6 @@ package trust
 
 import (
 	"slices"
-	"strings"
 )
 
 // base is what a variable's clients trust when nothing is configured.
@@ -64,7 +63,7 @@ func (b *builder) addVariables() {
 	b.system = b.image.systemRoots()
 	bases := map[base][]certificate{systemRoots: b.system, allRoots: slices.Concat(b.system, b.image.bundledRoots())}
 	paths := map[base]string{
-		noRoots:     b.addBundle(CAFile, nil),
+		noRoots:     b.addBundle(caFile, nil),
 		allRoots:    b.addBundle("bundle.pem", bases[allRoots]),
 		systemRoots: b.addBundle("system.pem", b.system),
 	}
@@ -77,9 +76,9 @@ func (b *builder) addVariables() {
 		case v.onlyIfUsed && b.image.env[v.name] == "" && len(added) == 0:
 			continue
 		case len(replacing) > 0:
-			file = b.addBundle(strings.ToLower(v.name)+".pem", slices.Concat(added, replacing))
+			file = b.addBundle(v.name+".pem", slices.Concat(added, replacing))
 		case len(added) > 0:
-			file = b.addBundle(strings.ToLower(v.name)+".pem", slices.Concat(added, bases[v.base]))
+			file = b.addBundle(v.name+".pem", slices.Concat(added, bases[v.base]))
 		default:
 			file = paths[v.base]
 		}
