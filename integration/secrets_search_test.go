@@ -53,13 +53,14 @@ func (h *host) assertKeysAreOutside(inside func(script string) string) (placehol
 	return placeholder
 }
 
-// searchHostFiles returns the files that have a text, among the bundles, the state, the logs and every command line.
+// searchHostFiles returns the files that have a text, among the bundles, the state, the logs, and every process's
+// command line and environment.
 func (h *host) searchHostFiles(text string) (found []string) {
 	// Only a VM's kernel and its disk are larger, and searchInside reads what is on that disk.
 	const maxSize = 8 * mib
 	const bundles = "/io.containerd.runtime.v2.task"
 
-	paths := append(glob("/proc/[0-9]*/cmdline"), h.log(), h.auditLog)
+	paths := append(glob("/proc/[0-9]*/cmdline", "/proc/[0-9]*/environ"), h.log(), h.auditLog)
 	for _, root := range []string{h.state() + bundles, h.dir + "/root" + bundles, "/run/bulkhead"} {
 		_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && entry.IsDir() && (entry.Name() == "rootfs" || entry.Name() == "pins") {
@@ -75,9 +76,10 @@ func (h *host) searchHostFiles(text string) (found []string) {
 }
 
 // keyHolders are the programs that may have a key in their memory: the clients' own, and the three of bulkhead's that
-// carry it to the server. The names are as in /proc/PID/comm.
+// carry it to the server. nerdctl's logger loads the container from containerd. The names are as in /proc/PID/comm.
 var keyHolders = []string{
-	"containerd", "dockerd", "kubelet", "kube-apiserver", "etcd", "bulkhead-reside", "bulkhead-gatewa", proxyName,
+	"containerd", "nerdctl", "dockerd", "kubelet", "kube-apiserver", "etcd",
+	"bulkhead-reside", "bulkhead-gatewa", proxyName,
 }
 
 // searchMemory returns the processes that have a text in their memory. The tests have a PID namespace of their own, so

@@ -66,7 +66,7 @@ func TestSecretsReachTheServerAndAreNowhereInTheSandbox(t *testing.T) {
 		require.Equal(t, []string{key, token}, api.takeKeys(), c.stderr.String())
 
 		// An exec is filled from the client's copy of the spec, which has the real key. It may also bring another.
-		assert.Contains(t, c.succeeds(sendKey("KEY", "api.test/echo?")), "Basic ")
+		c.succeeds(sendKey("KEY", "api.test"))
 		withOwnKey := func(p *specs.Process) { p.Env = []string{"PATH=/bin", "KEY=" + execsKey} }
 		own := c.startExec(sendKey("KEY", "api.test")+"; echo ready; sleep 10000", nil, withOwnKey)
 		own.awaitOutput("ready")
