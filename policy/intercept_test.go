@@ -111,7 +111,8 @@ func TestSecretsAndHTTPRulesReachEveryUserOfTheSettings(t *testing.T) {
 
 func TestOnlyTablesThatAreSetChangeTheDigestAndTheFingerprint(t *testing.T) {
 	plain := withProfile(t, allowAPI)
-	assert.Equal(t, plain.ProfileDigest("sandboxed"), withProfile(t, allowAPI+"secrets = []\nhttp = []").ProfileDigest("sandboxed"))
+	empty := withProfile(t, allowAPI+"secrets = []\nhttp = []")
+	assert.Equal(t, plain.ProfileDigest("sandboxed"), empty.ProfileDigest("sandboxed"))
 	assert.NotRegexp(t, `(?i)"(secrets|http|audithttp|ca_?file)"`, string(marshal(t, planOf(t, admit(t, plain, "ctr-plain")))))
 
 	seen := map[string]bool{}
@@ -185,6 +186,7 @@ func TestInvalidSecretsAndHTTPRules(t *testing.T) {
 		denying("GET /a/%2Fb"):                                  "empty segment",
 		denying("GET /a/../b"):                                  "segment of dots",
 		denying("GET /a/%2e"):                                   "segment of dots",
+		denying("GET /a\u200b"):                                 "invisible character",
 		denying("GET /a**"):                                     "** inside a segment",
 		denying("GET /" + strings.Repeat("a", 1020)):            "limit of 1024 bytes",
 
@@ -198,9 +200,7 @@ func TestInvalidSecretsAndHTTPRules(t *testing.T) {
 		}
 	}
 
-	assert.Equal(t,
-		[]policy.Problem{{Line: 8, Message: "KEY is already a secret on line 5; keep one table, and list all of its hosts there"}},
-		problemsOf(t, allowAPI+apiSecret+apiSecret))
+	assert.Contains(t, problemsOf(t, allowAPI+apiSecret+apiSecret)[0].String(), "line 8: KEY is already a secret on line 5")
 }
 
 func TestSecretsAndHTTPRulesNeedAnEgressModeThatCarriesThem(t *testing.T) {

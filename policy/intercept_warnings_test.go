@@ -145,7 +145,8 @@ func TestARuleThatAnAuthorControlsMustNotLoosenSecretsOrHTTPRules(t *testing.T) 
 		{apiRule, apiSecret + apiRule + httpTable + apiHosts + "deny = 'GET /v1/a'", ""},
 	} {
 		chosen := "\n[profiles.chosen]\n" + allowAPI + strings.ReplaceAll(c.chosen, "sandboxed", "chosen")
-		warnings := withProfile(t, allowAPI+c.standard+chosen+"\n[[rules]]\nmatch.annotations.a = 'b'\nprofile = 'chosen'").Warnings()
+		const rule = "\n[[rules]]\nmatch.annotations.a = 'b'\nprofile = 'chosen'"
+		warnings := withProfile(t, allowAPI+c.standard+chosen+rule).Warnings()
 		if c.want == "" {
 			assert.Empty(t, warnings, c)
 		} else if assert.NotEmpty(t, warnings, c) {

@@ -110,6 +110,8 @@ func checkPathPattern(pattern string) error {
 	case !utf8.ValidString(decoded) || strings.ContainsFunc(decoded, unicode.IsControl) || strings.Contains(decoded, `\`):
 		return errors.New("has a backslash, a control character or bytes that are not UTF-8, " +
 			"and a request with those is always refused; remove them")
+	case strings.ContainsFunc(pattern, func(r rune) bool { return !unicode.IsPrint(r) }):
+		return errors.New("has an invisible character; retype it, or percent-encode that character")
 	case strings.Contains(decoded, "//"):
 		return errors.New("has an empty segment; remove one of the two slashes")
 	case slices.ContainsFunc(strings.Split(decoded, "/"), isDotSegment):

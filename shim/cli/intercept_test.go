@@ -140,7 +140,8 @@ func TestHTTPRecordsAreShownAloneAndInASummary(t *testing.T) {
 	const request = `"event":"http","host":"a.test","port":443,"path":"/x",`
 	var log logBuilder
 	for _, status := range []int{200, 200, 404} {
-		log.add("web", request+`"action":"allowed","method":"GET","status":%d,"rule":"http.allow GET /*","secrets":["KEY"]`, status)
+		log.add("web", request+`"action":"allowed","method":"GET","status":%d,"rule":"http.allow GET /*","secrets":["KEY"]`,
+			status)
 	}
 	log.add("web", request+`"action":"blocked","method":"POST","status":200,"rule":"http.mcp_tools","tools":["a, b\u001b"]`)
 	log.add("web", `"event":"http","action":"placeholder","host":"2001:db8::1","port":80,"secrets":["KEY"],"detail":"no TLS"`)
