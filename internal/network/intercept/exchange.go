@@ -42,8 +42,8 @@ type exchange struct {
 	server  egress.Target
 	path    string
 	// body has the whole of the request's body, even if some has been read ahead.
-	body io.Reader
-	cancel  context.CancelFunc
+	body   io.Reader
+	cancel context.CancelFunc
 
 	// tools is set if the server has mcp_tools.
 	tools *toolRequest

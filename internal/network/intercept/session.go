@@ -41,10 +41,10 @@ type session struct {
 
 // Serve returns once the client's connection has been closed, or ctx has ended. It closes both connections.
 func (i *Interceptor) Serve(ctx context.Context, connection Connection) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
 	defer connection.Server.Close()
 	defer connection.Client.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 
 	s := &session{Interceptor: i, Connection: connection}
 	s.upstream = newUpstream(ctx, s)

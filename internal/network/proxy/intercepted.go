@@ -95,8 +95,8 @@ func (c *connection) intercept(opening inspect.Opening) {
 	defer r.removeInterception()
 
 	r.interceptor.Serve(c.lifetime, intercept.Connection{
-		Client:     &interceptedConn{TCPConn: c.client, window: c.upload.window, held: opening.Data},
-		Server:     &interceptedConn{TCPConn: c.server, window: c.download.window},
+		Client:     newBatchedConn(c.client, c.upload.window, opening.Data, abandonedUploadTimeout),
+		Server:     newBatchedConn(c.server, c.download.window, nil, lastWordsTimeout),
 		Dial:       c.dialAgain,
 		ServerName: opening.ServerName,
 		Port:       port,
@@ -153,7 +153,7 @@ func (c *connection) dialAgain(ctx context.Context) (net.Conn, error) {
 		return nil, errors.New("network.proxy has changed")
 	}
 	socket, _ := conn.SyscallConn() // It fails only for a nil connection.
-	return &interceptedConn{TCPConn: conn, window: c.relay.windows.open(socket)}, nil
+	return newBatchedConn(conn, c.relay.windows.open(socket), nil, lastWordsTimeout), nil
 }
 
 // host returns the server that the client has asked for last, or else what it connected to.
@@ -168,28 +168,4 @@ func (c *connection) host() string {
 	default:
 		return c.destination.Address.Addr().String()
 	}
-}
-
-// interceptedConn is a socket as package intercept reads it.
-type interceptedConn struct {
-	*net.TCPConn
-	window *window
-	// held has what was read to screen the connection.
-	held []byte
-}
-
-func (c *interceptedConn) Read(p []byte) (int, error) {
-	if len(c.held) > 0 {
-		n := copy(p, c.held)
-		c.held = c.held[n:]
-		return n, nil
-	}
-	n, err := c.TCPConn.Read(p)
-	c.window.use(int64(n))
-	return n, err
-}
-
-func (c *interceptedConn) Close() error {
-	defer c.window.release()
-	return c.TCPConn.Close()
 }

@@ -1,7 +1,9 @@
 package proxy
 
 import (
+	"errors"
 	"io"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -39,4 +41,18 @@ func send(fd uintptr, data []byte) (int, error) {
 		return 0, errno
 	}
 	return int(n), nil
+}
+
+// sendAll waits until a socket has taken all of the data.
+func sendAll(socket syscall.RawConn, data []byte) error {
+	var sendErr error
+	err := socket.Write(func(fd uintptr) bool {
+		for sendErr = nil; sendErr == nil && len(data) > 0; {
+			var sent int
+			sent, sendErr = send(fd, data)
+			data = data[sent:]
+		}
+		return !errors.Is(sendErr, unix.EAGAIN)
+	})
+	return errors.Join(err, sendErr)
 }

@@ -77,16 +77,7 @@ func (p *socketPipe) Write(data []byte) error {
 	if p.watch != nil {
 		p.watch(data)
 	}
-	var sendErr error
-	err := p.dstRaw.Write(func(fd uintptr) bool {
-		for sendErr = nil; sendErr == nil && len(data) > 0; {
-			var sent int
-			sent, sendErr = send(fd, data)
-			data = data[sent:]
-		}
-		return !errors.Is(sendErr, unix.EAGAIN)
-	})
-	if err := errors.Join(err, sendErr); err != nil {
+	if err := sendAll(p.dstRaw, data); err != nil {
 		return &writeError{err}
 	}
 	return nil

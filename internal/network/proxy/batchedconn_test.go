@@ -1,0 +1,43 @@
+package proxy
+
+import (
+	"bytes"
+	"crypto/rand"
+	"io"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestABatchedConnSendsASmallWriteByItself(t *testing.T) {
+	near, far := connectedPair(t)
+	conn := newBatchedConn(near, nil, []byte("held "), time.Minute)
+
+	_, err := conn.Write([]byte("ping"))
+	require.NoError(t, err)
+	_, err = io.CopyN(far, far, 4)
+	require.NoError(t, err)
+	require.NoError(t, far.Close())
+
+	got, err := io.ReadAll(conn)
+	require.NoError(t, err)
+	assert.Equal(t, "held ping", string(got))
+}
+
+func TestABatchedConnLosesNothingWhenItIsClosedAsTLSDoes(t *testing.T) {
+	near, far := connectedPair(t)
+	conn := newBatchedConn(near, nil, nil, time.Minute)
+	sent := make([]byte, 64*batchBufferSize+1)
+	_, _ = rand.Read(sent)
+
+	go func() {
+		_, _ = conn.Write(sent)
+		_ = conn.SetWriteDeadline(time.Now())
+		_ = conn.Close()
+	}()
+	got, err := io.ReadAll(newBatchedConn(far, nil, nil, time.Minute))
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(sent, got))
+}
