@@ -54,7 +54,8 @@ type exchange struct {
 	credentials []credential
 
 	// masks is nil unless the server is one of a secret's hosts.
-	masks *scrub.Set
+	masks  *scrub.Set
+	buffer responseBuffer
 }
 
 // ServeHTTP takes a request through each step.
@@ -121,7 +122,7 @@ func (x *exchange) forward(ctx context.Context, header http.Header) {
 		Rewrite:        func(r *httputil.ProxyRequest) { x.rewrite(r.Out) },
 		ModifyResponse: x.modifyResponse,
 		ErrorHandler:   func(_ http.ResponseWriter, _ *http.Request, err error) { x.fail(cmp.Or(ctx.Err(), err)) },
-		BufferPool:     copyBuffers,
+		BufferPool:     &x.buffer,
 		ErrorLog:       silent,
 	}
 	proxy.ServeHTTP(&responseWriter{ResponseWriter: x.writer, exchange: x}, request)

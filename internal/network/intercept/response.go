@@ -5,7 +5,6 @@ import (
 	"io"
 	"net/http"
 	"strconv"
-	"sync"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/network/scrub"
 )
@@ -33,6 +32,8 @@ func (x *exchange) modifyResponse(response *http.Response) error {
 	if err := x.filterResponse(response); err != nil {
 		return err
 	}
+	x.buffer.fit(response)
+
 	record := x.describeAdmitted()
 	record.Status = response.StatusCode
 	x.config.Report(record)
@@ -196,22 +197,4 @@ func (w *responseWriter) Write(data []byte) (int, error) {
 		return n, err
 	}
 	return n, http.NewResponseController(w.ResponseWriter).Flush()
-}
-
-const copyBufferSize = 32 << 10
-
-// bufferPool implements httputil.BufferPool.
-type bufferPool struct{ pool sync.Pool }
-
-var copyBuffers = new(bufferPool)
-
-func (b *bufferPool) Get() []byte {
-	if buffer, ok := b.pool.Get().(*[copyBufferSize]byte); ok {
-		return buffer[:]
-	}
-	return make([]byte, copyBufferSize)
-}
-
-func (b *bufferPool) Put(buffer []byte) {
-	b.pool.Put((*[copyBufferSize]byte)(buffer))
 }

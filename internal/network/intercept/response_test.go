@@ -204,7 +204,7 @@ func TestWebSocketMessagesAreMaskedAcrossFragments(t *testing.T) {
 	assert.Equal(t, http.StatusSwitchingProtocols, f.lastRecord(network.Allowed).Status)
 
 	const text, ping = 0x01, 0x89
-	long := strings.Repeat(" ", 3*copyBufferSize-10)
+	long := strings.Repeat(" ", 3*smallBufferSize-10)
 	for _, step := range []struct{ sent, received string }{
 		{frame(finalBit|text, "sk-real"), frame(finalBit|text, "sk-real")},
 		{frame(finalBit|text, long+value), frame(finalBit|text, long+placeholder)},

@@ -22,6 +22,8 @@ const (
 	maxHeaderBytes   = 64 << 10
 	// maxStreams is what most HTTP/2 servers allow.
 	maxStreams = 100
+	// maxFrameSize bounds the buffer that net/http keeps for each HTTP/2 connection.
+	maxFrameSize = 64 << 10
 
 	alpnHTTP1 = "http/1.1"
 	alpnHTTP2 = "h2"
@@ -113,9 +115,14 @@ func (s *session) newServer(ctx context.Context) *http.Server {
 	protocols.SetUnencryptedHTTP2(s.ServerName == "")
 
 	return &http.Server{
-		Handler:                      s,
-		Protocols:                    protocols,
-		HTTP2:                        &http.HTTP2Config{MaxConcurrentStreams: maxStreams},
+		Handler:   s,
+		Protocols: protocols,
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams:          maxStreams,
+			MaxReadFrameSize:              maxFrameSize,
+			MaxReceiveBufferPerConnection: s.config.Window,
+			MaxReceiveBufferPerStream:     s.config.Window,
+		},
 		MaxHeaderBytes:               maxHeaderBytes,
 		DisableGeneralOptionsHandler: true,
 		BaseContext:                  func(net.Listener) context.Context { return ctx },

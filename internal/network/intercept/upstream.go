@@ -151,6 +151,7 @@ func (u *upstream) transportFor(request *http.Request) *http.Transport {
 			ExpectContinueTimeout:  continueTimeout,
 			HTTP2: &http.HTTP2Config{
 				StrictMaxConcurrentRequests: true,
+				MaxReadFrameSize:            maxFrameSize,
 				MaxReceiveBufferPerStream:   u.session.config.Window,
 			},
 		}

@@ -146,7 +146,7 @@ func (m *frameMasker) controlFrame() ([]byte, error) {
 
 // readPayload waits for the rest of the frame, or for a buffer's worth. A client can do nothing with less.
 func (m *frameMasker) readPayload() ([]byte, error) {
-	payload := make([]byte, min(m.unread, copyBufferSize))
+	payload := make([]byte, min(m.unread, smallBufferSize))
 	m.unread -= uint64(len(payload))
 	_, err := io.ReadFull(m.source, payload)
 	return payload, err
