@@ -19,8 +19,10 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/control"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/trust"
 )
 
 // Host performs the steps that change the host's mounts, cgroups and network. Unit tests replace it, and so need no
@@ -34,6 +36,8 @@ type Host interface {
 	ReleasePins(containerDir, root string) error
 	// Unpin removes all of a container's pins.
 	Unpin(containerDir string) error
+	// MountTrustStore adds the files and variables that make an admitted container trust a CA, whose certificate is in DER.
+	MountTrustStore(result *admission.Result, containerDir string, ca []byte) (*trust.Store, error)
 	// JoinCgroup moves the shim into an existing cgroup.
 	JoinCgroup(path string) error
 	// StartGateway puts a gateway between the network namespace of pid and the network.
@@ -101,6 +105,11 @@ func (LinuxHost) ReleasePins(containerDir, root string) error {
 // Unpin implements Host.
 func (LinuxHost) Unpin(containerDir string) error {
 	return mounts.Unpin(containerDir)
+}
+
+// MountTrustStore implements Host.
+func (LinuxHost) MountTrustStore(result *admission.Result, containerDir string, ca []byte) (*trust.Store, error) {
+	return result.MountTrustStore(containerDir, ca)
 }
 
 // JoinCgroup implements Host.

@@ -16,8 +16,10 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/control"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/sandbox"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/trust"
 )
 
 // These PIDs are above the kernel's limit, so no real process has them.
@@ -136,6 +138,11 @@ func (h *Host) ReleasePins(_, _ string) error {
 // Unpin implements sandbox.Host.
 func (h *Host) Unpin(string) error {
 	return h.failure("Unpin")
+}
+
+// MountTrustStore implements sandbox.Host. It adds nothing.
+func (h *Host) MountTrustStore(*admission.Result, string, []byte) (*trust.Store, error) {
+	return &trust.Store{}, h.failure("MountTrustStore")
 }
 
 // JoinCgroup implements sandbox.Host.
