@@ -50,6 +50,7 @@ func TestHTTPRulesHaveNoWayRound(t *testing.T) {
 
 	onEachBackend(t, profile, func(t *testing.T, h *host) {
 		c := api.startSandbox(h, api.withCA(t))
+		api.take() // These are the requests of the previous backend.
 		for _, tc := range waysRound {
 			c.subtest(t, tc.name, func(t *testing.T, c *container) {
 				c.isBlocked(tc.command)
