@@ -93,7 +93,7 @@ func TestHTTPReloadReachesOpenConnectionsAndSparesWhatIsStillAllowed(t *testing.
 	onEachBackend(t, profile, func(t *testing.T, h *host) {
 		c := api.startSandbox(h, withServiceKey, api.withCA(t))
 		placeholder := c.placeholder("API_KEY", serviceKey)
-		stream := func(arguments string) *process { return c.startClient("exec curl -sSfN -m 100 "+arguments, "more") }
+		stream := func(arguments string) *process { return c.startClient("exec curl -sSfN -m 400 "+arguments, "more") }
 		var kept, ended []*process
 		for _, version := range httpVersions {
 			kept = append(kept, stream(version+"https://api.test/events/kept"))

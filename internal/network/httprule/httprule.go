@@ -69,8 +69,7 @@ func (r Rules) Request(method, path string) Verdict {
 		return Verdict{Allowed: true, Reason: "no rule limits its method or path"}
 	}
 	if err := checkPath(path); err != nil {
-		rule := r.Setting()
-		return Verdict{Rule: rule, Reason: fmt.Sprintf("%s cannot judge an ambiguous path, and this one %v", rule, err)}
+		return cannotJudge(r.setting(), "an ambiguous path, and this one "+err.Error())
 	}
 
 	readings := readingsOf(path)
@@ -128,8 +127,8 @@ func verdictBy(setting, entry string, allowed bool) Verdict {
 	return Verdict{Allowed: allowed, Rule: setting + " " + entry, Reason: setting + " has " + entry}
 }
 
-// Setting names a list that these rules have, for a refusal that is not by one entry.
-func (r Rules) Setting() string {
+// setting names a list that these rules have, for a refusal that is not by one entry.
+func (r Rules) setting() string {
 	switch {
 	case r.allow != nil:
 		return RuleAllow

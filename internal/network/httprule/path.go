@@ -13,8 +13,12 @@ import (
 	"golang.org/x/text/unicode/norm"
 )
 
-// MaxPathLength is the most that common servers accept.
-const MaxPathLength = 8 << 10
+const (
+	// MaxPathLength is the most that common servers accept.
+	MaxPathLength = 8 << 10
+	// maxSegments bounds the work of matching one pattern.
+	maxSegments = 128
+)
 
 var (
 	// percentEscape includes IIS's %uXXXX.
@@ -36,6 +40,8 @@ func checkPath(path string) error {
 		return errors.New("has a % that starts no escape")
 	case !utf8.ValidString(decoded):
 		return errors.New("is not UTF-8")
+	case strings.Count(decoded, "/") > maxSegments:
+		return fmt.Errorf("has more than %d segments", maxSegments)
 	case strings.ContainsAny(path, "#? "):
 		return errors.New("has a #, a ? or a space that is not encoded")
 	}

@@ -135,10 +135,7 @@ func (x *exchange) substitute(ctx context.Context) (http.Header, error) {
 		c.substitute(header, value)
 	}
 
-	x.masks = x.values.masks()
-	if basic := basicTexts(x.request.Header, header); len(basic) > 0 {
-		x.masks = x.masks.With(basic...)
-	}
+	x.masks = x.values.masksWith(basicTexts(x.request.Header, header))
 	return header, nil
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
+	"github.com/bulkhead-runtime/bulkhead/internal/network/secret"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -101,6 +102,7 @@ func TestAServerWithTheWrongCertificateGetsNoRequest(t *testing.T) {
 		}
 
 		f.interceptor.config.SystemRoots = x509.NewCertPool()
+		f.keys.Roots = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: f.keys.Authority.Certificate})
 		f.interceptor.Update(rules, f.keys)
 		assert.Contains(f, f.send("GET", "/", "", bearer).body, "network.ca_file")
 		assert.Empty(f, f.takeRequests())
@@ -109,7 +111,26 @@ func TestAServerWithTheWrongCertificateGetsNoRequest(t *testing.T) {
 		f.keys.Roots = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: f.server.Certificate().Raw})
 		f.interceptor.Update(rules, f.keys)
 		assert.Equal(f, http.StatusOK, f.send("GET", "/", "", bearer).status)
+
+		f.keys.Roots = nil
+		f.interceptor.Update(rules, f.keys)
+		assert.Equal(f, http.StatusBadGateway, f.send("GET", "/", "", bearer).status, "a kept connection loses a CA too")
 	})
+}
+
+func TestAValueThatComesAfterAStreamHasBegunIsMaskedInIt(t *testing.T) {
+	const later, laterPlaceholder = "sk-later-0123456789abcdef", "sk-LATERPLACEHOLDERLATERP"
+	events := make(chan string)
+	f := newFixture(t, withSecret, func(w http.ResponseWriter, _ *http.Request) {
+		flush(w)
+		_, _ = io.WriteString(w, <-events)
+	})
+	stream := f.start("GET", "/", nil, "Authorization: "+basic("user:"+placeholder)) //nolint:bodyclose // The fixture closes it.
+
+	f.keys.Credentials = append(f.keys.Credentials, secret.Credential{Env: "KEY", Placeholder: laterPlaceholder, Value: later})
+	require.Zero(t, f.interceptor.Update(withSecret, f.keys))
+	events <- later
+	expect(t, stream.Body, laterPlaceholder)
 }
 
 func TestAFileIsReadAgainAndItsEarlierValueStaysMasked(t *testing.T) {

@@ -2,12 +2,9 @@ package intercept
 
 import (
 	"bufio"
-	"bytes"
 	"compress/gzip"
 	"compress/zlib"
-	"encoding/binary"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"slices"
@@ -16,21 +13,11 @@ import (
 
 // This file keeps compression from hiding a value, or a list of tools, in a response. The client gets the response decoded.
 
-const (
-	// maxCodings bounds the decoders of one response.
-	maxCodings = 2
-	// maxMessageSize bounds a compressed gRPC message, which must be decoded whole since its length comes first.
-	maxMessageSize = 16 << 20
-	// envelopeSize is that of a message's flags and length. The lowest flag says that the message is compressed.
-	envelopeSize   = 5
-	compressedFlag = 1
-)
+// maxCodings bounds the decoders of one response.
+const maxCodings = 2
 
-var (
-	errUnknownCoding = errors.New("the server's response is compressed with something other than gzip or deflate, " +
-		"which it was not asked for, so it cannot be checked")
-	errMessageTooLarge = fmt.Errorf("a compressed message is larger than %d MiB", maxMessageSize>>20)
-)
+var errUnknownCoding = errors.New("the server's response is compressed with something other than gzip or deflate, " +
+	"which it was not asked for, so it cannot be checked")
 
 // messageCodingHeaders name the compression of each message in gRPC and in the Connect protocol.
 var messageCodingHeaders = []string{"Grpc-Encoding", "Connect-Content-Encoding"}
@@ -128,39 +115,12 @@ func (r *lazyReader) Read(p []byte) (int, error) {
 		}
 		r.decoded = decoded
 	}
-	return r.decoded.Read(p)
-}
-
-// messageDecoder decompresses the messages of a gRPC stream.
-type messageDecoder struct {
-	source *bufio.Reader
-	open   decoder
-}
-
-func (d *messageDecoder) next() ([]byte, error) {
-	envelope := make([]byte, envelopeSize)
-	if _, err := io.ReadFull(d.source, envelope); err != nil {
-		return nil, err
+	n, err := r.decoded.Read(p)
+	if errors.Is(err, io.EOF) {
+		// zlib stops at the end of its stream, and the trailers arrive only with the end of the body.
+		if _, err := io.Copy(io.Discard, r.source); err != nil {
+			return n, err
+		}
 	}
-	wire := &io.LimitedReader{R: d.source, N: int64(binary.BigEndian.Uint32(envelope[1:]))}
-
-	var content io.Reader = wire
-	if envelope[0]&compressedFlag != 0 {
-		content = &lazyReader{source: wire, open: d.open}
-	}
-	message := bytes.NewBuffer(envelope)
-	length, err := message.ReadFrom(io.LimitReader(content, maxMessageSize+1))
-	switch {
-	case err != nil:
-		return nil, err
-	case length > maxMessageSize:
-		return nil, errMessageTooLarge
-	case wire.N > 0:
-		return nil, io.ErrUnexpectedEOF
-	}
-
-	decoded := message.Bytes()
-	decoded[0] &^= compressedFlag
-	binary.BigEndian.PutUint32(decoded[1:], uint32(length)) //nolint:gosec // It is at most maxMessageSize.
-	return decoded, nil
+	return n, err
 }

@@ -73,16 +73,20 @@ func forEachProtocol(t *testing.T, rules policy.Network, handler http.HandlerFun
 	for _, protocol := range []string{"http1", "http2"} {
 		t.Run(protocol, func(t *testing.T) {
 			f := newFixture(t, rules, handler)
-			protocols := new(http.Protocols)
-			protocols.SetHTTP1(protocol == "http1")
-			protocols.SetHTTP2(protocol == "http2")
-			f.client.Transport.(*http.Transport).Protocols = protocols
+			f.speak(protocol)
 			test(f)
 		})
 	}
 }
 
-func newFixture(t *testing.T, rules policy.Network, handler http.HandlerFunc) *fixture {
+func (f *fixture) speak(protocol string) {
+	protocols := new(http.Protocols)
+	protocols.SetHTTP1(protocol == "http1")
+	protocols.SetHTTP2(protocol == "http2")
+	f.client.Transport.(*http.Transport).Protocols = protocols
+}
+
+func newFixture(t *testing.T, rules policy.Network, handler http.HandlerFunc, configure ...func(*http.Server)) *fixture {
 	f := &fixture{T: t, trusted: x509.NewCertPool(), fileValue: value}
 	f.server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		f.mu.Lock()
@@ -95,6 +99,9 @@ func newFixture(t *testing.T, rules policy.Network, handler http.HandlerFunc) *f
 	f.server.EnableHTTP2 = true
 	f.server.TLS = &tls.Config{NextProtos: []string{alpnHTTP2, alpnHTTP1}}
 	f.server.Config.ErrorLog = silent
+	for _, change := range configure {
+		change(f.server.Config)
+	}
 	f.server.StartTLS()
 	t.Cleanup(f.server.Close)
 

@@ -7,14 +7,16 @@
 //   - placeholders in its credential headers are replaced (credentials.go);
 //   - the values are masked in the response (response.go, encoding.go, websocket.go).
 //
-// It runs in the proxy's jail, and opens no file and no socket of its own.
+// It runs in the proxy's jail, within a part of the sandbox's memory limit (memory.go), and opens no file and no socket of its own.
 package intercept
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
 	"fmt"
 	"net"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -34,8 +36,8 @@ type Config struct {
 	ReadSecret func(ctx context.Context, name string) (string, error)
 	// Report is given each record for the audit log. It must not block.
 	Report func(network.Exchange)
-	// Window is how much of an HTTP/2 stream may be received before it has been passed on, in bytes.
-	Window int
+	// MemoryLimit is the limit in bytes that the proxy's memory counts toward, or 0 if there is none.
+	MemoryLimit int64
 }
 
 // Interceptor serves one sandbox. It is safe for concurrent use.
@@ -43,6 +45,7 @@ type Interceptor struct {
 	config       Config
 	certificates *issuer
 	values       *valueStore
+	memory       *memory
 
 	// mu guards the fields below.
 	mu      sync.Mutex
@@ -55,7 +58,9 @@ type Interceptor struct {
 type settings struct {
 	policy.Network
 	credentials []credential
-	roots       *x509.CertPool
+	// roots is the same pointer for as long as network.ca_file has the same content, which is extraRoots.
+	roots      *x509.CertPool
+	extraRoots []byte
 }
 
 // New returns an Interceptor with no rules.
@@ -68,26 +73,29 @@ func New(config Config) (*Interceptor, error) {
 		config:       config,
 		certificates: certificates,
 		values:       newValueStore(config.ReadSecret),
+		memory:       newMemory(config.MemoryLimit),
 		current:      &settings{roots: config.SystemRoots},
 		active:       map[*exchange]struct{}{},
 	}, nil
 }
 
 // Update replaces the rules. It ends the requests in progress that they would not have let pass, and returns their number.
-// Other requests, such as event streams and WebSockets, go on.
+// Other requests, such as event streams and WebSockets, go on. Calls must not overlap.
 func (i *Interceptor) Update(rules policy.Network, keys *secret.Keys) (ended int) {
-	s := &settings{Network: rules, credentials: credentialsOf(rules.Secrets, keys), roots: i.config.SystemRoots}
-	if len(keys.Roots) > 0 {
-		s.roots = s.roots.Clone()
-		s.roots.AppendCertsFromPEM(keys.Roots)
+	earlier := i.settings()
+	s := &settings{Network: rules, credentials: credentialsOf(rules.Secrets, keys), roots: earlier.roots, extraRoots: keys.Roots}
+	if !bytes.Equal(s.extraRoots, earlier.extraRoots) {
+		s.roots = i.config.SystemRoots.Clone()
+		s.roots.AppendCertsFromPEM(s.extraRoots)
 	}
+	hasSameRules := s.AuditHTTP == earlier.AuditHTTP && reflect.DeepEqual(s.HTTP, earlier.HTTP)
 	i.values.update(s.credentials)
 
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	i.current = s
 	for x := range i.active {
-		if !x.mayGoOn(s) {
+		if !x.keepsCredentials(s) || (!hasSameRules && !s.AuditHTTP && !x.judge(s).Allowed) {
 			x.cancel()
 			delete(i.active, x)
 			ended++
@@ -104,14 +112,26 @@ func (i *Interceptor) settings() *settings {
 
 // admit judges a request under the rules in force. If it passes, every later Update reviews it, until release is called.
 func (i *Interceptor) admit(x *exchange) (passes bool) {
+	for {
+		x.settings = i.settings()
+		x.verdict = x.judge(x.settings)
+		if !x.verdict.Allowed && !x.settings.AuditHTTP {
+			return false
+		}
+		x.credentials = x.credentialsIn(x.settings)
+		if i.register(x) {
+			return true
+		}
+	}
+}
+
+// register fails if the rules have changed since the request was judged.
+func (i *Interceptor) register(x *exchange) bool {
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	x.settings = i.current
-	x.verdict = x.judge(x.settings)
-	if !x.verdict.Allowed && !x.settings.AuditHTTP {
+	if x.settings != i.current {
 		return false
 	}
-	x.credentials = x.credentialsIn(x.settings)
 	i.active[x] = struct{}{}
 	return true
 }

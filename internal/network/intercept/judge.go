@@ -17,18 +17,6 @@ const (
 	ruleTunnel = "tunnel"
 )
 
-var (
-	// methodHeaders make many frameworks run the handler of another method.
-	methodHeaders = []string{"x-http-method-override", "x-http-method", "x-method-override"}
-	// routingHeaders make some servers serve another path or host. httputil.ReverseProxy removes X-Forwarded-Host itself.
-	routingHeaders = []string{
-		"x-original-url", "x-original-uri", "x-rewrite-url", "x-forwarded-uri", "x-forwarded-path", "x-forwarded-prefix",
-		"x-forwarded-host", "x-original-host", "x-host", "x-http-host-override",
-	}
-	// framingHeaders are dangerous with an underscore, which net/http does not take for a hyphen and some servers do.
-	framingHeaders = []string{"content-length", "transfer-encoding", "content-encoding", "content-type"}
-)
-
 // serverOf returns the server that a request is for. isOwnPort is false if its authority has a port other than the
 // connection's.
 func serverOf(request *http.Request, port uint16) (server egress.Target, isOwnPort bool) {
@@ -78,7 +66,12 @@ func (x *exchange) judge(s *settings) httprule.Verdict {
 		return httprule.Verdict{Allowed: true}
 	}
 
-	verdict := x.judgeHead(rules)
+	verdict := rules.Head(httprule.Head{
+		Method: x.request.Method,
+		Path:   x.path,
+		Query:  x.request.URL.RawQuery,
+		Header: x.request.Header,
+	})
 	if !verdict.Allowed || !rules.LimitsTools() {
 		return verdict
 	}
@@ -88,62 +81,13 @@ func (x *exchange) judge(s *settings) httprule.Verdict {
 	return verdict
 }
 
-func (x *exchange) judgeHead(rules httprule.Rules) httprule.Verdict {
-	verdict := rules.Request(x.request.Method, x.path)
-	if !verdict.Allowed {
-		return verdict
-	}
-
-	for name := range x.request.Header {
-		folded := foldHeader(name)
-		isDisguised := strings.Contains(name, "_") && slices.Contains(framingHeaders, folded)
-		if isDisguised || slices.Contains(routingHeaders, folded) {
-			return httprule.Verdict{Rule: rules.Setting(), Reason: rules.Setting() + " cannot judge a request with the header " +
-				name + ", by which a server may read it differently"}
-		}
-	}
-	for _, method := range overridingMethods(x.request) {
-		if overridden := rules.Request(method, x.path); !overridden.Allowed {
-			overridden.Reason = "it asks to be taken for " + strconv.Quote(truncate(method)) + ", and " + overridden.Reason
-			return overridden
-		}
-	}
-	return verdict
-}
-
-// foldHeader spells a header's name as servers that follow CGI see it, for which an underscore is a hyphen.
-func foldHeader(name string) string {
-	return strings.ReplaceAll(strings.ToLower(name), "_", "-")
-}
-
-// overridingMethods returns the distinct methods that a request asks to be taken for, in a header or in its query.
-func overridingMethods(request *http.Request) []string {
-	var lists []string
-	for name, values := range request.Header {
-		if slices.Contains(methodHeaders, foldHeader(name)) {
-			lists = append(lists, values...)
-		}
-	}
-	for parameter := range strings.FieldsFuncSeq(request.URL.RawQuery, func(r rune) bool { return r == '&' || r == ';' }) {
-		decoded, _ := url.QueryUnescape(parameter)
-		if key, value, _ := strings.Cut(decoded, "="); strings.EqualFold(key, "_method") {
-			lists = append(lists, value)
-		}
-	}
-
-	isSeparator := func(r rune) bool { return r == ',' || r <= ' ' }
-	methods := strings.FieldsFunc(strings.ToUpper(strings.Join(lists, ",")), isSeparator)
-	slices.Sort(methods)
-	return slices.Compact(methods)
-}
-
-// mayGoOn reports whether a request in progress would also have passed, with the same secrets, under new settings.
-func (x *exchange) mayGoOn(s *settings) bool {
+// keepsCredentials reports whether a request in progress would have been given the same secrets under new settings.
+func (x *exchange) keepsCredentials(s *settings) bool {
 	for _, used := range x.credentials {
 		stillHolds := func(c credential) bool { return c.placeholder == used.placeholder && c.isFor(x.server) }
 		if !slices.ContainsFunc(s.credentials, stillHolds) {
 			return false
 		}
 	}
-	return s.AuditHTTP || x.judge(s).Allowed
+	return true
 }

@@ -160,6 +160,8 @@ func TestOnlyListedToolsAreCalled(t *testing.T) {
 			"another method": f.send("PUT", "/other", denied),
 			"another type":   f.send("POST", "/mcp", denied, "Content-Type: application/x-www-form-urlencoded"),
 			"a header":       f.send("POST", "/mcp", callOf("search_code"), typed, "Mcp-Method: tools/call", "Mcp-Name: delete"),
+			"an encoded header": f.send("POST", "/mcp", callOf("search_code"), "Mcp-Method: tools/call",
+				"Mcp-Name: =?base64?ZGVsZXRl?="),
 		} {
 			assert.Equal(f, http.StatusOK, got.status, name)
 			assert.Contains(f, got.body, `"id":7,"error":{"code":-32602`, name)

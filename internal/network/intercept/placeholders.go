@@ -66,11 +66,11 @@ func (i *Interceptor) CheckQuery(name string) {
 	}
 }
 
-// watchForPlaceholders checks the request's head, and returns a reader for its body that checks that too.
-func (x *exchange) watchForPlaceholders(s *settings, body io.Reader) io.Reader {
+// watchForPlaceholders checks the request's head, and has its body checked as it is read.
+func (x *exchange) watchForPlaceholders(s *settings) {
 	isStray := func(c credential) bool { return !x.mayGet(c) }
 	if !slices.ContainsFunc(s.credentials, isStray) {
-		return body
+		return
 	}
 	report := func(names []string) {
 		names = slices.DeleteFunc(names, func(name string) bool {
@@ -94,7 +94,7 @@ func (x *exchange) watchForPlaceholders(s *settings, body io.Reader) io.Reader {
 	}
 	finder := x.values.placeholders().NewFinder()
 	report(finder.Next(head))
-	return &watchedReader{Reader: body, finder: finder, report: report}
+	x.body = &watchedReader{Reader: x.body, finder: finder, report: report}
 }
 
 type watchedReader struct {

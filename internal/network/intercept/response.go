@@ -32,7 +32,10 @@ func (x *exchange) modifyResponse(response *http.Response) error {
 	if err := x.filterResponse(response); err != nil {
 		return err
 	}
-	x.buffer.fit(response)
+	x.buffer.isLarge = x.share.fast > 0 && isDownload(response)
+	if response.Close && x.request.ProtoMajor == 1 && response.StatusCode != http.StatusSwitchingProtocols {
+		response.Header.Set("Connection", "close")
+	}
 
 	record := x.describeAdmitted()
 	record.Status = response.StatusCode
@@ -42,8 +45,8 @@ func (x *exchange) modifyResponse(response *http.Response) error {
 
 func (x *exchange) filterResponse(response *http.Response) error {
 	if x.masks != nil {
-		maskHeader(x.masks, response.Header)
-		maskHeader(x.masks, response.Trailer)
+		maskHeader(x.masks(), response.Header)
+		maskHeader(x.masks(), response.Trailer)
 	}
 	if response.StatusCode == http.StatusSwitchingProtocols {
 		return x.filterUpgrade(response)
@@ -62,7 +65,10 @@ func (x *exchange) filterResponse(response *http.Response) error {
 		}
 	}
 	if x.masks != nil {
-		reader := newMaskedReader(response.Body, x.masks)
+		reader := &maskedReader{source: response.Body, masker: scrub.NewMasker(x.masks)}
+		if hasEnvelopes(response.Header) {
+			reader.messages = new(messageCounter)
+		}
 		response.Body = &maskedBody{maskedReader: reader, original: response.Body, response: response, masks: x.masks}
 	}
 	return nil
@@ -103,13 +109,13 @@ type maskedBody struct {
 	*maskedReader
 	original io.Closer
 	response *http.Response
-	masks    *scrub.Set
+	masks    func() *scrub.Set
 }
 
 func (b *maskedBody) Close() error {
 	err := b.original.Close()
 	if errors.Is(b.err, io.EOF) {
-		maskHeader(b.masks, b.response.Trailer)
+		maskHeader(b.masks(), b.response.Trailer)
 	}
 	return err
 }
@@ -118,21 +124,20 @@ func (b *maskedBody) Close() error {
 type maskedReader struct {
 	source io.Reader
 	masker *scrub.Masker
+	// messages is set for gRPC, whose client may wait for the end of a message before anything more is sent.
+	messages *messageCounter
 	// ready has the masked bytes that have yet to be read, and err is returned after them.
 	ready []byte
 	err   error
-}
-
-func newMaskedReader(source io.Reader, masks *scrub.Set) *maskedReader {
-	return &maskedReader{source: source, masker: masks.NewMasker()}
 }
 
 func (r *maskedReader) Read(p []byte) (int, error) {
 	for len(r.ready) == 0 && r.err == nil && len(p) > 0 {
 		var n int
 		n, r.err = r.source.Read(p)
+		endsMessage := r.messages != nil && r.messages.advance(p[:n])
 		r.ready = r.masker.Next(p[:n])
-		if errors.Is(r.err, io.EOF) {
+		if endsMessage || errors.Is(r.err, io.EOF) {
 			r.ready = append(r.ready, r.masker.Flush()...)
 		}
 	}
@@ -178,7 +183,7 @@ func (w *responseWriter) WriteHeader(status int) {
 	header := w.Header()
 	isFinal := status >= http.StatusOK
 	if !isFinal && x.masks != nil {
-		maskHeader(x.masks, header) // An informational response does not go through modifyResponse.
+		maskHeader(x.masks(), header) // An informational response does not go through modifyResponse.
 	}
 	if _, hasType := header["Content-Type"]; !hasType && isFinal {
 		header["Content-Type"] = nil // net/http would guess one.

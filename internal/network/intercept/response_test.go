@@ -89,7 +89,9 @@ func TestCompressionDoesNotHideAnEcho(t *testing.T) {
 	}
 	handler := func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Encoding", r.Header.Get("X-Coding"))
+		w.Header().Set("Trailer", "X-Checksum")
 		_, _ = w.Write(bodies[r.Header.Get("X-Coding")])
+		w.Header().Set("X-Checksum", "1")
 	}
 	forEachProtocol(t, withSecret, handler, func(f *fixture) {
 		for coding := range bodies {
@@ -100,6 +102,7 @@ func TestCompressionDoesNotHideAnEcho(t *testing.T) {
 				assert.Equal(f, http.StatusBadGateway, got.status)
 			} else {
 				assert.Equal(f, placeholder, got.body, coding)
+				assert.Equal(f, "1", got.trailer.Get("X-Checksum"), coding)
 			}
 		}
 
@@ -170,13 +173,16 @@ func TestARequestAndItsResponseAreNotAddedTo(t *testing.T) {
 	})
 }
 
-func TestAKeptConnectionOutlivesTheServers(t *testing.T) {
-	handler := func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("Connection", "close") }
+func TestAGRPCMessageIsNotHeldBackForTheNext(t *testing.T) {
+	message := string(envelope(0, []byte(value[:20])))
+	handler := func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/grpc")
+		_, _ = io.WriteString(w, message)
+		flush(w)
+		<-r.Context().Done()
+	}
 	forEachProtocol(t, withSecret, handler, func(f *fixture) {
-		for range 3 {
-			assert.Equal(f, http.StatusOK, f.send("GET", "/", "", bearer).status)
-		}
-		assert.Len(f, f.takeRequests(), 3)
+		expect(f, f.start("POST", "/", nil).Body, message) //nolint:bodyclose // The fixture closes it.
 	})
 }
 
@@ -238,9 +244,10 @@ func payloadsOf(stream []byte) (joined []byte) {
 
 func FuzzFrameMasker(f *testing.F) {
 	f.Add([]byte(frame(0x01, value[:5]) + frame(0x89, "") + frame(0x80, value[5:]) + frame(0x82, strings.Repeat(value, 9))))
-	masks := scrub.NewSet(scrub.Text{Value: value})
+	set := scrub.NewSet(scrub.Text{Value: value})
+	masks := func() *scrub.Set { return set }
 	f.Fuzz(func(t *testing.T, stream []byte) {
-		frames := &frameMasker{source: bufio.NewReader(bytes.NewReader(stream)), masks: masks, masker: masks.NewMasker()}
+		frames := &frameMasker{source: bufio.NewReader(bytes.NewReader(stream)), masks: masks, masker: scrub.NewMasker(masks)}
 		masked, _ := io.ReadAll(&pieceReader{next: frames.next})
 		require.NotContains(t, string(payloadsOf(masked)), value)
 	})

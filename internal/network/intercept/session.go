@@ -49,7 +49,10 @@ func (i *Interceptor) Serve(ctx context.Context, connection Connection) {
 	defer cancel()
 
 	s := &session{Interceptor: i, Connection: connection}
-	s.upstream = newUpstream(ctx, s)
+	server := s.newServer(ctx)
+	// The client is told when the server has ended a connection, so that it resolves the name again for its next one.
+	retire := sync.OnceFunc(func() { go func() { _ = server.Shutdown(ctx) }() })
+	s.upstream = newUpstream(ctx, s, retire)
 	defer s.upstream.close()
 
 	var client net.Conn = &notifyingConn{Conn: connection.Client, onClose: cancel}
@@ -63,7 +66,7 @@ func (i *Interceptor) Serve(ctx context.Context, connection Connection) {
 	}
 
 	// Serve returns at the listener's second Accept, and the connection is served by a goroutine of its own.
-	_ = s.newServer(ctx).Serve(&singleListener{conn: client, address: client.LocalAddr()})
+	_ = server.Serve(&singleListener{conn: client, address: client.LocalAddr()})
 	<-ctx.Done()
 }
 
@@ -120,8 +123,8 @@ func (s *session) newServer(ctx context.Context) *http.Server {
 		HTTP2: &http.HTTP2Config{
 			MaxConcurrentStreams:          maxStreams,
 			MaxReadFrameSize:              maxFrameSize,
-			MaxReceiveBufferPerConnection: s.config.Window,
-			MaxReceiveBufferPerStream:     s.config.Window,
+			MaxReceiveBufferPerConnection: s.memory.uploadWindow * stalledUploads,
+			MaxReceiveBufferPerStream:     s.memory.uploadWindow,
 		},
 		MaxHeaderBytes:               maxHeaderBytes,
 		DisableGeneralOptionsHandler: true,

@@ -2,6 +2,8 @@ package intercept
 
 import (
 	"bytes"
+	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -27,14 +29,25 @@ type toolRequest struct {
 	err error
 }
 
-// readToolRequest reads the whole body, and returns a reader that has it again. It looks at every body, whatever its method
-// and type, since servers may ignore those.
-func readToolRequest(request *http.Request) (*toolRequest, io.Reader) {
-	if request.ContentLength > mcp.MaxRequestSize {
-		return &toolRequest{err: errBodyTooLarge}, request.Body
+// readToolRequest reads the whole body. It looks at every body, whatever its method and type, since servers may ignore those.
+func (x *exchange) readToolRequest(ctx context.Context) *toolRequest {
+	request := x.request
+	size := request.ContentLength
+	if size == unknownLength {
+		size = mcp.MaxRequestSize
 	}
-	body, err := io.ReadAll(io.LimitReader(request.Body, mcp.MaxRequestSize+1))
-	again := io.MultiReader(bytes.NewReader(body), request.Body)
+
+	var err error
+	switch {
+	case size > mcp.MaxRequestSize:
+		err = errBodyTooLarge
+	case size > 0:
+		err = x.share.awaitBody(ctx, size)
+		if err == nil {
+			err = x.readWholeBody(size)
+		}
+	}
+	body := x.wholeBody
 
 	mediaType, parameters, typeErr := mime.ParseMediaType(strings.Join(request.Header.Values("Content-Type"), ","))
 	charset, hasCharset := parameters["charset"]
@@ -42,10 +55,10 @@ func readToolRequest(request *http.Request) (*toolRequest, io.Reader) {
 
 	var parsed toolRequest
 	switch {
+	case errors.Is(err, errBodyTooLarge):
+		parsed.err = err
 	case err != nil:
 		parsed.err = errors.New("did not arrive whole")
-	case len(body) > mcp.MaxRequestSize:
-		parsed.err = errBodyTooLarge
 	case len(body) == 0:
 	case len(codingsOf(request.Header, "Content-Encoding")) > 0:
 		parsed.err = errors.New("is compressed")
@@ -60,12 +73,22 @@ func readToolRequest(request *http.Request) (*toolRequest, io.Reader) {
 	isCall := func(method string) bool { return strings.EqualFold(method, mcp.CallMethod) }
 	if slices.ContainsFunc(request.Header.Values("Mcp-Method"), isCall) {
 		for _, name := range request.Header.Values("Mcp-Name") {
-			if !slices.Contains(parsed.Tools, name) && !strings.HasPrefix(name, "=?base64?") {
+			if name = decodeHeaderText(name); !slices.Contains(parsed.Tools, name) {
 				parsed.Tools = append(parsed.Tools, name)
 			}
 		}
 	}
-	return &parsed, again
+	return &parsed
+}
+
+// decodeHeaderText undoes MCP's encoding of a text that a header could not have.
+func decodeHeaderText(text string) string {
+	encoded, hasPrefix := strings.CutPrefix(text, "=?base64?")
+	decoded, err := base64.StdEncoding.DecodeString(strings.TrimSuffix(encoded, "?="))
+	if !hasPrefix || err != nil {
+		return text
+	}
+	return string(decoded)
 }
 
 // judgeTools applies mcp_tools. A verdict that allows has a rule only if a tool is called.
@@ -74,8 +97,6 @@ func (x *exchange) judgeTools(rules httprule.Rules) httprule.Verdict {
 		return httprule.Verdict{Rule: httprule.RuleTools, Reason: httprule.RuleTools + " cannot judge a request that " + what}
 	}
 	switch {
-	case isWebSocket(x.request.Header):
-		return refuse("opens a WebSocket; use streamable HTTP")
 	case x.tools == nil && x.request.ContentLength != 0:
 		return refuse("began before the rule did")
 	case x.tools == nil:

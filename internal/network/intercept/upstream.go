@@ -17,26 +17,31 @@ const (
 	serverHandshakeTimeout = handshakeTimeout / 2
 	// maxFirstIdle is how long the first connection may wait for a request. Nothing notices if the server closes it before.
 	maxFirstIdle = 3 * time.Second
-	// maxServerConnections leaves room for streams that are still open on connections that the server is retiring.
-	maxServerConnections   = 8
+	// maxDials keeps a burst of HTTP/2 requests from each making a connection. net/http stops counting one that is full.
+	maxDials               = 1
 	maxResponseHeaderBytes = 256 << 10
 	// continueTimeout is how long a request with "Expect: 100-continue" waits for the server, as curl does.
 	continueTimeout = time.Second
 )
 
-// upstream is the server's side of a session. It has one connection at a time, unless the server retires one.
+// upstream is the server's side of a session. It most often has one connection. It makes another if the server retires that
+// one while the client's is in use, if the server allows fewer streams than the client opens, or for small windows.
 type upstream struct {
 	session *session
 	// lifetime ends with the session, and closes every connection.
 	lifetime context.Context //nolint:containedctx // net/http dials with a request's context, which ends sooner.
+	// retire is called when a connection that has had requests is closed.
+	retire func()
 	// protocols are offered in ALPN. They do not change once negotiate has returned.
 	protocols []string
 
-	once      sync.Once
-	transport *http.Transport
-
-	// mu guards the fields below, which have the outcome of the first connection until a request takes it.
-	mu        sync.Mutex
+	// mu guards the fields below.
+	mu sync.Mutex
+	// roots are those that the connections have been verified against.
+	roots *x509.CertPool
+	// transports has a transport for each size of HTTP/2's window.
+	transports map[int]*http.Transport
+	// These have the outcome of the first connection, until a request takes it.
 	first     net.Conn
 	firstErr  error
 	firstMade time.Time
@@ -45,8 +50,16 @@ type upstream struct {
 // connectError means that nothing has been sent to the server.
 type connectError struct{ error }
 
-func newUpstream(lifetime context.Context, s *session) *upstream {
-	return &upstream{session: s, lifetime: lifetime, first: s.Server, firstMade: time.Now()}
+func newUpstream(lifetime context.Context, s *session, retire func()) *upstream {
+	return &upstream{
+		session:    s,
+		lifetime:   lifetime,
+		retire:     retire,
+		roots:      s.settings().roots,
+		transports: map[int]*http.Transport{},
+		first:      s.Server,
+		firstMade:  time.Now(),
+	}
 }
 
 // negotiate completes TLS on the first connection, and returns the protocols to offer to the client. After a failure, the
@@ -102,8 +115,20 @@ func (u *upstream) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	if err != nil {
 		return nil, &connectError{err}
 	}
-	return conn, nil
+	closing := &notifyingConn{Conn: conn, onClose: u.retire}
+	if secured, isTLS := conn.(*tls.Conn); isTLS {
+		return &securedConn{notifyingConn: closing, secured: secured}, nil
+	}
+	return closing, nil
 }
+
+// securedConn lets net/http see which protocol has been negotiated.
+type securedConn struct {
+	*notifyingConn
+	secured *tls.Conn
+}
+
+func (c *securedConn) ConnectionState() tls.ConnectionState { return c.secured.ConnectionState() }
 
 // takeFirst returns neither a connection nor an error if the first connection is used or stale.
 func (u *upstream) takeFirst() (net.Conn, error) {
@@ -132,34 +157,53 @@ func (u *upstream) dialAgain(ctx context.Context) (net.Conn, error) {
 	return u.secure(ctx, conn)
 }
 
-// transportFor returns the session's transport. Without TLS, the first request tells which version of HTTP the client speaks.
-func (u *upstream) transportFor(request *http.Request) *http.Transport {
-	u.once.Do(func() {
-		isPlainHTTP2 := u.session.ServerName == "" && request.ProtoMajor == 2
-		protocols := new(http.Protocols)
-		protocols.SetHTTP1(!isPlainHTTP2)
-		protocols.SetHTTP2(u.session.ServerName != "")
-		protocols.SetUnencryptedHTTP2(isPlainHTTP2)
+// transportFor returns the transport for a request. isFast is whether it may have a large window.
+func (u *upstream) transportFor(request *http.Request, s *settings, isFast bool) *http.Transport {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.roots != s.roots {
+		// The requests in progress keep their connections, which end with the session.
+		u.roots = s.roots
+		u.firstMade = time.Time{}
+		u.firstErr = nil
+		clear(u.transports)
+	}
 
-		u.transport = &http.Transport{
-			DialContext:            u.dial,
-			DialTLSContext:         u.dial,
-			Protocols:              protocols,
-			DisableCompression:     true,
-			MaxConnsPerHost:        maxServerConnections,
-			MaxResponseHeaderBytes: maxResponseHeaderBytes,
-			ExpectContinueTimeout:  continueTimeout,
-			HTTP2: &http.HTTP2Config{
-				StrictMaxConcurrentRequests: true,
-				MaxReadFrameSize:            maxFrameSize,
-				MaxReceiveBufferPerStream:   u.session.config.Window,
-			},
-		}
-	})
-	return u.transport
+	window := smallWindow
+	if isFast || request.ProtoMajor == 1 {
+		window = u.session.memory.downloadWindow
+	}
+	if u.transports[window] == nil {
+		u.transports[window] = u.newTransport(request, window)
+	}
+	return u.transports[window]
+}
+
+// newTransport takes the version of HTTP from the request if there is no TLS to negotiate it.
+func (u *upstream) newTransport(request *http.Request, window int) *http.Transport {
+	isPlainHTTP2 := u.session.ServerName == "" && request.ProtoMajor == 2
+	protocols := new(http.Protocols)
+	protocols.SetHTTP1(!isPlainHTTP2)
+	protocols.SetHTTP2(u.session.ServerName != "")
+	protocols.SetUnencryptedHTTP2(isPlainHTTP2)
+
+	return &http.Transport{
+		DialContext:            u.dial,
+		DialTLSContext:         u.dial,
+		Protocols:              protocols,
+		DisableCompression:     true,
+		MaxConnsPerHost:        maxDials,
+		MaxResponseHeaderBytes: maxResponseHeaderBytes,
+		ExpectContinueTimeout:  continueTimeout,
+		HTTP2:                  &http.HTTP2Config{MaxReadFrameSize: maxFrameSize, MaxReceiveBufferPerStream: window},
+	}
 }
 
 // close ends the idle connections in order, with TLS's close_notify.
 func (u *upstream) close() {
-	u.transportFor(&http.Request{}).CloseIdleConnections()
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, transport := range u.transports {
+		transport.CloseIdleConnections()
+	}
 }

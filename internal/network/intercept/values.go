@@ -51,6 +51,23 @@ func newValueStore(readSecret func(ctx context.Context, name string) (string, er
 func (v *valueStore) masks() *scrub.Set        { return v.valueSet.Load() }
 func (v *valueStore) placeholders() *scrub.Set { return v.placeholderSet.Load() }
 
+// masksWith returns a function that gives the values that are known when it is called, together with some more texts.
+func (v *valueStore) masksWith(texts []scrub.Text) func() *scrub.Set {
+	if len(texts) == 0 {
+		return v.masks
+	}
+	var mu sync.Mutex
+	var base, combined *scrub.Set
+	return func() *scrub.Set {
+		mu.Lock()
+		defer mu.Unlock()
+		if current := v.masks(); current != base {
+			base, combined = current, current.With(texts...)
+		}
+		return combined
+	}
+}
+
 // update must be called before any request uses the credentials.
 func (v *valueStore) update(credentials []credential) {
 	var placeholders []scrub.Text

@@ -40,7 +40,7 @@ func (x *exchange) filterUpgrade(response *http.Response) error {
 	// The status line is written as it is here, and a server can put any text in it.
 	response.Status = ""
 	if x.masks != nil {
-		frames := &frameMasker{source: bufio.NewReader(conn), masks: x.masks, masker: x.masks.NewMasker()}
+		frames := &frameMasker{source: bufio.NewReader(conn), masks: x.masks, masker: scrub.NewMasker(x.masks)}
 		response.Body = &maskedWebSocket{ReadWriteCloser: conn, frames: pieceReader{next: frames.next}}
 	}
 	return nil
@@ -60,7 +60,7 @@ func (s *maskedWebSocket) CloseWrite() error          { return closeWrite(s.Read
 // end of a fragment may have to be held back.
 type frameMasker struct {
 	source *bufio.Reader
-	masks  *scrub.Set
+	masks  func() *scrub.Set
 	// masker has the state of the current message.
 	masker *scrub.Masker
 
@@ -140,7 +140,7 @@ func (m *frameMasker) controlFrame() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.masks.Mask(payload)
+	m.masks().Mask(payload)
 	return append(frameHeader(m.flags, uint64(len(payload))), payload...), nil
 }
 

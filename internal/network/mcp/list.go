@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"encoding/json/jsontext"
-	"encoding/json/v2"
 	"fmt"
 	"io"
 	"slices"
@@ -12,6 +11,9 @@ import (
 
 // MaxResponseSize bounds a response, or one event of a stream, that must be read whole because it may list tools.
 const MaxResponseSize = 16 << 20
+
+// maxListLength is the most tools that are filtered. A longer list passes as it is, and its tools still cannot be called.
+const maxListLength = 1 << 16
 
 // ErrResponseTooLarge is the error for more than MaxResponseSize.
 var ErrResponseTooLarge = fmt.Errorf("the MCP server sent a message of more than %d MiB", MaxResponseSize>>20)
@@ -21,11 +23,14 @@ var ErrResponseTooLarge = fmt.Errorf("the MCP server sent a message of more than
 //
 // A list is known by its shape and not by its ID, since a client can collect a response on another stream than it asked on.
 func FilterTools(message []byte, allows func(tool string) bool) (filtered []byte, changed bool) {
+	if !jsontext.Value(message).IsValid(lenient) {
+		return message, false
+	}
 	if jsontext.Value(message).Kind() != '[' {
 		return filterResponse(message, allows)
 	}
 
-	batch, _ := decodeArray(message)
+	batch, _ := decodeArray(message, maxBatchLength)
 	for i, response := range batch {
 		var changedOne bool
 		batch[i], changedOne = filterResponse(response, allows)
@@ -40,7 +45,7 @@ func FilterTools(message []byte, allows func(tool string) bool) (filtered []byte
 func filterResponse(value jsontext.Value, allows func(string) bool) (filtered jsontext.Value, changed bool) {
 	response, _ := decodeObject(value)
 	result, _ := decodeObject(response["result"])
-	tools, _ := decodeArray(result["tools"])
+	tools, _ := decodeArray(result["tools"], maxListLength)
 
 	count := len(tools)
 	tools = slices.DeleteFunc(tools, func(value jsontext.Value) bool {
@@ -54,17 +59,6 @@ func filterResponse(value jsontext.Value, allows func(string) bool) (filtered js
 	result["tools"] = encode(tools)
 	response["result"] = encode(result)
 	return encode(response), true
-}
-
-func decodeArray(value jsontext.Value) (elements []jsontext.Value, ok bool) {
-	err := json.Unmarshal(value, &elements, keepsSurrogates, jsontext.AllowDuplicateNames(true))
-	return elements, err == nil
-}
-
-// encode writes one line. Its input has been decoded from valid JSON, so it cannot fail.
-func encode[T object | []jsontext.Value](value T) jsontext.Value {
-	data, _ := json.Marshal(value, keepsSurrogates, jsontext.AllowDuplicateNames(true), json.Deterministic(true))
-	return data
 }
 
 // EventFilter applies FilterTools to each event of a text/event-stream.

@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -29,6 +31,7 @@ var readable = map[string][]string{
 }
 
 var unreadable = map[string]string{
+	manyKeys(maxMembers + 1): "more than 256 keys",
 	`{"method":"tools/call","params":{"name":"search","name":"delete"}}`:      "duplicate",
 	`{"method":"ping","m\u0065thod":"tools/call","params":{"name":"delete"}}`: "duplicate",
 	`{"method":"tools/call","params":{"name":"search","Name":"delete"}}`:      "spelling of the key name",
@@ -40,7 +43,7 @@ var unreadable = map[string]string{
 	`{"method":"tools/call","params":["delete"]}`:                             "not an object",
 	`{"method":"tools/call","params":{"name":["delete"]}}`:                    "printable",
 	`{"method":"tools/call","params":{"name":"delete\u0000_ok"}}`:             "printable",
-	"[[" + call("1", "delete") + "]]":                                         "not a JSON object",
+	"[[" + call("1", "delete") + "]]":                                         "not an object",
 	call("1", "search") + "\n" + call("2", "delete"):                          "one JSON value",
 	"\ufeff" + call("1", "delete"):                                            "one JSON value",
 	"/**/" + call("1", "delete"):                                              "one JSON value",
@@ -48,6 +51,30 @@ var unreadable = map[string]string{
 	"{\"meth\xffod\":1}":                                                      "UTF-8",
 	"[" + strings.Repeat("{},", maxBatchLength) + "{}]":                       "batch",
 	strings.Repeat("[", 20_000) + strings.Repeat("]", 20_000):                 "one JSON value",
+}
+
+func manyKeys(count int) string {
+	var members []string
+	for i := range count {
+		members = append(members, `"`+strconv.Itoa(i)+`":0`)
+	}
+	return "{" + strings.Join(members, ",") + "}"
+}
+
+func TestParseTakesLittleMemoryWhateverTheShapeOfARequest(t *testing.T) {
+	for _, text := range []string{
+		"[" + strings.Repeat("0,", MaxRequestSize/2-2) + "0]",
+		manyKeys(MaxRequestSize / 12),
+		`{"method":"tools/call","params":{"name":"a","arguments":` + manyKeys(MaxRequestSize/12) + "}}",
+	} {
+		body := []byte(text)
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, _ = Parse(body)
+		runtime.ReadMemStats(&after)
+		assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(MaxRequestSize/4), "%.20s", text)
+		assert.Equal(t, text, string(body), "the body is forwarded, so it must not be changed")
+	}
 }
 
 func TestParseFindsEveryCall(t *testing.T) {

@@ -24,12 +24,6 @@ const (
 	listMethod = "tools/list"
 )
 
-// keepsSurrogates lets a string have half of a surrogate pair, as JavaScript writes when it cuts a text short.
-var keepsSurrogates = jsontext.AllowInvalidUTF8(true)
-
-// object is a JSON object whose members are not decoded.
-type object map[string]jsontext.Value
-
 // Request is the body of one HTTP request: a JSON-RPC message, or a batch of them.
 type Request struct {
 	// Tools has the tool of each call.
@@ -50,18 +44,18 @@ func Parse(body []byte) (Request, error) {
 	switch {
 	case !utf8.Valid(body):
 		return r, errors.New("is not UTF-8")
-	case !value.IsValid(keepsSurrogates, jsontext.AllowDuplicateNames(true)):
+	case !value.IsValid(lenient):
 		return r, errors.New("is not one JSON value")
 	}
 
 	messages := []jsontext.Value{value}
 	if value.Kind() == '[' {
 		r.isBatch = true
-		messages = nil
-		_ = json.Unmarshal(body, &messages, keepsSurrogates, jsontext.AllowDuplicateNames(true)) // It is a valid array.
-	}
-	if len(messages) > maxBatchLength {
-		return r, fmt.Errorf("is a batch of more than %d messages", maxBatchLength)
+		var fits bool
+		messages, fits = decodeArray(value, maxBatchLength)
+		if !fits {
+			return r, fmt.Errorf("is a batch of more than %d messages", maxBatchLength)
+		}
 	}
 
 	// Every message is read, so that each gets its error.
@@ -71,19 +65,16 @@ func Parse(body []byte) (Request, error) {
 			firstErr = err
 		}
 	}
-	if !value.IsValid(keepsSurrogates) {
-		return r, errors.New("has an object with a duplicate key")
-	}
 	return r, firstErr
 }
 
 func (r *Request) addMessage(value jsontext.Value) error {
-	message, ok := decodeObject(value)
-	if !ok {
-		return errors.New("has a message that is not a JSON object")
-	}
+	message, err := decodeObject(value)
 	if id := message["id"]; message["method"] != nil && (id.Kind() == '"' || id.Kind() == '0') {
 		r.ids = append(r.ids, id)
+	}
+	if err != nil {
+		return fmt.Errorf("has %w", err)
 	}
 	if err := message.checkKeys("method", "params"); err != nil {
 		return err
@@ -106,9 +97,9 @@ func (r *Request) addMessage(value jsontext.Value) error {
 }
 
 func (r *Request) addCall(value jsontext.Value) error {
-	params, ok := decodeObject(value)
-	if !ok {
-		return errors.New("has a call whose params are not an object")
+	params, err := decodeObject(value)
+	if err != nil {
+		return fmt.Errorf("has %w", err)
 	}
 	if err := params.checkKeys("name"); err != nil {
 		return err
@@ -140,22 +131,6 @@ func isPlainASCII(text string) bool {
 	return !strings.ContainsFunc(text, func(r rune) bool { return r <= ' ' || r > '~' })
 }
 
-func decodeObject(value jsontext.Value) (members object, ok bool) {
-	if value.Kind() != '{' {
-		return nil, false
-	}
-	err := json.Unmarshal(value, &members, keepsSurrogates, jsontext.AllowDuplicateNames(true))
-	return members, err == nil
-}
-
-func decodeString(value jsontext.Value) (text string, ok bool) {
-	if value.Kind() != '"' {
-		return "", false
-	}
-	err := json.Unmarshal(value, &text, keepsSurrogates)
-	return text, err == nil
-}
-
 // The codes of JSON-RPC errors. MCP uses InvalidParams for a tool that the server does not have.
 const (
 	InvalidRequest = -32600
@@ -184,9 +159,9 @@ func (r *Request) Refusal(code int, message string) (body []byte, isAwaited bool
 
 	// The IDs are valid JSON, so encoding cannot fail.
 	if r.isBatch && len(responses) > 0 {
-		body, _ = json.Marshal(responses, keepsSurrogates)
+		body, _ = json.Marshal(responses, lenient)
 	} else {
-		body, _ = json.Marshal(response, keepsSurrogates)
+		body, _ = json.Marshal(response, lenient)
 	}
 	return body, len(responses) > 0
 }

@@ -13,7 +13,7 @@ import (
 
 func TestABatchedConnSendsASmallWriteByItself(t *testing.T) {
 	near, far := connectedPair(t)
-	conn := newBatchedConn(near, nil, []byte("held "), time.Minute)
+	conn := newBatchPool(0).wrap(near, nil, []byte("held "), time.Minute)
 
 	_, err := conn.Write([]byte("ping"))
 	require.NoError(t, err)
@@ -28,8 +28,9 @@ func TestABatchedConnSendsASmallWriteByItself(t *testing.T) {
 
 func TestABatchedConnLosesNothingWhenItIsClosedAsTLSDoes(t *testing.T) {
 	near, far := connectedPair(t)
-	conn := newBatchedConn(near, nil, nil, time.Minute)
-	sent := make([]byte, 64*batchBufferSize+1)
+	pool := newBatchPool(16 * largeBatch)
+	conn := pool.wrap(near, nil, nil, time.Minute)
+	sent := make([]byte, 64*largeBatch+1)
 	_, _ = rand.Read(sent)
 
 	go func() {
@@ -37,7 +38,8 @@ func TestABatchedConnLosesNothingWhenItIsClosedAsTLSDoes(t *testing.T) {
 		_ = conn.SetWriteDeadline(time.Now())
 		_ = conn.Close()
 	}()
-	got, err := io.ReadAll(newBatchedConn(far, nil, nil, time.Minute))
+	got, err := io.ReadAll(pool.wrap(far, nil, nil, time.Minute))
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(sent, got))
+	assert.EqualValues(t, 1, pool.freeLarge.Load())
 }

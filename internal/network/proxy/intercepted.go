@@ -24,8 +24,6 @@ const (
 	memoryPerInterception = 512 << 10
 	// secretTimeout is how long a request waits for a secret's file, which may be on a network filesystem.
 	secretTimeout = 5 * time.Second
-	// maxStreamWindow is the most that net/http accepts.
-	maxStreamWindow = 4<<20 - 1
 )
 
 var errNoAuthority = errors.New("the sandbox has secrets or HTTP rules, and no CA")
@@ -37,7 +35,7 @@ func (p *proxy) prepareInterceptor() error {
 
 	rules := p.config.Rules
 	if rules.Keys == nil {
-		_ = os.NewFile(secretsFD, "").Close()
+		// secretsFD stays open. A socket that took its number could not connect, since the jail takes it for an inherited one.
 		_, err := p.updateInterceptor(rules)
 		return err
 	}
@@ -56,8 +54,8 @@ func (p *proxy) prepareInterceptor() error {
 			defer cancel()
 			return gateway.Call(ctx, SecretRequest{Name: name})
 		},
-		Report: p.exchanges.report,
-		Window: int(min(LargeWindow(p.config.MemoryLimit), maxStreamWindow)),
+		Report:      p.exchanges.report,
+		MemoryLimit: p.config.MemoryLimit,
 	})
 	if err != nil {
 		return err
@@ -95,8 +93,8 @@ func (c *connection) intercept(opening inspect.Opening) {
 	defer r.removeInterception()
 
 	r.interceptor.Serve(c.lifetime, intercept.Connection{
-		Client:     newBatchedConn(c.client, c.upload.window, opening.Data, abandonedUploadTimeout),
-		Server:     newBatchedConn(c.server, c.download.window, nil, lastWordsTimeout),
+		Client:     r.batches.wrap(c.client, c.upload.window, opening.Data, abandonedUploadTimeout),
+		Server:     r.batches.wrap(c.server, c.download.window, nil, lastWordsTimeout),
 		Dial:       c.dialAgain,
 		ServerName: opening.ServerName,
 		Port:       port,
@@ -153,7 +151,7 @@ func (c *connection) dialAgain(ctx context.Context) (net.Conn, error) {
 		return nil, errors.New("network.proxy has changed")
 	}
 	socket, _ := conn.SyscallConn() // It fails only for a nil connection.
-	return newBatchedConn(conn, c.relay.windows.open(socket), nil, lastWordsTimeout), nil
+	return c.relay.batches.wrap(conn, c.relay.windows.open(socket), nil, lastWordsTimeout), nil
 }
 
 // host returns the server that the client has asked for last, or else what it connected to.

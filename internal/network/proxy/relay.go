@@ -35,6 +35,7 @@ type relay struct {
 	limit   int
 	pipes   pipePool
 	windows *windowPool
+	batches *batchPool
 
 	// mu guards the fields below, and those of each connection that say so.
 	mu  sync.Mutex
@@ -56,6 +57,7 @@ func newRelay(p *proxy) *relay {
 		proxy:   p,
 		limit:   maxConnections,
 		windows: newWindowPool(p.config.MemoryLimit),
+		batches: newBatchPool(p.config.MemoryLimit),
 		all:     map[*connection]struct{}{},
 		byFlow:  map[packet.Flow]*connection{},
 		ready:   map[netip.AddrPort][]*connection{},

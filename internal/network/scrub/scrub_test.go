@@ -19,6 +19,12 @@ const (
 
 var testSet = NewSet(Text{Name: "KEY", Value: value, Mask: placeholder})
 
+func newTestMasker() *Masker { return NewMasker(func() *Set { return testSet }) }
+
+func TestADummyValueLeavesOrdinaryDataAlone(t *testing.T) {
+	assert.Equal(t, "the latest text", NewSet(Text{Value: "test"}, Text{Value: "x"}).MaskString("the latest text"))
+}
+
 func TestEachFormIsMaskedWithoutAChangeOfLength(t *testing.T) {
 	assert.Equal(t, "a "+placeholder+placeholder+".", testSet.MaskString("a "+value+value+"."))
 
@@ -48,18 +54,18 @@ func TestAValueThatContainsAnotherIsMaskedWhole(t *testing.T) {
 
 func TestAMaskerHoldsBackOnlyFromAWholeAnchor(t *testing.T) {
 	for _, piece := range []string{"data: tokens", "ask", "task-", "data: sk-red\n\n", "\x00\x00\x00\x00\x02sk", placeholder} {
-		assert.Equal(t, piece, string(testSet.NewMasker().Next([]byte(piece))))
+		assert.Equal(t, piece, string(newTestMasker().Next([]byte(piece))))
 	}
 
-	masker := testSet.NewMasker()
+	masker := newTestMasker()
 	assert.Equal(t, "key ", string(masker.Next([]byte("key sk-r"))))
 	assert.Equal(t, "sk-r", string(masker.Flush()))
 }
 
 func TestWhatIsHeldBackDoesNotShowHowGoodAGuessWas(t *testing.T) {
 	for length := anchorLength + 1; length < len(value); length++ {
-		right := testSet.NewMasker().Next([]byte("x " + value[:length]))
-		wrong := testSet.NewMasker().Next([]byte("x " + value[:length-1] + "Z"))
+		right := newTestMasker().Next([]byte("x " + value[:length]))
+		wrong := newTestMasker().Next([]byte("x " + value[:length-1] + "Z"))
 		require.Equal(t, string(right), string(wrong), length)
 	}
 }
@@ -79,7 +85,7 @@ func FuzzMasker(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, before, after string, size uint8) {
 		stream := before + value + after + base64.StdEncoding.EncodeToString([]byte(before+value))
-		masker := testSet.NewMasker()
+		masker := newTestMasker()
 		var out []byte
 		for rest := stream; rest != ""; {
 			n := min(len(rest), int(size)+1)

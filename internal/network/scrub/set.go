@@ -19,6 +19,10 @@ import (
 // anchorLength is long enough that a stream seldom has an anchor by chance, and no longer than most vendors' prefixes.
 const anchorLength = 4
 
+// minLength is that of the shortest text that is looked for. A shorter one, such as the dummy key "test", is part of ordinary
+// data, which masking would corrupt.
+const minLength = 6
+
 // minFoldedLength keeps a short password from being found in the name of an ordinary header.
 const minFoldedLength = 16
 
@@ -41,7 +45,7 @@ type form struct {
 }
 
 func (f form) anchor() []byte {
-	return f.text[:min(anchorLength, (len(f.text)+1)/2)]
+	return f.text[:anchorLength]
 }
 
 // Set has the forms of some texts. It does not change, and is safe for concurrent use.
@@ -61,6 +65,9 @@ func (s *Set) With(texts ...Text) *Set {
 	next := &Set{forms: slices.Clone(s.forms), alphabet: s.alphabet}
 	next.allow(tokenAlphabet)
 	for _, text := range texts {
+		if len(text.Value) < minLength {
+			continue
+		}
 		masks := encodings(text.Mask)
 		for i, encoded := range encodings(text.Value) {
 			next.add(text.Name, encoded, masks[i])
@@ -71,7 +78,7 @@ func (s *Set) With(texts ...Text) *Set {
 }
 
 func (s *Set) add(name, text, mask string) {
-	if text == "" || slices.ContainsFunc(s.forms, func(f form) bool { return string(f.text) == text }) {
+	if slices.ContainsFunc(s.forms, func(f form) bool { return string(f.text) == text }) {
 		return
 	}
 	if len(mask) != len(text) {

@@ -10,15 +10,15 @@ import (
 // It holds bytes back only from a whole anchor on, until enough have come to tell. So a piece that happens to end as a form
 // begins is not delayed, and a form that is cut inside its anchor shows those few bytes.
 type Masker struct {
-	set *Set
+	current func() *Set
 	// tail is the end of the stream so far, from where a form may have begun. Its first released bytes have been returned.
 	tail     []byte
 	released int
 }
 
-// NewMasker returns a Masker for one stream.
-func (s *Set) NewMasker() *Masker {
-	return &Masker{set: s}
+// NewMasker returns a Masker for one stream. It asks for the set at each piece, since a stream can outlast a key.
+func NewMasker(current func() *Set) *Masker {
+	return &Masker{current: current}
 }
 
 // Next takes the next piece, which it may change, and returns the bytes that can be passed on.
@@ -27,9 +27,10 @@ func (m *Masker) Next(piece []byte) []byte {
 	if len(m.tail) > 0 {
 		data = slices.Concat(m.tail, piece)
 	}
-	m.set.Mask(data)
+	set := m.current()
+	set.Mask(data)
 
-	start, hold := m.set.findUnfinished(data)
+	start, hold := set.findUnfinished(data)
 	end := len(data)
 	if hold {
 		end = max(start, m.released)
