@@ -28,7 +28,8 @@ func TestHTTPHeavyTrafficFitsInASmallSandbox(t *testing.T) {
 	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", profile)
 	c := api.startSandbox(h, withServiceKey, withMemory(64*mib))
 
-	const parallel = "curl -sSf --no-progress-meter -m 100 --parallel --parallel-max 100 "
+	// curl itself would run out of memory if it loaded every root for each connection.
+	const parallel = "curl -sSf --no-progress-meter -m 100 --cacert /etc/bulkhead-trust/ca.pem --parallel --parallel-max 100 "
 	const downloads = " 'https://api.test/large/[1-100]' | (sleep 1; wc -c)"
 	assert.Equal(t, fmt.Sprintln(100*size), c.succeeds(parallel+"--http2"+downloads))
 	assert.Equal(t, fmt.Sprintln(100*size), c.succeeds(parallel+"--http1.1 --parallel-immediate"+downloads))
@@ -37,6 +38,6 @@ func TestHTTPHeavyTrafficFitsInASmallSandbox(t *testing.T) {
 		head -c 3000000 /dev/zero | tr '\0' a; printf '"}}') >/tmp/call`)
 	assert.Equal(t, "16\n", c.succeeds(parallel+"-X POST -T /tmp/call 'https://mcp.test/sink?[1-16]' | grep -c ^30000"))
 
-	c.succeeds(`(printf '['; yes 0, | head -c 4000000 | tr -d '\n'; printf '0]') >/tmp/call`)
+	c.succeeds(`(printf '['; yes 0, | head -n 2000000 | tr -d '\n'; printf '0]') >/tmp/call`)
 	assert.Contains(t, c.succeeds("curl -sS -X POST -T /tmp/call https://mcp.test/sink"), "more than 256 messages")
 }
