@@ -28,6 +28,9 @@ type Host struct {
 	Module func(mount int, path string) bool
 	// Locate resolves a path of the host, which need not exist.
 	Locate func(path string) Location
+	// Links returns the symlinks that Locate follows for a path, and the directories that it leaves by "..". Whoever can
+	// replace one of them decides where the path leads.
+	Links func(path string) []Location
 	// Program describes a program of the host.
 	Program func(path string) (Program, error)
 	// Namespace describes the namespace at a path that the spec joins.
@@ -175,6 +178,9 @@ func (h *Host) withDefaults(r *Request) *Host {
 	}
 	if c.Locate == nil {
 		c.Locate = locateAsWritten
+	}
+	if c.Links == nil {
+		c.Links = func(string) []Location { return nil }
 	}
 	if c.Source == nil {
 		c.Source = func(mount int) (Source, error) { return Source{Location: c.Locate(r.SourcePath(mount))}, nil }

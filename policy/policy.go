@@ -143,9 +143,9 @@ func (p *Policy) namedPaths() []ProtectedPath {
 	}
 	return slices.Concat(paths,
 		protectedAs("a program that runs on the host", programs),
-		protectedAs("a proxy's credentials", proxyAuthFiles),
-		protectedAs("a secret's file", secretFiles),
-		protectedAs("the file of network.ca_file", caFiles))
+		protectedAs(proxyCredentials, proxyAuthFiles),
+		protectedAs(secretFile, secretFiles),
+		protectedAs(rootsFile, caFiles))
 }
 
 // protectedAs returns the distinct files in order, without the empty name of a key that is not set.

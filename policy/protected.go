@@ -25,9 +25,14 @@ const (
 	runtimeSocket = "a runtime socket"
 	runtimeState  = "a container runtime's state"
 	auditLog      = "bulkhead's audit log"
+	bulkheadsOwn  = "bulkhead's own"
 	systemDir     = "a system directory"
 	credentials   = "a store of credentials" //nolint:gosec // It is a description.
 	startupCode   = "code that runs when its user logs in"
+
+	proxyCredentials = "a proxy's credentials" //nolint:gosec // It is a description.
+	secretFile       = "a secret's file"
+	rootsFile        = "the file of network.ca_file"
 )
 
 // sourceCodeDirs are where people keep projects under /usr.
@@ -43,7 +48,7 @@ func guards(what string, paths ...string) (list []guard) {
 var builtinGuards = slices.Concat(
 	guards(runtimeSocket,
 		"/run/docker.sock", "/run/containerd/containerd.sock", "/run/cri-dockerd.sock", "/run/snapd.socket"),
-	guards("bulkhead's own",
+	guards(bulkheadsOwn,
 		"/etc/bulkhead", "/run/bulkhead", "/var/lib/bulkhead", "/var/cache/bulkhead", "/var/log/bulkhead"),
 	guards(runtimeState,
 		"/run/containerd", "/run/docker", "/run/crio", "/run/containers", "/run/podman", "/run/buildkit", "/run/runc",
@@ -120,12 +125,8 @@ func (a *admission) protectedPaths() *guardSet {
 	if a.guards != nil {
 		return a.guards
 	}
-	var all []guard
-	for _, p := range slices.Concat(a.host.Protected, a.decision.protected) {
-		all = append(all, guard{path: p.Path, what: p.What})
-	}
-	all = append(all, builtinGuards...)
-	all = append(all, guards("a directory on containerd's PATH", a.host.SearchPath...)...)
+	named := slices.Concat(a.host.Protected, a.decision.protected)
+	all := slices.Concat(namedGuards(named), builtinGuards, guards("a directory on containerd's PATH", a.host.SearchPath...))
 	if a.client != nil {
 		for _, root := range a.client.roots {
 			all = append(all, guard{path: root, what: runtimeState, except: a.client.ordinary, claimed: true})
@@ -136,14 +137,36 @@ func (a *admission) protectedPaths() *guardSet {
 			all = append(all, guard{path: path.Join(home, g.path), what: g.what})
 		}
 	}
-	a.guards = &guardSet{guards: make([]locatedGuard, 0, len(all))}
-	for _, g := range all {
-		if g.path != "" {
-			a.guards.guards = append(a.guards.guards, locatedGuard{g, a.host.Locate(g.path)})
-		}
-	}
+	a.guards = &guardSet{guards: append(locateGuards(a.host, all), linkGuards(a.host, named)...)}
 	a.guards.guards = append(a.guards.guards, a.guardsInLayers(a.guards.guards)...)
 	return a.guards
+}
+
+func namedGuards(named []ProtectedPath) (list []guard) {
+	for _, p := range named {
+		list = append(list, guard{path: p.Path, what: p.What})
+	}
+	return list
+}
+
+func locateGuards(host *Host, all []guard) []locatedGuard {
+	located := make([]locatedGuard, 0, len(all))
+	for _, g := range all {
+		if g.path != "" {
+			located = append(located, locatedGuard{g, host.Locate(g.path)})
+		}
+	}
+	return located
+}
+
+// linkGuards returns the links on the way to the named paths: whoever can replace one has bulkhead use another file.
+func linkGuards(host *Host, named []ProtectedPath) (found []locatedGuard) {
+	for _, p := range named {
+		for _, link := range host.Links(p.Path) {
+			found = append(found, locatedGuard{guard{path: link.Path, what: "on the way to " + p.What}, link})
+		}
+	}
+	return found
 }
 
 // guardsInLayers returns the other names of those guards that lie on an overlay: whoever can write

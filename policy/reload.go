@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -49,6 +50,31 @@ func (p *Policy) Reload(plan *Plan) (Reloaded, error) {
 		result.Network.Watched = max(result.Network.Watched, result.Egress)
 	}
 	return result, nil
+}
+
+// Protects reports whether a host file is out of the reach of every container that the plan's policy admits, unless that
+// waives mount.protected. Only such a file can be given to a running sandbox by a reload. It uses host's Locate and Links.
+func (p *Plan) Protects(host *Host, file string) bool {
+	host = host.withDefaults(nil)
+	// A runtime's state is left out, since it has the clients' volumes.
+	closed := slices.DeleteFunc(slices.Clone(builtinGuards), func(g guard) bool {
+		return g.what != bulkheadsOwn && g.what != systemDir
+	})
+	located := append(locateGuards(host, append(closed, namedGuards(p.Protected)...)), linkGuards(host, p.Protected)...)
+
+	isGuarded := func(l Location) bool {
+		return slices.ContainsFunc(located, func(g locatedGuard) bool {
+			return (l.in(g.at) || within(l.Origin, g.at.Path)) && !g.opens(l.Path) && !g.opens(l.Origin)
+		})
+	}
+	// A link can be replaced only through a mount of its directory.
+	isFixed := func(link Location) bool {
+		isBeside := func(g locatedGuard) bool { return within(g.at.Path, path.Dir(link.Path)) }
+		return isGuarded(link) || slices.ContainsFunc(located, isBeside)
+	}
+	target := host.Locate(file)
+	isCommonMount := slices.ContainsFunc(safeReadOnlyMounts, func(safe string) bool { return target.in(host.Locate(safe)) })
+	return isGuarded(target) && !isCommonMount && every(host.Links(file), isFixed)
 }
 
 // notReloadable describes what else would be different if the request were admitted now.

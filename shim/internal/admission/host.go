@@ -23,6 +23,7 @@ import (
 func (a *Admitter) host(resolver *mounts.Resolver, sources map[int]*mounts.Source, bundle string) *policy.Host {
 	return &policy.Host{
 		Locate:           resolver.Locate,
+		Links:            resolver.Links,
 		Layers:           resolver.Layers,
 		VerifyLayers:     resolver.VerifyLayers,
 		File:             mounts.File,
@@ -55,6 +56,12 @@ func (a *Admitter) host(resolver *mounts.Resolver, sources map[int]*mounts.Sourc
 			return ""
 		},
 	}
+}
+
+// Protects is [policy.Plan.Protects] on this host.
+func Protects(plan *policy.Plan, file string) bool {
+	var resolver mounts.Resolver
+	return plan.Protects(&policy.Host{Locate: resolver.Locate, Links: resolver.Links}, file) && resolver.Err() == nil
 }
 
 // searchPath returns the absolute directories in PATH, which the shim inherits from containerd.

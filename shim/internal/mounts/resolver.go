@@ -100,6 +100,30 @@ func (r *Resolver) Locate(p string) policy.Location {
 	return location
 }
 
+// Links returns the symlinks that Locate follows for a host path, and the directories that it leaves by "..".
+func (r *Resolver) Links(p string) []policy.Location {
+	table, err := r.loadTable()
+	if err != nil {
+		return nil // Err reports the error.
+	}
+	walk := &recordingFS{symlinkFS: symlinkFS{r}}
+	resolved, _ := securejoin.SecureJoinVFS("/", p, walk) // The links of a loop count too.
+
+	// Every other name on the way is the parent of one of these, or of the file.
+	passed := map[string]bool{resolved: true}
+	for _, name := range walk.names {
+		passed[path.Dir(name)] = true
+	}
+	var links []policy.Location
+	for _, name := range walk.names {
+		if !passed[name] {
+			passed[name] = true
+			links = append(links, table.locate(table.mountOf(name), name))
+		}
+	}
+	return links
+}
+
 // Describe returns what a bind mount of s would expose to a container.
 func (r *Resolver) Describe(s *Source) (policy.Source, error) {
 	p, err := s.Path()
@@ -200,6 +224,17 @@ func (s symlinkFS) Readlink(name string) (string, error) {
 		return "", result.err
 	}
 	return result.target, s.resolver.chargePath(result.target)
+}
+
+// recordingFS is a symlinkFS that notes each name that is looked up.
+type recordingFS struct {
+	symlinkFS
+	names []string
+}
+
+func (s *recordingFS) Lstat(name string) (fs.FileInfo, error) {
+	s.names = append(s.names, path.Clean(name))
+	return s.symlinkFS.Lstat(name)
 }
 
 // symlinkInfo implements only Mode, which is all that securejoin calls.

@@ -53,6 +53,7 @@ func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
 		return control.Outcome{}, fmt.Errorf("nothing was changed: %w", err)
 	}
 	skipped = append(skipped, notIntercepted...)
+	skipped = append(skipped, s.clampProxyAuth(&rules, running)...)
 	rules.ProxyAuth, err = admission.ReadProxyAuth(rules.Enforced, &rules.Network)
 	if err != nil {
 		return control.Outcome{}, fmt.Errorf("nothing was changed: %w", err)
@@ -82,6 +83,33 @@ func (s *Sandbox) reload(ctx context.Context) (control.Outcome, error) {
 	})
 	warn(ctx, "save the container's record", err)
 	return outcome, nil
+}
+
+// isExposed reports whether a setting now names a file that one of the sandbox's containers could have mounted.
+func (s *Sandbox) isExposed(wanted, running string) bool {
+	return wanted != "" && wanted != running && !admission.Protects(s.root.plan, wanted)
+}
+
+// exposed returns the sentence for a setting whose file isExposed.
+func exposed(setting, file, consequence string) string {
+	return fmt.Sprintf("%s is now %s, which the policy that it started under does not keep out of its mounts, so %s; "+
+		"move the file to /etc/bulkhead, or start the container again", setting, file, consequence)
+}
+
+// clampProxyAuth takes an exposed network.proxy_auth_file out of rules. The old credentials go only to the old proxy.
+func (s *Sandbox) clampProxyAuth(rules *egress.Rules, running egress.Rules) (skipped []string) {
+	const setting = "network.proxy_auth_file"
+	file := rules.ProxyAuthFile
+	switch {
+	case rules.Enforced == policy.EgressNone || !s.isExposed(file, running.ProxyAuthFile):
+		return nil
+	case rules.Proxy == running.Proxy && running.ProxyAuthFile != "":
+		rules.ProxyAuthFile = running.ProxyAuthFile
+		return []string{exposed(setting, file, "it keeps the old file")}
+	default:
+		rules.ProxyAuthFile = ""
+		return []string{exposed(setting, file, "the proxy gets no credentials")}
+	}
 }
 
 func (s *Sandbox) hasOriginalProfile(loaded admission.Policy) bool {

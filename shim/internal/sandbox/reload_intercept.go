@@ -17,7 +17,7 @@ import (
 func (s *Sandbox) reloadInterception(
 	rules *egress.Rules, running egress.Rules, wanted policy.Network,
 ) (skipped []string, err error) {
-	secrets, skipped := clampSecrets(s.secrets.declared, running.Secrets, wanted.Secrets)
+	secrets, skipped := s.clampSecrets(running.Secrets, wanted.Secrets)
 	// Only a sandbox that started in audit mode can want it, but an earlier reload may have enforced its rules since.
 	mayAudit := running.AuditHTTP || len(running.HTTP) == 0
 
@@ -33,13 +33,17 @@ func (s *Sandbox) reloadInterception(
 	if err := checkNewFiles(running.Secrets, secrets); err != nil {
 		return nil, err
 	}
-	keys := *running.Keys
-	keys.Roots, err = admission.ReadRoots(wanted.CAFile)
-	if err != nil {
-		return nil, err
+	if s.isExposed(wanted.CAFile, running.CAFile) {
+		skipped = append(skipped, exposed("network.ca_file", wanted.CAFile, "it keeps the roots that it has"))
+	} else {
+		keys := *running.Keys
+		keys.Roots, err = admission.ReadRoots(wanted.CAFile)
+		if err != nil {
+			return nil, err
+		}
+		rules.Keys = &keys
+		rules.CAFile = wanted.CAFile
 	}
-	rules.Keys = &keys
-	rules.CAFile = wanted.CAFile
 	rules.Secrets = secrets
 	rules.HTTP = wanted.HTTP
 	// Open egress leaves ways round the rules, so they are only watched, and clampRules has said so.
@@ -56,24 +60,31 @@ func copyInterception(to *egress.Rules, from egress.Rules) {
 	to.Keys = from.Keys
 }
 
-// clampSecrets returns the wanted secrets that fit the placeholders which the sandbox's processes already have.
-func clampSecrets(declared, running, wanted []policy.Secret) (secrets []policy.Secret, skipped []string) {
+// clampSecrets returns the wanted secrets that fit the placeholders which the sandbox's processes already have, and whose
+// files it cannot reach.
+func (s *Sandbox) clampSecrets(running, wanted []policy.Secret) (secrets []policy.Secret, skipped []string) {
+	const keepsValue = "its old value goes only to the hosts that both policies name"
 	for _, entry := range wanted {
-		original, isDeclared := findSecret(declared, entry.Env)
+		original, isDeclared := findSecret(s.secrets.declared, entry.Env)
+		kept, _ := findSecret(running, entry.Env)
 		switch {
 		case !isDeclared:
 			skipped = append(skipped, fmt.Sprintf("secret %s is new, so that variable gets no placeholder, and keeps "+
 				"whatever the client puts in it%s", entry.Env, restart))
+			continue
 		case (original.File == "") != (entry.File == ""):
-			skipped = append(skipped, fmt.Sprintf("secret %s cannot switch between a file and the client's value, so its "+
-				"old value goes only to the hosts that both policies name%s", entry.Env, restart))
-			kept, _ := findSecret(running, entry.Env)
-			kept.Hosts = intersect(kept.Hosts, entry.Hosts)
-			if len(kept.Hosts) > 0 {
-				secrets = append(secrets, kept)
-			}
+			skipped = append(skipped, fmt.Sprintf("secret %s cannot switch between a file and the client's value, so %s%s",
+				entry.Env, keepsValue, restart))
+		case s.isExposed(entry.File, kept.File):
+			skipped = append(skipped, exposed("the file of secret "+entry.Env, entry.File, keepsValue))
 		default:
 			secrets = append(secrets, entry)
+			continue
+		}
+
+		kept.Hosts = intersect(kept.Hosts, entry.Hosts)
+		if len(kept.Hosts) > 0 {
+			secrets = append(secrets, kept)
 		}
 	}
 	return secrets, skipped

@@ -31,6 +31,11 @@ func (f *fixture) reloadTo(settings string) (control.Outcome, egress.Rules) {
 	return outcome, f.Host.Gateways()[0].Rules()
 }
 
+// naming returns another profile, which makes a file a protected path.
+func naming(file string) string {
+	return fmt.Sprintf("\n[profiles.other]\nnetwork = { egress = 'public', ca_file = %q }\n", file)
+}
+
 func newCertificate(t *testing.T) string {
 	authority, err := secret.NewAuthority()
 	require.NoError(t, err)
@@ -73,7 +78,8 @@ func TestAReloadReadsTheFilesAndABadOneChangesNothing(t *testing.T) {
 	first := writeFile(t, filepath.Join(dir, "first"), realValue(1))
 	second := filepath.Join(dir, "second")
 	settings := func(file string) string {
-		return fmt.Sprintf("network = { egress = 'public', ca_file = %q }", roots) + secretTable(file, "a.example")
+		return fmt.Sprintf("network = { egress = 'public', ca_file = %q }", roots) + secretTable(file, "a.example") +
+			naming(second)
 	}
 
 	withManager(t, settings(first), func(t *testing.T, f *fixture) {
@@ -105,6 +111,35 @@ func TestAReloadReadsTheFilesAndABadOneChangesNothing(t *testing.T) {
 		writeFile(t, roots, newCertificate(t))
 		require.NoError(t, os.Remove(second))
 		assert.True(t, f.mustAsk(reload).Outcome.Changed, "new roots are a change, and a withdrawn key is no obstacle")
+	})
+}
+
+func TestAReloadTakesNoFileThatTheSandboxCouldHaveMounted(t *testing.T) {
+	dir := t.TempDir()
+	settings := func(prefix, proxy, host string) string {
+		return fmt.Sprintf("network = { egress = 'public', ca_file = %q, proxy = %q, proxy_auth_file = %q }",
+			prefix+"roots", proxy, prefix+"auth") + secretTable(prefix+"key", host)
+	}
+	for i, prefix := range []string{dir + "/old-", dir + "/new-"} {
+		writeFile(t, prefix+"roots", newCertificate(t))
+		writeFile(t, prefix+"auth", fmt.Sprint("ann:", i))
+		writeFile(t, prefix+"key", realValue(i))
+	}
+
+	withManager(t, settings(dir+"/old-", "http://p.example", "a.example"), func(t *testing.T, f *fixture) {
+		f.run("app")
+		before := f.Host.Gateways()[0].Rules()
+
+		outcome, rules := f.reloadTo(settings(dir+"/new-", "http://p.example", "a.example"))
+		assert.Equal(t, before, rules)
+		require.Len(t, outcome.Skipped, 3)
+		for i, file := range []string{"key", "roots", "auth"} {
+			assert.Regexp(t, "is now .*/new-"+file+", .*; move the file to /etc/bulkhead", outcome.Skipped[i])
+		}
+
+		_, rules = f.reloadTo(settings(dir+"/new-", "http://q.example", "b.example"))
+		assert.Empty(t, rules.Secrets, "the old key was never meant for that host")
+		assert.Empty(t, rules.ProxyAuth, "nor were the old credentials for that proxy")
 	})
 }
 
