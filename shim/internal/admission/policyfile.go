@@ -34,6 +34,12 @@ func (p Policy) Name() string {
 	return cmp.Or(p.Path, "built-in")
 }
 
+// Secrets returns a profile's secrets. A decision may lack them if it refuses.
+func (p Policy) Secrets(profile string) []policy.Secret {
+	_, settings, _ := p.ProfileNetwork(profile) // It fails only for a profile that does not exist.
+	return settings.Secrets
+}
+
 // PolicyPath returns the policy file in force: the first of configured, PolicyEnv and DefaultPolicyPath. It returns ""
 // if the built-in policy applies.
 func PolicyPath(configured string) string {
@@ -89,11 +95,16 @@ func ReadPolicy(path string, all []backends.Backend) (Policy, fs.FileInfo, error
 
 // CheckOwner returns an error if anyone but root, or the calling user, can change a policy file.
 func CheckOwner(path string, info fs.FileInfo) error {
+	return CheckWriters("the policy", path, info)
+}
+
+// CheckWriters is CheckOwner for any file. what comes before its path in the error.
+func CheckWriters(what, path string, info fs.FileInfo) error {
 	if uid := ownerOf(info); uid != 0 && uid != os.Geteuid() {
-		return fmt.Errorf("the policy %s belongs to user %d; run chown root %[1]s", path, uid)
+		return fmt.Errorf("%s %s belongs to user %d; run chown root %[2]s", what, path, uid)
 	}
 	if mode := info.Mode().Perm(); mode&0o022 != 0 {
-		return fmt.Errorf("the policy %s has mode %04o, so others can write to it; run chmod go-w %[1]s", path, mode)
+		return fmt.Errorf("%s %s has mode %04o, so others can write to it; run chmod go-w %[2]s", what, path, mode)
 	}
 	return nil
 }

@@ -16,9 +16,13 @@ func ReadRoots(path string) ([]byte, error) {
 	if path == "" {
 		return nil, nil
 	}
-	data, _, err := readFile(path, maxRootsSize)
+	data, info, err := readFile(path, maxRootsSize)
 	if err != nil {
 		return nil, fmt.Errorf("network.ca_file cannot be read (%w); create it, or name another", err)
+	}
+	// Whoever can add a root can pose as a server that gets a secret.
+	if err := CheckWriters("network.ca_file", path, info); err != nil {
+		return nil, err
 	}
 	if len(data) > maxRootsSize {
 		return nil, fmt.Errorf("network.ca_file %s is larger than %d MiB; leave out the roots that the host already has",

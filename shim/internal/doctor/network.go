@@ -21,7 +21,7 @@ func examineProxyAuthFiles(p *policy.Policy) []Finding {
 		if err != nil {
 			findings = append(findings, fromMessage(subject, Problem, err.Error()))
 		} else if credentials != "" {
-			findings = append(findings, passed(subject, settings.ProxyAuthFile))
+			findings = append(findings, examineWriters(subject, settings.ProxyAuthFile))
 		}
 	}
 	return findings

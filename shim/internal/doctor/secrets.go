@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"maps"
+	"os"
 	"slices"
 
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -15,7 +16,7 @@ func examineSecretFiles(p *policy.Policy) []Finding {
 		if err != nil {
 			findings = append(findings, fromMessage(subject, Problem, err.Error()))
 		} else {
-			findings = append(findings, passed(subject, path))
+			findings = append(findings, examineWriters(subject, path))
 		}
 	}
 
@@ -36,4 +37,17 @@ func examineSecretFiles(p *policy.Policy) []Finding {
 		}
 	}
 	return findings
+}
+
+// examineWriters warns of a usable file that others can change. The shim takes it, since a key is often rotated by an agent
+// that has a user of its own.
+func examineWriters(subject, path string) Finding {
+	info, err := os.Stat(path)
+	if err == nil {
+		err = admission.CheckWriters("the file", path, info)
+	}
+	if err != nil {
+		return fromMessage(subject, Warning, err.Error())
+	}
+	return passed(subject, path)
 }

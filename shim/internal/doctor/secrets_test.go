@@ -2,9 +2,11 @@ package doctor
 
 import (
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -43,6 +45,16 @@ secrets = [{ env = "KEY", hosts = "a.test", file = %q }, { env = "FROM_CLIENT", 
 	require.NoError(t, os.WriteFile(key, []byte("hunter2\n"), 0o600))
 	require.NoError(t, os.WriteFile(roots, certificate, 0o600))
 	expect(OK)
+
+	for mode, want := range map[os.FileMode][]Status{
+		0o644: {OK, OK}, 0o440: {OK, OK}, 0o660: {Warning, Problem}, 0o606: {Warning, Problem},
+	} {
+		require.NoError(t, errors.Join(os.Chmod(key, mode), os.Chmod(roots, mode)))
+		for i, finding := range examineSecretFiles(p) {
+			assert.Equal(t, want[i], finding.Status, mode)
+			assert.Equal(t, want[i] != OK, strings.HasPrefix(finding.Fix, "run chmod go-w "+dir), mode)
+		}
+	}
 
 	assert.Empty(t, examineSecretFiles(policy.Default()))
 }
