@@ -9,12 +9,12 @@ import (
 // substituteSecrets puts placeholders into the request's spec, as the shim does before it asks the policy, so that check
 // neither prints a value nor admits one that the shim would refuse.
 func (o *checkOptions) substituteSecrets(loaded admission.Policy, profile string, request *policy.Request) policy.Verdict {
-	_, settings, _ := loaded.ProfileNetwork(profile) // It fails only for a profile that does not exist.
-	if len(settings.Secrets) == 0 {
+	declared := loaded.Secrets(profile)
+	if len(declared) == 0 {
 		return policy.Verdict{}
 	}
 
-	secrets, violations := o.newSecrets(settings.Secrets)
+	secrets, violations := o.newSecrets(declared)
 	if len(violations) > 0 {
 		return policy.Verdict{Violations: violations}
 	}

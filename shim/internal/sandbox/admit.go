@@ -218,12 +218,12 @@ func rootOverlayOptions(rootfs []*types.Mount) []string {
 func (c *Container) decide(ctx context.Context, request *createRequest) (result *admission.Result, err error) {
 	result = c.askPolicy(ctx, request)
 	if c.isRoot() {
-		c.sandbox.secrets.declared = secretsOf(c.sandbox.admitter.Policy, result.Profile)
+		c.sandbox.secrets.declared = c.sandbox.admitter.Policy.Secrets(result.Profile)
 	}
-	if len(c.sandbox.secrets.declared) > 0 {
+	if foreign := c.foreignSecrets(result); len(c.sandbox.secrets.declared) > 0 || len(foreign) > 0 {
 		// This result has the values in its spec, and may quote them. It has served only to name the profile.
 		result.Close()
-		result, err = c.askPolicyWithPlaceholders(ctx, request, result.Profile)
+		result, err = c.askPolicyWithPlaceholders(ctx, request, result.Profile, foreign)
 		if err != nil {
 			return nil, err
 		}

@@ -2,6 +2,8 @@ package sandbox
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -24,16 +26,33 @@ type secretState struct {
 	known admission.Secrets
 }
 
-// secretsOf returns a profile's secrets. A decision may lack them if it refuses.
-func secretsOf(loaded admission.Policy, profile string) []policy.Secret {
-	_, settings, _ := loaded.ProfileNetwork(profile) // It fails only for a profile that does not exist.
-	return settings.Secrets
+// foreignSecrets returns those that a refused request may have although its sandbox does not: the secrets of the profile
+// that a pod's container matches in place of its pod's, or of any profile if the spec is too malformed to match one.
+func (c *Container) foreignSecrets(result *admission.Result) (secrets [][]policy.Secret) {
+	failed := func(check string) bool {
+		return slices.ContainsFunc(result.Violations, func(v policy.Violation) bool { return v.Check == check })
+	}
+	if result.Admitted() {
+		return nil
+	}
+	own := result.Profile
+	if !c.isRoot() {
+		own = c.sandbox.root.plan.Profile
+	}
+	loaded := c.sandbox.admitter.Policy
+	for _, profile := range slices.Sorted(maps.Keys(loaded.Backends())) {
+		mayMatch := profile == result.Profile || failed("spec.invalid") || failed("spec.limit")
+		if declared := loaded.Secrets(profile); mayMatch && profile != own && len(declared) > 0 {
+			secrets = append(secrets, declared)
+		}
+	}
+	return secrets
 }
 
 // askPolicyWithPlaceholders rewrites the request's spec, and then asks the policy. profile is the one that the client's
-// spec matches. An error is a refusal, which has been recorded.
+// spec matches, and foreign is from foreignSecrets. An error is a refusal, which has been recorded.
 func (c *Container) askPolicyWithPlaceholders(
-	ctx context.Context, request *createRequest, profile string,
+	ctx context.Context, request *createRequest, profile string, foreign [][]policy.Secret,
 ) (*admission.Result, error) {
 	s := c.sandbox
 	s.secrets.mu.Lock()
@@ -47,6 +66,10 @@ func (c *Container) askPolicyWithPlaceholders(
 	}
 	if sub.Admitted() {
 		sub = s.secrets.known.SubstituteSpec(request.Spec, c.record.Pod == c.id)
+	}
+	for _, declared := range foreign {
+		discarded, _ := admission.NewSecrets(declared) // A file that cannot be read has no value to look for.
+		sub.Violations = append(sub.Violations, discarded.SubstituteSpec(request.Spec, true).Violations...)
 	}
 	if !sub.Admitted() {
 		c.record.Profile = profile

@@ -270,6 +270,30 @@ func TestARefusalQuotesNoValueAndKeepsNone(t *testing.T) {
 	}
 }
 
+func TestARefusalQuotesNoValueOfAnotherProfile(t *testing.T) {
+	keyed := "\n[profiles.keyed]\nbackends = ['fake']\n" + strings.ReplaceAll(withClientSecret, "sandboxed", "keyed") +
+		"[[rules]]\nmatch.annotations.keyed = 'yes'\nprofile = 'keyed'"
+	withValues := func(spec *specs.Spec) {
+		spec.Annotations["keyed"] = "yes"
+		spec.Process.Args[0] = "/" + realValue(1)
+		spec.Process.Env = append(spec.Process.Env, "KEY="+realValue(1))
+	}
+	for _, settings := range []string{listed, listed + strings.Replace(secretTable("", "a.example"), "KEY", "OWN", 1)} {
+		withManager(t, settings+keyed, func(t *testing.T, f *fixture) {
+			pause := f.run(pod, sandboxtest.Pause(pod))
+			for refusal, edit := range map[string]func(*specs.Spec){
+				"[pod.mismatch]": sandboxtest.MemberOf(pod),
+				"[spec.invalid]": func(spec *specs.Spec) { spec.Process.Cwd = "relative" },
+			} {
+				_, err := f.Manager.Admit(t.Context(), f.Request("app", withValues, edit))
+				require.ErrorContains(t, err, refusal)
+				assert.NotContains(t, err.Error(), marker)
+			}
+			f.assertNoValue(pause)
+		})
+	}
+}
+
 func TestAValueCannotEraseTheAnnotationThatChoseTheProfile(t *testing.T) {
 	settings := withClientSecret + `
 [profiles.loose]
