@@ -68,6 +68,13 @@ type bypassFinder struct {
 	// byRelation has a host for each domain that the hosts are in, each wildcard above them, and each short name that a
 	// resolver's search list could expand to one of them.
 	byRelation map[string]ruledHost
+
+	tables []HTTPRule
+	// hostsOf has the hosts of each table. withAllow and withTools have those of the tables that set these lists.
+	hostsOf              []destinationSet
+	withAllow, withTools destinationSet
+	// onePort has, for each name and each wildcard above it, a host of each table that names it with a port.
+	onePort map[string][]ruledHost
 }
 
 func newBypassFinder(tables []HTTPRule, deny []Destination) *bypassFinder {
@@ -76,9 +83,15 @@ func newBypassFinder(tables []HTTPRule, deny []Destination) *bypassFinder {
 		denied:     newDestinationSet(deny),
 		byName:     map[string]ruledHost{},
 		byRelation: map[string]ruledHost{},
+		tables:     tables,
+		hostsOf:    make([]destinationSet, len(tables)),
+		withAllow:  destinationSet{},
+		withTools:  destinationSet{},
+		onePort:    map[string][]ruledHost{},
 	}
 	// Going backward leaves the policy's earliest host under each key.
 	for i, table := range slices.Backward(tables) {
+		f.indexTable(i)
 		for _, destination := range slices.Backward(table.Hosts) {
 			host := ruledHost{destination, i}
 			f.first = host
@@ -96,10 +109,52 @@ func newBypassFinder(tables []HTTPRule, deny []Destination) *bypassFinder {
 	return f
 }
 
+func (f *bypassFinder) indexTable(i int) {
+	table := f.tables[i]
+	f.hostsOf[i] = newDestinationSet(table.Hosts)
+	for _, host := range table.Hosts {
+		f.withAllow[host] = f.withAllow[host] || table.Allow != nil
+		f.withTools[host] = f.withTools[host] || table.MCPTools != nil
+		for _, name := range namesCovering(host.Name) {
+			if others := f.onePort[name]; host.Port != 0 && (others == nil || others[len(others)-1].table != i) {
+				f.onePort[name] = append(others, ruledHost{host, i})
+			}
+		}
+	}
+}
+
+// findLooserPort is find for an entry that some table covers. That table may lack what another has for one port alone.
+func (f *bypassFinder) findLooserPort(entry Destination) (bypass, bool) {
+	for _, name := range namesCovering(entry.Name) {
+		for _, host := range f.onePort[name] {
+			// other has the narrower of the two names, with the entry's port.
+			other := entry
+			if name == entry.Name {
+				other.Name = host.Name
+			} else if name != host.Name {
+				continue
+			}
+			hasOwnTable := other.Port != 0 && f.ruled[other]
+			if hasOwnTable || f.hostsOf[host.table].covers(other) || f.denied.covers(other) {
+				continue
+			}
+			table := f.tables[host.table]
+			if len(table.Deny) > 0 || (table.Allow != nil && !f.withAllow.covers(other)) ||
+				(table.MCPTools != nil && !f.withTools.covers(other)) {
+				return bypass{byOtherPort, host}, true
+			}
+		}
+	}
+	return bypass{}, false
+}
+
 // find returns the way round that allowing an entry opens, if there is one.
 func (f *bypassFinder) find(entry Destination) (bypass, bool) {
-	if len(f.ruled) == 0 || f.ruled.covers(entry) || f.denied.covers(entry) {
+	if len(f.ruled) == 0 || f.denied.covers(entry) {
 		return bypass{}, false
+	}
+	if f.ruled.covers(entry) {
+		return f.findLooserPort(entry)
 	}
 	if entry.Name == "" {
 		return bypass{byAddress, f.first}, true

@@ -1,7 +1,9 @@
 package policy
 
 import (
+	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/bulkhead-runtime/bulkhead/policy/internal/suggest"
 )
@@ -27,9 +29,14 @@ func (p *profile) httpWarnings(warn warnFunc) {
 			warn(p.httpLines[i], "%s is not a registered HTTP method, so its entry may never match; %s",
 				method, suggest.Fix(method, commonMethods))
 		}
+		for _, entry := range table.Deny {
+			if meant, reason := likelyMeant(entry); meant != entry {
+				warn(p.httpLines[i], "deny has '%s', where %s; write '%s'", entry, reason, meant)
+			}
+		}
 	}
 	p.warnOfBypasses(warn)
-	p.warnOfLiftedAllowLists(warn)
+	p.warnOfLiftedLists(warn)
 }
 
 // warnOfBypasses gives one warning for all the entries that open the same way round the same host.
@@ -60,24 +67,104 @@ func (p *profile) warnOfBypasses(warn warnFunc) {
 	}
 }
 
-// warnOfLiftedAllowLists reports a table that allows every request to a host for which another lists requests. The lists
-// are joined, so the narrower one has no effect.
-func (p *profile) warnOfLiftedAllowLists(warn warnFunc) {
-	allowsAll := func(table HTTPRule) bool { return slices.Contains(table.Allow, RequestPattern{"*", "/**"}) }
-	var opened []Destination
-	for _, table := range p.HTTP {
-		if allowsAll(table) {
-			opened = append(opened, table.Hosts...)
-		}
+// warnOfLiftedLists reports an allow or mcp_tools that is joined with a wider list of another table, and so does not limit
+// what it seems to.
+func (p *profile) warnOfLiftedLists(warn warnFunc) {
+	indexes := make([]nameIndex, len(p.HTTP))
+	for i, table := range p.HTTP {
+		indexes[i] = newNameIndex(table.Hosts)
 	}
 
-	index := newNameIndex(opened)
 	for i, table := range p.HTTP {
-		if hosts := entriesWhere(index.overlaps, table.Hosts); hosts != "" && table.Allow != nil && !allowsAll(table) {
-			warn(p.httpLines[i], "allow does not limit %s, because another table allows * /** there and the two are joined; "+
-				"narrow the hosts of that table, or use deny in this one", hosts)
+		report := func(key string, wider func(table, other HTTPRule) string) {
+			for j, other := range p.HTTP {
+				entry := wider(table, other)
+				if entry != "" && i != j && slices.ContainsFunc(table.Hosts, indexes[j].overlaps) {
+					warn(p.httpLines[i], "%s does not limit %s, because the table on line %d allows %s there and the two "+
+						"are joined; narrow the hosts of that table, or its %[1]s",
+						key, entriesWhere(indexes[j].overlaps, table.Hosts), p.httpLines[j], entry)
+					return
+				}
+			}
+		}
+		report("allow", widerRequest)
+		report("mcp_tools", widerTool)
+	}
+}
+
+var everyRequest = RequestPattern{Method: "*", Path: "/**"}
+
+// isUnderWildcard reports whether table names a host, and other has a wildcard. The reverse is a default with an exception.
+func isUnderWildcard(table, other HTTPRule) bool {
+	isWildcard := func(host Destination) bool { return strings.HasPrefix(host.Name, "*.") }
+	return slices.ContainsFunc(other.Hosts, isWildcard) && !every(table.Hosts, isWildcard)
+}
+
+// widerRequest returns an entry of other's allow that makes one of table's pointless, or that lets a host of table be sent
+// any write because it is under a wildcard. A wildcard that adds only reads is an ordinary use of joined tables.
+func widerRequest(table, other HTTPRule) string {
+	if table.Allow == nil || slices.Contains(table.Allow, everyRequest) {
+		return ""
+	}
+	for _, wide := range other.Allow {
+		prefix, isTree := strings.CutSuffix(wide.Path, "/**")
+		if !isTree || slices.Contains(table.Allow, wide) {
+			continue
+		}
+		covers := func(narrow RequestPattern) bool {
+			return (wide.Method == "*" || wide.Method == narrow.Method) && within(narrow.Path, prefix)
+		}
+		addsWrites := prefix == "" && !slices.Contains([]string{"GET", "HEAD", "OPTIONS"}, wide.Method)
+		if wide == everyRequest || slices.ContainsFunc(table.Allow, covers) ||
+			((addsWrites || len(table.Allow) == 0) && isUnderWildcard(table, other)) {
+			return wide.String()
 		}
 	}
+	return ""
+}
+
+// widerTool returns an entry of other's mcp_tools that makes one of table's pointless.
+func widerTool(table, other HTTPRule) string {
+	if table.MCPTools == nil || slices.Contains(table.MCPTools, "*") {
+		return ""
+	}
+	for _, wide := range other.MCPTools {
+		prefix, isOpen := strings.CutSuffix(wide, "*")
+		if !isOpen || slices.Contains(table.MCPTools, wide) {
+			continue
+		}
+		covers := func(narrow string) bool { return strings.HasPrefix(narrow, prefix) }
+		if wide == "*" || slices.ContainsFunc(table.MCPTools, covers) ||
+			(len(table.MCPTools) == 0 && isUnderWildcard(table, other)) {
+			return wide
+		}
+	}
+	return ""
+}
+
+// routeParameter is how web frameworks and API references write a segment that varies.
+var routeParameter = regexp.MustCompile(`^:[A-Za-z_]\w*$|<[^>]+>`)
+
+// likelyMeant returns a deny entry as it was probably meant, and a clause that says why it would match less. Such a mistake
+// in allow shows itself at once, but in deny it lets requests pass.
+func likelyMeant(entry RequestPattern) (meant RequestPattern, reason string) {
+	segments := strings.Split(entry.Path, "/")
+	for i, segment := range segments {
+		// DELETE /users/* is a likely thing to mean, and so is * /users/*/keys.
+		endsTree := i == len(segments)-1 && segment == "*" && (i == 1 || entry.Method == "*")
+		switch {
+		case endsTree:
+			segments[i] = "**"
+			reason = "* stands for one segment only"
+		case segment == ".*" || segment == ".+":
+			segments[i] = "**"
+			reason = segment + " is not a regular expression"
+		case routeParameter.MatchString(segment):
+			segments[i] = routeParameter.ReplaceAllString(segment, "*")
+			reason = segment + " stands only for itself"
+		}
+	}
+	return RequestPattern{Method: entry.Method, Path: strings.Join(segments, "/")}, reason
 }
 
 var commonMethods = []string{"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}

@@ -103,6 +103,54 @@ func TestWarningsAboutOneTable(t *testing.T) {
 	}
 }
 
+func TestALooserTableDoesNotHideAWayRoundAnother(t *testing.T) {
+	const port, wildcard = "rules for git.a.test:443, by another port", "hosts = '*.a.test'\n"
+	for _, c := range []struct{ allow, own, other, want string }{
+		{"git.a.test", "allow = 'GET /**'", wildcard + "deny = '* /admin/**'", port},
+		{"git.a.test:443 git.a.test:8443", "mcp_tools = 'get'", wildcard + "allow = 'GET /a'", port},
+		{"*.a.test", "deny = 'POST /**'", wildcard + "allow = 'GET /a'", port},
+		{"git.a.test:443", "allow = 'GET /**'", wildcard + "deny = '* /admin/**'", ""},
+		{"git.a.test", "allow = 'GET /b'", wildcard + "allow = 'GET /a'", ""},
+		{"git.a.test:443 git.a.test:8443", "allow = 'GET /**'", "hosts = 'git.a.test:8443'\ndeny = 'PUT /**'", ""},
+
+		{"git.a.test:443", "mcp_tools = 'get'", wildcard + "mcp_tools = '*'", "mcp_tools does not limit git.a.test:443"},
+		{"git.a.test:443", "mcp_tools = 'get_a'", wildcard + "mcp_tools = 'get_*'", "allows get_* there"},
+		{"git.a.test:443", "mcp_tools = 'put'", wildcard + "mcp_tools = 'get_*'", ""},
+		{"git.a.test:443", "allow = 'POST /a'", wildcard + "allow = 'POST /**'", "allows POST /** there"},
+		{"git.a.test:443", "allow = 'GET /**'", wildcard + "allow = 'POST /**'", "allows POST /** there"},
+		{"git.a.test:443", "allow = 'GET /v1/a'", wildcard + "allow = 'GET /v1/**'", "allows GET /v1/** there"},
+		{"git.a.test:443", "allow = []", wildcard + "allow = 'GET /**'", "allows GET /** there"},
+		{"git.a.test:443", "allow = 'POST /a'", wildcard + "allow = 'GET /**'", ""},
+		{"git.a.test:443", "allow = 'GET /v10'", wildcard + "allow = 'GET /v1/**'", ""},
+		{"git.a.test:443 *.b.test", "allow = 'POST /a'", "hosts = '*.b.test'\nallow = '* /**'", ""},
+	} {
+		assertWarning(t, "network.egress = 'allowlist'\nnetwork.allow = "+listOf(c.allow)+
+			httpTable+"hosts = 'git.a.test:443'\n"+c.own+"\n"+httpTable+c.other, c.want)
+	}
+}
+
+func TestADenyEntryThatMatchesLessThanItSeemsTo(t *testing.T) {
+	for entry, want := range map[string]string{
+		"DELETE /*":                  "one segment only; write 'DELETE /**'",
+		"* /admin/*":                 "write '* /admin/**'",
+		"DELETE /repos/:owner/:repo": "write 'DELETE /repos/*/*'",
+		"PUT /users/<id>.json":       "write 'PUT /users/*.json'",
+		"GET /admin/.*":              "not a regular expression; write 'GET /admin/**'",
+		"DELETE /repos/*/*":          "",
+		"POST /v1/*:generate":        "",
+		"GET /**/%2E*":               "",
+	} {
+		assertWarning(t, allowAPI+apiRule+"deny = '"+entry+"'", want)
+	}
+}
+
+func TestAKeyInADirectoryThatIsMeantToBeMounted(t *testing.T) {
+	const mounts = "mounts.allow = ['/srv/work']\n"
+	assertWarning(t, mounts+allowAPI+apiSecret+"file = '/srv/work/a/key'", "a mount that has /srv/work/a/key is refused")
+	assertWarning(t, mounts+"network.ca_file = '/srv/work/ca'\n"+allowAPI+apiSecret, "the file of network.ca_file")
+	assertWarning(t, mounts+allowAPI+apiSecret+"file = '/srv/workers/key'", "")
+}
+
 func TestAFileSecretInAProfileThatAnAuthorCanChoose(t *testing.T) {
 	const warning = "the secret KEY comes from a host file, and a workload's author can choose profile "
 	const keyed = "[profiles.keyed]\n" + allowAPI + "secrets = [{ env = 'KEY', hosts = 'api.a.test', file = '/a' }]\n"

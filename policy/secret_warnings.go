@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"path"
 	"slices"
 	"strings"
 )
@@ -28,6 +29,19 @@ func (p *profile) secretWarnings(warn warnFunc, choice string) {
 				secret.Env, hosts)
 		}
 	}
+}
+
+// keyFileHolders returns the policy's files of credentials and roots outside /etc, by their paths and the directories above.
+func (p *Policy) keyFileHolders() map[string]ProtectedPath {
+	holders := map[string]ProtectedPath{}
+	for _, file := range p.protected {
+		if slices.Contains([]string{proxyCredentials, secretFile, rootsFile}, file.What) && !within(file.Path, "/etc") {
+			for dir := file.Path; holders[dir].Path == ""; dir = path.Dir(dir) {
+				holders[dir] = file
+			}
+		}
+	}
+	return holders
 }
 
 func isPlainHTTPPort(host Destination) bool { return host.Port == 80 }

@@ -13,6 +13,7 @@ func (p *Policy) Warnings() []Problem {
 	}
 	p.ruleWarnings(warn)
 	used := p.Backends()
+	holders := p.keyFileHolders()
 	choices := p.authorsChoices()
 	for _, prof := range p.profiles {
 		if _, ok := used[prof.Name]; !ok && prof.line > 0 {
@@ -36,6 +37,10 @@ func (p *Policy) Warnings() []Problem {
 		prof.secretWarnings(warn, choices[prof])
 		prof.httpWarnings(warn)
 		for _, dir := range prof.Mounts {
+			if file, found := holders[dir]; found {
+				warn(prof.line, "mounts.allow lists %s, but a mount that has %s is refused, since that is %s; "+
+					"move the file to /etc/bulkhead", dir, file.Path, file.What)
+			}
 			for _, g := range builtinGuards {
 				if within(dir, g.path) && !g.opens(dir) {
 					warn(prof.line, "mounts.allow lists %s, which is %s and stays closed; keep the files elsewhere",
