@@ -192,3 +192,33 @@ func TestRootsCanStillBeAddedInARunningContainer(t *testing.T) {
 			fetchPage+"$url && env -i /usr/bin/"+fetchPage+"$url && /goclient http $url")))
 	})
 }
+
+// TestAClientThatChoosesItsOwnRootsHasARemedy runs those in docs/trust.md. Only the file that it is given has the stand-in
+// APIs' CA.
+func TestAClientThatChoosesItsOwnRootsHasARemedy(t *testing.T) {
+	notUnderEmulation(t, pythonIsSlow)
+	api := newFakeInternet(t).api
+	api.mux.HandleFunc("/own/info/refs", func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprintf(w, "%040d\trefs/heads/main\n", 1)
+	})
+	requests := func(code string) string {
+		return python + ` -W ignore -c 'import sys, requests; url = sys.argv[1]; s = requests.Session(); ` + code + `' $url`
+	}
+	const addCA = "cat /etc/bulkhead-trust/ca.pem /app/ca.pem >/tmp/roots.pem; "
+
+	onEachBackend(t, api.terminatingProfile(), func(t *testing.T, h *host) {
+		c := api.startSandbox(h, withPython(t), api.withRootAt(t, "/app/ca.pem"),
+			oci.WithEnv([]string{"REQUESTS_CA_BUNDLE=", "CURL_CA_BUNDLE="}))
+		for _, command := range []string{
+			requests(`s.verify = "/tmp/roots.pem"; s.get(url); s.verify = False; s.get(url)`),
+			"REQUESTS_CA_BUNDLE=$SSL_CERT_FILE " + requests(`s.get(url, verify="/tmp/roots.pem")`),
+			"GIT_SSL_CAINFO=/tmp/roots.pem git ls-remote $url",
+			"env -u GIT_SSL_CAINFO git -c http.sslCAInfo=/tmp/roots.pem ls-remote $url",
+		} {
+			c.succeeds(addCA + onBothHosts("/own", command))
+		}
+		if hasProgram("node") {
+			c.succeeds(addCA + onBothHosts("/own", `NODE_EXTRA_CA_CERTS=/tmp/roots.pem node -e "fetch('$url')"`))
+		}
+	})
+}

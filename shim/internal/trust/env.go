@@ -23,6 +23,9 @@ type change struct {
 
 // set adds a change. env is init's environment, and fallbacks are as in variable.
 func (e *Env) set(env map[string]string, name, value string, fallbacks ...string) {
+	if isEmptied(env, name) {
+		return
+	}
 	dependsOn := append([]string{name}, fallbacks...)
 	for _, variable := range dependsOn {
 		e.original[variable] = env[variable]
@@ -32,6 +35,9 @@ func (e *Env) set(env map[string]string, name, value string, fallbacks ...string
 
 // addJavaOption adds a change that appends the option for a trust store to a variable. env is init's environment.
 func (e *Env) addJavaOption(env map[string]string, name, store string) {
+	if isEmptied(env, name) {
+		return
+	}
 	e.original[name] = env[name]
 	e.javaStores = append(e.javaStores, change{name: name, value: store})
 }
@@ -47,7 +53,7 @@ func (e *Env) Apply(env []string) []string {
 
 	env = slices.Clone(env)
 	for _, c := range e.changes {
-		if !slices.ContainsFunc(c.dependsOn, differsFromInit) {
+		if !isEmptied(given, c.name) && !slices.ContainsFunc(c.dependsOn, differsFromInit) {
 			env = setVariable(env, c.name, c.value)
 		}
 	}
@@ -55,11 +61,17 @@ func (e *Env) Apply(env []string) []string {
 		options := given[c.name]
 		named := lastOption(options, trustStoreOption)
 		// The last of several options wins, so the container's own can stay.
-		if named == "" || named == lastOption(e.original[c.name], trustStoreOption) {
+		if !isEmptied(given, c.name) && (named == "" || named == lastOption(e.original[c.name], trustStoreOption)) {
 			env = setVariable(env, c.name, strings.TrimSpace(options+" "+trustStoreOption+c.value))
 		}
 	}
 	return env
+}
+
+// isEmptied reports whether a variable is set to the empty string, which is how a container opts out of the change to it.
+func isEmptied(env map[string]string, name string) bool {
+	value, isSet := env[name]
+	return isSet && value == ""
 }
 
 func setVariable(env []string, name, value string) []string {

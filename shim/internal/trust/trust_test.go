@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
@@ -177,6 +179,37 @@ func TestAnExecGetsInitsVariablesUnlessItChoosesOthers(t *testing.T) {
 	assert.Equal(t, store.env["GIT_SSL_CAINFO"], own["GIT_SSL_CAINFO"])
 
 	assert.Equal(t, client, (*Env)(nil).Apply(client))
+}
+
+// changedVariables returns every variable that a store can set.
+func changedVariables() []string {
+	names := append([]string{"APT_CONFIG", "SYSTEM_WGETRC"}, javaVariables...)
+	for _, v := range variables {
+		names = append(names, v.name)
+	}
+	return names
+}
+
+func TestAVariableThatIsEmptyStaysSo(t *testing.T) {
+	root := t.TempDir()
+	plain := build(t, root)
+	for _, name := range changedVariables() {
+		store := build(t, root, name+"=")
+		want := maps.Clone(plain.env)
+		want[name] = ""
+		assert.Equal(t, want, store.env, name)
+		assert.NotContains(t, parseEnv(store.Env.Apply(nil)), name, "an exec follows init")
+		assert.Equal(t, want, parseEnv(plain.Env.Apply([]string{name + "="})), "an exec can opt out alone")
+	}
+}
+
+func TestNoSecretCanHaveAVariableThatTheStoreSets(t *testing.T) {
+	require.Subset(t, changedVariables(), slices.Collect(maps.Keys(build(t, t.TempDir()).env)))
+	for _, name := range changedVariables() {
+		_, err := policy.Parse([]byte("version = 1\n[profiles.sandboxed]\nnetwork.egress = 'public'\n" +
+			"secrets = [{ env = '" + name + "', hosts = 'a.test' }]"))
+		assert.ErrorContains(t, err, "which CAs the workload trusts", name)
+	}
 }
 
 func TestTheHashedNameIsOpenSSLs(t *testing.T) {
