@@ -54,6 +54,11 @@ func TestNetworkCheckJudgesARequest(t *testing.T) {
 		{1, "https://git.a.example/acme/x/%2e%2e/payroll", "ambiguous", "fix"},
 		{1, "https://git.a.example/acme/100%", "starts no escape", "fix"},
 		{1, "https://git.a.example/*", "no entry of http.allow", "fix"},
+		{1, "https://git.a.example/acme/x?a=1&_method=DELETE#b", `it asks to be taken for "DELETE"`, "fix"},
+		{1, "--method CONNECT https://api.c.example", "CONNECT would open a tunnel", "TOKEN"},
+		{1, "--method POST wss://mcp.b.example/mcp", "opens a WebSocket", "fix"},
+		{0, "wss://git.a.example/acme/x#?_method=DELETE", "http.allow has GET /acme/**", "fix"},
+		{0, "--method CONNECT https://plain.example", "its TLS is not terminated", "tunnel"},
 		{1, "ssh://git.a.example/acme/x", "only HTTP and HTTPS may use it", "fix"},
 		{1, "--tool delete https://mcp.b.example/mcp", `fix: add "delete" to mcp_tools`, "to allow"},
 		{1, "--tool search_code --method PUT https://mcp.b.example/mcp", "no entry of http.allow", "mcp_tools"},
@@ -104,6 +109,8 @@ func TestAGrantThatOpensAWayRoundAnHTTPRuleSaysSo(t *testing.T) {
 	assert.Contains(t, h.expect(0, "network allow agent mcp.b.example:8080"), "rules for mcp.b.example:443, by another port")
 	assert.Contains(t, h.expect(0, "network allow agent *.a.example"), "by another name")
 	assert.Contains(t, h.expect(0, "network allow --json agent 192.0.2.1"), "by an address")
+	h.expect(0, "network allow agent 93.184.216.34")
+	assert.Contains(t, h.expect(0, "network check agent https://93.184.216.34/x"), "check that host by its name")
 	assert.NotContains(t, h.expect(0, "network allow agent pypi.example:443"), "note")
 	assert.NotContains(t, h.expect(0, "network revoke agent mcp.b.example:8080"), "way round")
 }
@@ -169,4 +176,16 @@ func TestHTTPRecordsAreShownAloneAndInASummary(t *testing.T) {
 	stdout, stderr, _ := runBulkhead(t, "audit", "--file", path, "--allow-list", "--json")
 	assert.JSONEq(t, `{"allow":["b.test:443"],"dropped":0}`, stdout)
 	assert.Empty(t, stderr)
+}
+
+func TestAnHTTPRecordNamesItsRuleOnce(t *testing.T) {
+	for _, c := range [][3]string{
+		{"http.deny * /a/**", "http.deny has * /a/**", ""},
+		{"http.deny PUT /a", `it asks to be taken for "PUT", and http.deny has PUT /a`, `it asks to be taken for "PUT"`},
+		{"http.allow", "no entry of http.allow covers it", "no entry covers it"},
+		{"http.allow", "http.allow cannot judge an ambiguous path", "it cannot judge an ambiguous path"},
+		{"", "no TLS", "no TLS"},
+	} {
+		assert.Equal(t, c[2], withoutRule(c[1], c[0]))
+	}
 }

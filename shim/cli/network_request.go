@@ -16,9 +16,9 @@ import (
 
 // httpQuestion is the request that network check is asked about.
 type httpQuestion struct {
-	// scheme and path are empty if the destination is not a URL.
-	scheme, path string
-	method, tool string
+	// scheme, path and query are empty if the destination is not a URL.
+	scheme, path, query string
+	method, tool        string
 }
 
 // newHTTPQuestion takes the values of --method and --tool, which may be empty.
@@ -29,6 +29,8 @@ func newHTTPQuestion(destination, method, tool string) (httpQuestion, error) {
 	}
 	if strings.Contains(destination, "://") {
 		q.scheme, _, q.path = splitURL(destination)
+		beforeFragment, _, _ := strings.Cut(destination, "#")
+		_, q.query, _ = strings.Cut(beforeFragment, "?")
 	}
 
 	switch {
@@ -43,6 +45,14 @@ func newHTTPQuestion(destination, method, tool string) (httpQuestion, error) {
 
 func (q httpQuestion) isHTTP() bool {
 	return slices.Contains([]string{"http", "https", "ws", "wss"}, q.scheme)
+}
+
+func (q httpQuestion) head() httprule.Head {
+	head := httprule.Head{Method: q.method, Path: q.path, Query: q.query}
+	if q.scheme == "ws" || q.scheme == "wss" {
+		head.Header = map[string][]string{"Upgrade": {"websocket"}}
+	}
+	return head
 }
 
 // usesTLS takes a destination that is not a URL for HTTPS.
@@ -84,6 +94,12 @@ func (r *verdictReport) judgeRequest(settings *policy.Network, target egress.Tar
 	r.Terminated = q.usesTLS() && (isRuled || len(secrets) > 0)
 
 	switch {
+	case q.method == "CONNECT" && (isRuled || r.Terminated):
+		r.block("CONNECT would open a tunnel that no rule could be applied to", false)
+		r.Rule = "tunnel"
+	case target.Name == "" && len(settings.HTTP) > 0:
+		r.notes = append(r.notes, "it is blocked all the same if a host that http rules name has this address and port; "+
+			"check that host by its name")
 	case !isRuled:
 	case q.isHTTP():
 		r.applyHTTPRules(rules, q, settings.AuditHTTP, where)
@@ -110,7 +126,9 @@ func (r *verdictReport) judgeRequest(settings *policy.Network, target egress.Tar
 
 // applyHTTPRules judges the method and the path, and then the tool.
 func (r *verdictReport) applyHTTPRules(rules httprule.Rules, q httpQuestion, auditOnly bool, where string) {
-	verdict := rules.Request(q.method, q.path)
+	verdict := rules.Head(q.head())
+	// No entry for the request's own method or tool helps against a method override or a WebSocket.
+	hasFix := verdict == rules.Request(q.method, q.path) || verdict.Allowed
 	if verdict.Allowed && q.tool != "" && rules.LimitsTools() {
 		verdict = rules.Tool(q.tool)
 	}
@@ -128,7 +146,7 @@ func (r *verdictReport) applyHTTPRules(rules httprule.Rules, q httpQuestion, aud
 		return
 	}
 	r.block(verdict.Reason, auditOnly)
-	if fix := requestFix(verdict, q); fix != "" {
+	if fix := requestFix(verdict, q); fix != "" && hasFix {
 		r.Fixes = append(r.Fixes, fix+" in the http table for "+r.Destination+where)
 	}
 }

@@ -198,13 +198,26 @@ func describeRequest(r *audit.Record) string {
 	if r.Rule != "" {
 		text += ", by " + r.Rule
 	}
-	if r.Detail != "" {
-		text += ": " + r.Detail
+	if detail := withoutRule(r.Detail, r.Rule); detail != "" {
+		text += ": " + detail
 	}
 	if r.Dropped > 0 {
 		text += fmt.Sprintf(" (%d earlier requests were not recorded)", r.Dropped)
 	}
 	return text
+}
+
+// withoutRule returns a record's detail for a line that has already named its rule.
+func withoutRule(detail, rule string) string {
+	setting, entry, _ := strings.Cut(rule, " ")
+	if detail == setting+" has "+entry {
+		return ""
+	}
+	if what, found := strings.CutPrefix(detail, setting+" cannot judge "); found {
+		return "it cannot judge " + what
+	}
+	detail = strings.Replace(detail, ", and "+setting+" has "+entry, "", 1)
+	return strings.Replace(detail, "no entry of "+setting+" covers", "no entry covers", 1)
 }
 
 // quoteIfAmbiguous quotes a word that the workload chose, if it could pass for more than one.
