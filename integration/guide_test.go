@@ -80,8 +80,9 @@ func TestGuideRunsACodingAgent(t *testing.T) {
 	mountForTest(t, "tmpfs", "/srv", "tmpfs", 0, "mode=755")
 
 	follow := func(t *testing.T, client string) {
-		require.NoError(t, os.MkdirAll("/etc/bulkhead", 0o755))
-		t.Cleanup(func() { shell(t, "rm -f /etc/bulkhead/policy.toml /var/log/bulkhead/audit.jsonl") })
+		const ownPolicy = "version = 1 # The operator's own.\n"
+		writeFile(t, "/etc/bulkhead/policy.toml", ownPolicy)
+		t.Cleanup(func() { shell(t, "rm -f /etc/bulkhead/policy.toml* /var/log/bulkhead/audit.jsonl") })
 		shell(t, "rm -f /var/log/bulkhead/audit.jsonl; "+client+" load -i "+image)
 		t.Cleanup(func() { runCommand(nil, "sh", "-c", client+" rm --force agent") })
 
@@ -97,6 +98,7 @@ func TestGuideRunsACodingAgent(t *testing.T) {
 			require.Regexp(t, step.pattern(), output, step.command)
 		}
 		assert.Equal(t, "* main\n", shell(t, "git -C "+repository+" branch"))
+		assert.Equal(t, ownPolicy, readFile("/etc/bulkhead/policy.toml"))
 	}
 	t.Run("docker", func(t *testing.T) {
 		d, docker := startDocker(t)
