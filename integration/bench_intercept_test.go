@@ -52,7 +52,8 @@ func BenchmarkIntercept(b *testing.B) {
 							titles = append(titles, title)
 						}
 						for name, c := range containers {
-							for field := range strings.FieldsSeq(c.succeeds("/benchclient " + protocol + " " + measure.arguments)) {
+							output := c.succeeds("/benchclient " + protocol + " " + measure.arguments)
+							for field := range strings.FieldsSeq(output) {
 								results[title].add(name, must(strconv.ParseFloat(field, 64)))
 							}
 						}

@@ -35,7 +35,8 @@ func credentialsOf(secrets []policy.Secret, keys *secret.Keys) []credential {
 	for _, given := range keys.Credentials {
 		index := slices.IndexFunc(secrets, func(entry policy.Secret) bool { return entry.Env == given.Env })
 		if index >= 0 && (given.Value != "" || secrets[index].File != "") {
-			credentials = append(credentials, credential{Secret: secrets[index], placeholder: given.Placeholder, value: given.Value})
+			c := credential{Secret: secrets[index], placeholder: given.Placeholder, value: given.Value}
+			credentials = append(credentials, c)
 		}
 	}
 	return credentials

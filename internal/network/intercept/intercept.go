@@ -7,7 +7,8 @@
 //   - placeholders in its credential headers are replaced (credentials.go);
 //   - the values are masked in the response (response.go, encoding.go, websocket.go).
 //
-// It runs in the proxy's jail, within a part of the sandbox's memory limit (memory.go), and opens no file and no socket of its own.
+// It runs in the proxy's jail, within a part of the sandbox's memory limit (memory.go), and opens no file and no
+// socket of its own.
 package intercept
 
 import (

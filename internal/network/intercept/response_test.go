@@ -28,7 +28,7 @@ func gzipped(text string) []byte {
 }
 
 func envelope(flags byte, message []byte) []byte {
-	return append(binary.BigEndian.AppendUint32([]byte{flags}, uint32(len(message))), message...) //nolint:gosec // It is short.
+	return append(binary.BigEndian.AppendUint32([]byte{flags}, uint32(len(message))), message...)
 }
 
 func TestAnEchoIsMaskedInHeadersBodyAndTrailers(t *testing.T) {
@@ -85,7 +85,8 @@ func TestCompressionDoesNotHideAnEcho(t *testing.T) {
 	require.NoError(t, writer.Close())
 
 	bodies := map[string][]byte{
-		"gzip": gzipped(value), "GZIP, gzip": gzipped(string(gzipped(value))), "deflate": deflated.Bytes(), "br": {1}, "zstd": {1},
+		"gzip": gzipped(value), "GZIP, gzip": gzipped(string(gzipped(value))), "deflate": deflated.Bytes(),
+		"br": {1}, "zstd": {1},
 	}
 	handler := func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Encoding", r.Header.Get("X-Coding"))
@@ -231,7 +232,7 @@ func TestWebSocketMessagesAreMaskedAcrossFragments(t *testing.T) {
 func payloadsOf(stream []byte) (joined []byte) {
 	frames := &frameMasker{source: bufio.NewReader(bytes.NewReader(stream))}
 	for frames.readHeader() == nil {
-		payload, _ := io.ReadAll(io.LimitReader(frames.source, int64(frames.unread))) //nolint:gosec // Any limit will do.
+		payload, _ := io.ReadAll(io.LimitReader(frames.source, int64(frames.unread)))
 		if frames.flags&controlBit == 0 {
 			joined = append(joined, payload...)
 		}

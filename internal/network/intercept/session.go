@@ -19,7 +19,9 @@ import (
 const (
 	// handshakeTimeout bounds the TLS handshakes with the client and the server together.
 	handshakeTimeout = 30 * time.Second
-	maxHeaderBytes   = 64 << 10
+	// headerTimeout is nginx's. It does not apply to the wait between requests.
+	headerTimeout  = time.Minute
+	maxHeaderBytes = 64 << 10
 	// maxStreams is what most HTTP/2 servers allow.
 	maxStreams = 100
 	// maxFrameSize bounds the buffer that net/http keeps for each HTTP/2 connection.
@@ -126,6 +128,7 @@ func (s *session) newServer(ctx context.Context) *http.Server {
 			MaxReceiveBufferPerConnection: s.memory.uploadWindow * stalledUploads,
 			MaxReceiveBufferPerStream:     s.memory.uploadWindow,
 		},
+		ReadHeaderTimeout:            headerTimeout,
 		MaxHeaderBytes:               maxHeaderBytes,
 		DisableGeneralOptionsHandler: true,
 		BaseContext:                  func(net.Listener) context.Context { return ctx },

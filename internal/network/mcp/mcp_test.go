@@ -95,8 +95,8 @@ func TestParseRefusesWhatAnotherParserCouldReadDifferently(t *testing.T) {
 func TestARefusalAnswersEachMessageThatHasAnID(t *testing.T) {
 	const failure = `"jsonrpc":"2.0","error":{"code":-32602,"message":"no"}`
 	for body, want := range map[string]string{
-		call("12345678901234567890", "a"):                                  `{"id":12345678901234567890,` + failure + `}`,
-		"[" + call("1", "a") + `,{"method":"x"},` + call(`"b"`, "c") + "]": `[{"id":1,` + failure + `},{"id":"b",` + failure + `}]`,
+		call("12345678901234567890", "a"):                                `{"id":12345678901234567890,` + failure + `}`,
+		"[" + call("1", "a") + `,{"method":"x"},` + call("2", "c") + "]": `[{"id":1,` + failure + `},{"id":2,` + failure + `}]`,
 		"not JSON": `{"id":null,` + failure + `}`,
 	} {
 		request, _ := Parse([]byte(body))

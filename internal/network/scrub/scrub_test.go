@@ -31,7 +31,8 @@ func TestEachFormIsMaskedWithoutAChangeOfLength(t *testing.T) {
 	quoted, err := json.Marshal(value)
 	require.NoError(t, err)
 	for _, form := range []string{
-		url.QueryEscape(value), url.PathEscape(value), string(quoted), strings.ReplaceAll(value, "/", `\/`), html.EscapeString(value),
+		url.QueryEscape(value), url.PathEscape(value), string(quoted),
+		strings.ReplaceAll(value, "/", `\/`), html.EscapeString(value),
 	} {
 		masked := testSet.MaskString(form)
 		assert.Len(t, masked, len(form))
