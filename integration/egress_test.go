@@ -202,7 +202,7 @@ func TestEgressHoldsWheneverTheClientSetsUpTheNetwork(t *testing.T) {
 			// Neither the spec nor the image has a resolv.conf.
 			c := h.newContainer(newID(), both, withProbe(t, "/test/probe"))
 			require.NoError(t, c.create(nil))
-			inet.addVeth(t, fmt.Sprintf("/proc/%d/ns/net", c.Pid()), "eth0")
+			inet.addVeth(t, fmt.Sprintf("/proc/%d/ns/net", c.Pid()))
 			require.NoError(t, c.Start(h.ctx))
 			assert.Equal(t, want, c.finish())
 		})
@@ -308,7 +308,7 @@ func TestEgressHoldsInEveryOrderOfCalls(t *testing.T) {
 	addInterface := func(t *testing.T, h *host, c *container) {
 		path := fmt.Sprintf("/proc/%d/ns/net", c.Pid())
 		if !h.usesHostKernel() {
-			inet.addVeth(t, path, "eth0")
+			inet.addVeth(t, path)
 			return
 		}
 		shell(t, "ip link add late type veth peer name eth0 netns "+path)

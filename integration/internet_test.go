@@ -326,17 +326,16 @@ func (inet *fakeInternet) certificate() *tls.Config {
 	return &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}}
 }
 
-// addVeth gives a namespace a veth with both address families, and returns its IPv4 address.
-func (inet *fakeInternet) addVeth(t testing.TB, path, name string) string {
+// addVeth gives a namespace an eth0 with both address families, and returns its IPv4 address.
+func (inet *fakeInternet) addVeth(t testing.TB, path string) string {
 	inet.subnets++
 	fill := strings.NewReplacer("$N", strconv.Itoa(inet.subnets)).Replace
-	shell(t, fill(`ip link add test$N type veth peer name `+name+` netns `+path+`
+	shell(t, fill(`ip link add test$N type veth peer name eth0 netns `+path+`
 		ip address add 10.200.$N.1/24 dev test$N; ip address add 2001:db8:2:$N::1/64 dev test$N nodad
 		ip address add 2001:db8:2:$N::99/128 dev test$N nodad; ip link set test$N up`))
 	t.Cleanup(func() { runCommand(nil, "ip", "link", "delete", fill("test$N")) })
-	netns{t, path}.run(fill(`echo 0 >/proc/sys/net/ipv6/conf/` + name + `/accept_dad; ip link set lo up; ip link set ` +
-		name + ` up
-		ip address add 10.200.$N.2/24 dev ` + name + `; ip address add 2001:db8:2:$N::2/64 dev ` + name + ` nodad
+	netns{t, path}.run(fill(`echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set lo up; ip link set eth0 up
+		ip address add 10.200.$N.2/24 dev eth0; ip address add 2001:db8:2:$N::2/64 dev eth0 nodad
 		ip route add default via 10.200.$N.1; ip route add default via 2001:db8:2:$N::1`))
 	return fill("10.200.$N.2")
 }
@@ -355,7 +354,7 @@ func (inet *fakeInternet) addNeighbour(t testing.TB, sandboxAddress string) stri
 // newConnectedNetns returns a namespace that already has its veth, as under CRI, and its address.
 func (inet *fakeInternet) newConnectedNetns(t testing.TB) (netns, string) {
 	path := newNetnsFile(t)
-	return netns{t, path}, inet.addVeth(t, path, "eth0")
+	return netns{t, path}, inet.addVeth(t, path)
 }
 
 // withNetworkTools gives a container the probe, and this machine's curl, git and pip, which trust the test's servers.

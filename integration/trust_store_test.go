@@ -118,7 +118,7 @@ func TestAContainerInAUserNamespaceTrustsTheCA(t *testing.T) {
 
 		// The namespace must belong to the container's user namespace, so the runtime makes it.
 		require.NoError(t, c.create(nil))
-		api.inet.addVeth(t, fmt.Sprintf("/proc/%d/ns/net", c.Pid()), "eth0")
+		api.inet.addVeth(t, fmt.Sprintf("/proc/%d/ns/net", c.Pid()))
 		require.NoError(t, c.Start(h.ctx))
 		assert.Equal(t, result{stdout: strings.Repeat(gotBothHosts.stdout, 2)}, c.finish())
 	})

@@ -123,7 +123,7 @@ func newFixture(t *testing.T, rules policy.Network, handler http.HandlerFunc, co
 			DisableCompression: true,
 			DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
 				name, _, _ := net.SplitHostPort(address)
-				return f.connect(name), nil
+				return f.connect(name)
 			},
 		},
 	}
@@ -143,22 +143,27 @@ func (f *fixture) report(record network.Exchange) {
 }
 
 // connect returns the client's end of a connection that the Interceptor serves.
-func (f *fixture) connect(serverName string) net.Conn {
+func (f *fixture) connect(serverName string) (net.Conn, error) {
+	dial := func(context.Context) (net.Conn, error) { return net.Dial("tcp", f.server.Listener.Addr().String()) }
+	server, err := dial(f.Context())
+	if err != nil {
+		return nil, err // A client's spare connection can come after the test has ended.
+	}
+
 	listener := must(net.Listen("tcp", "127.0.0.1:0"))
 	defer listener.Close()
 	client := must(net.Dial("tcp", listener.Addr().String()))
 	accepted := must(listener.Accept())
 
-	dial := func(context.Context) (net.Conn, error) { return net.Dial("tcp", f.server.Listener.Addr().String()) }
 	go f.interceptor.Serve(f.Context(), Connection{
 		Client:     accepted,
-		Server:     must(dial(f.Context())),
+		Server:     server,
 		Dial:       dial,
 		ServerName: serverName,
 		Port:       443,
 		Allows:     func(string) egress.Verdict { return egress.Verdict{Allowed: true} },
 	})
-	return client
+	return client, nil
 }
 
 // start sends a request with headers such as "X-Api-Key: text", and returns once the response has begun.
@@ -197,7 +202,7 @@ func (f *fixture) send(method, url, body string, headers ...string) reply {
 
 // sendRaw writes bytes on a new TLS connection, and returns a reader of what comes back.
 func (f *fixture) sendRaw(text string) (*tls.Conn, *bufio.Reader) {
-	conn := tls.Client(f.connect(host), &tls.Config{RootCAs: f.trusted, ServerName: host})
+	conn := tls.Client(must(f.connect(host)), &tls.Config{RootCAs: f.trusted, ServerName: host})
 	f.Cleanup(func() { _ = conn.Close() })
 	require.NoError(f, conn.SetDeadline(time.Now().Add(patience)))
 	must(io.WriteString(conn, text))
