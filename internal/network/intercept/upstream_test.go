@@ -32,18 +32,15 @@ func (f *fixture) postInParallel(workers, each int) {
 }
 
 func TestMoreStreamsPassThanTheServerAllowsOnOneConnection(t *testing.T) {
-	const streams = 30
-	var allArrived sync.WaitGroup
-	allArrived.Add(streams)
-	handler := func(_ http.ResponseWriter, r *http.Request) {
-		if r.Method == http.MethodPost {
-			allArrived.Done()
-			allArrived.Wait()
-		}
+	handler := func(w http.ResponseWriter, r *http.Request) {
+		flush(w)
+		<-r.Context().Done()
 	}
 	f := newFixture(t, withSecret, handler, func(s *http.Server) { s.HTTP2 = &http.HTTP2Config{MaxConcurrentStreams: 10} })
 	f.speak("http2")
-	f.postInParallel(streams, 1)
+	for range 35 {
+		assert.Equal(t, http.StatusOK, f.start("GET", "/", nil).StatusCode) //nolint:bodyclose // The fixture closes it.
+	}
 }
 
 func TestNoRequestIsLostWhenTheServerRetiresItsConnections(t *testing.T) {
