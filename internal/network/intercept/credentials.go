@@ -121,6 +121,7 @@ func (x *exchange) substitute(ctx context.Context) (http.Header, error) {
 	}
 
 	header := x.request.Header.Clone()
+	var sent []scrub.Text
 	for _, c := range x.settings.credentials {
 		if !x.mayGet(c) {
 			continue
@@ -134,9 +135,10 @@ func (x *exchange) substitute(ctx context.Context) (http.Header, error) {
 			return nil, err
 		}
 		c.substitute(header, value)
+		sent = append(sent, scrub.Text{Value: value, Mask: c.placeholder})
 	}
 
-	x.masks = x.values.masksWith(basicTexts(x.request.Header, header))
+	x.masks = x.values.masksWith(sent, basicTexts(x.request.Header, header))
 	return header, nil
 }
 

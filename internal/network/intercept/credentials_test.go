@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"strconv"
 	"testing"
 	"time"
 
@@ -158,4 +159,29 @@ func TestAFileIsReadAgainAndItsEarlierValueStaysMasked(t *testing.T) {
 	assert.Contains(t, f.lastRecord(network.Failed).Detail, "/etc/key")
 	assert.Empty(t, f.takeRequests())
 	assert.Equal(t, http.StatusOK, f.send("GET", "/", "").status, "a request without the secret does not need its file")
+}
+
+func TestAStreamMasksItsOwnValueAfterManyRotations(t *testing.T) {
+	rotated := make(chan struct{})
+	rules := policy.Network{Secrets: []policy.Secret{{Env: "KEY", Hosts: hosts, File: "/key"}}}
+	f := newFixture(t, rules, func(w http.ResponseWriter, r *http.Request) {
+		flush(w)
+		<-rotated
+		_, _ = io.WriteString(w, r.Header.Get("X-Api-Key")+" has expired")
+	})
+	stream := f.start("GET", "/", nil, "X-Api-Key: "+placeholder).Body //nolint:bodyclose // The fixture closes it.
+
+	for i := range maxValuesPerPlaceholder {
+		f.interceptor.values.remember(f.interceptor.settings().credentials[0], "sk-rotated-"+strconv.Itoa(i))
+	}
+	close(rotated)
+	expect(t, stream, placeholder+" has expired")
+}
+
+func TestAValueThatComesBackCountsAsTheLatest(t *testing.T) {
+	values := newValueStore(nil)
+	for _, next := range []string{value, "sk-second", "sk-third", "sk-fourth", value, "sk-fifth"} {
+		values.remember(credential{placeholder: placeholder}, next)
+	}
+	assert.Equal(t, placeholder, values.masks().MaskString(value))
 }

@@ -51,21 +51,33 @@ func newValueStore(readSecret func(ctx context.Context, name string) (string, er
 func (v *valueStore) masks() *scrub.Set        { return v.valueSet.Load() }
 func (v *valueStore) placeholders() *scrub.Set { return v.placeholderSet.Load() }
 
-// masksWith returns a function that gives the values that are known when it is called, together with some more texts.
-func (v *valueStore) masksWith(texts []scrub.Text) func() *scrub.Set {
-	if len(texts) == 0 {
-		return v.masks
-	}
+// masksWith returns a function that gives the values that are known when it is called, together with a request's own texts. The
+// values that the request has sent stay masked however often their files are rotated, since its response is the likeliest echo.
+func (v *valueStore) masksWith(sent, basic []scrub.Text) func() *scrub.Set {
 	var mu sync.Mutex
 	var base, combined *scrub.Set
 	return func() *scrub.Set {
 		mu.Lock()
 		defer mu.Unlock()
-		if current := v.masks(); current != base {
-			base, combined = current, current.With(texts...)
+		if v.masks() == base {
+			return combined
+		}
+
+		var forgotten []scrub.Text
+		base, forgotten = v.masksAndForgotten(sent)
+		combined = base
+		if texts := append(forgotten, basic...); len(texts) > 0 {
+			combined = base.With(texts...)
 		}
 		return combined
 	}
+}
+
+// masksAndForgotten returns the set of the known values, and those of the texts that it does not have.
+func (v *valueStore) masksAndForgotten(texts []scrub.Text) (*scrub.Set, []scrub.Text) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.masks(), slices.DeleteFunc(slices.Clone(texts), func(text scrub.Text) bool { return slices.Contains(v.known, text) })
 }
 
 // update must be called before any request uses the credentials.
@@ -85,7 +97,9 @@ func (v *valueStore) remember(c credential, value string) {
 	text := scrub.Text{Value: value, Mask: c.placeholder}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if slices.Contains(v.known, text) {
+	if i := slices.Index(v.known, text); i >= 0 {
+		// A file that has gone back to an earlier value has it as its latest.
+		v.known = append(slices.Delete(v.known, i, i+1), text)
 		return
 	}
 
