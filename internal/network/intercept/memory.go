@@ -22,8 +22,6 @@ const (
 	// smallWindow is HTTP/2's initial one. Each stream's window can fill up with data that its receiver does not take.
 	smallWindow = 64 << 10
 	maxWindow   = 4 << 20
-	// stalledUploads is how many streams of one connection can have a full window before the others must wait for them.
-	stalledUploads = 32
 
 	// A response holds its buffer for as long as it is open. Only a download gets the large one, which makes HTTP/2 fast.
 	smallBufferSize = 16 << 10

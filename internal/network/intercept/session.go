@@ -123,9 +123,10 @@ func (s *session) newServer(ctx context.Context) *http.Server {
 		Handler:   s,
 		Protocols: protocols,
 		HTTP2: &http.HTTP2Config{
-			MaxConcurrentStreams:          maxStreams,
-			MaxReadFrameSize:              maxFrameSize,
-			MaxReceiveBufferPerConnection: s.memory.uploadWindow * stalledUploads,
+			MaxConcurrentStreams: maxStreams,
+			MaxReadFrameSize:     maxFrameSize,
+			// With less, the streams that wait for memory could take the whole window from those that they wait for.
+			MaxReceiveBufferPerConnection: s.memory.uploadWindow * maxStreams,
 			MaxReceiveBufferPerStream:     s.memory.uploadWindow,
 		},
 		ReadHeaderTimeout:            headerTimeout,

@@ -96,3 +96,25 @@ func TestRequestsBeyondTheMemoryLimitTakeTurns(t *testing.T) {
 	f.postInParallel(20, 10)
 	assert.LessOrEqual(t, most.Load(), int64(limit/4/requestCost))
 }
+
+func TestUploadsThatWaitForMemoryLeaveAWindowForTheOthers(t *testing.T) {
+	f := newFixture(t, withTools, func(_ http.ResponseWriter, r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) })
+	f.interceptor.memory = newMemory(64 << 20)
+	f.speak("http2")
+	f.send("GET", "/first", "") // The others share its connection.
+
+	call := callOf("search_code") + strings.Repeat(" ", 4*smallWindow)
+	var group sync.WaitGroup
+	for range maxStreams - 1 {
+		group.Go(func() {
+			// A body of unknown length waits for room for the largest, so only two are read at once.
+			body := io.MultiReader(strings.NewReader(call))
+			response, err := f.client.Do(must(http.NewRequestWithContext(f.Context(), "POST", "https://"+host, body)))
+			if assert.NoError(f, err) {
+				assert.Equal(f, http.StatusOK, response.StatusCode)
+				_ = response.Body.Close()
+			}
+		})
+	}
+	group.Wait()
+}
