@@ -33,7 +33,10 @@ func (x *exchange) modifyResponse(response *http.Response) error {
 		return err
 	}
 	x.buffer.isLarge = x.share.fast > 0 && isDownload(response)
-	if response.Close && x.request.ProtoMajor == 1 && response.StatusCode != http.StatusSwitchingProtocols {
+
+	// The client's connection ends with the server's, and a server need not repeat the "Connection: close" that it was sent.
+	isLast := response.Close || response.Request.Close
+	if isLast && x.request.ProtoMajor == 1 && response.StatusCode != http.StatusSwitchingProtocols {
 		response.Header.Set("Connection", "close")
 	}
 

@@ -118,3 +118,17 @@ func TestUploadsThatWaitForMemoryLeaveAWindowForTheOthers(t *testing.T) {
 	}
 	group.Wait()
 }
+
+func TestTheClientIsToldWhenTheProxyClosesTheServersConnection(t *testing.T) {
+	// Like Python's http.server, this one does not repeat a request's "Connection: close".
+	f := newFixture(t, withSecret, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		conn, _, _ := http.NewResponseController(w).Hijack()
+		defer conn.Close()
+		_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+	})
+	_, reader := f.sendRaw("DELETE / HTTP/1.1\r\nHost: " + host + "\r\nContent-Length: 2\r\n\r\n{}")
+	response := must(http.ReadResponse(reader, nil))
+	defer response.Body.Close()
+	assert.True(t, response.Close, "the client would send its next request on a connection that is being closed")
+}
