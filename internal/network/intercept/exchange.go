@@ -9,6 +9,7 @@ import (
 	"net/http/httputil"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
@@ -37,6 +38,8 @@ type exchange struct {
 	wholeBody []byte
 	share     share
 	cancel    context.CancelFunc
+	// isBodySent is set once the transport has read all that was read ahead.
+	isBodySent atomic.Bool
 
 	// tools is set if the server has mcp_tools.
 	tools *toolRequest
@@ -117,7 +120,7 @@ func (x *exchange) readWholeBody(limit int64) error {
 	body := bytes.NewBuffer(make([]byte, 0, max(x.request.ContentLength, 0)+bytes.MinRead))
 	length, err := body.ReadFrom(io.LimitReader(x.request.Body, limit+1))
 	x.share.shrinkBody(length)
-	x.body = io.MultiReader(bytes.NewReader(body.Bytes()), x.request.Body)
+	x.body = io.MultiReader(x.readerOf(body.Bytes()), x.request.Body)
 	switch {
 	case err != nil:
 		x.body = io.MultiReader(bytes.NewReader(body.Bytes()), &pieceReader{err: err})
@@ -129,6 +132,35 @@ func (x *exchange) readWholeBody(limit int64) error {
 	return nil
 }
 
+// readerOf returns a reader of a body that has been read ahead. It lets go of the body with its last byte.
+func (x *exchange) readerOf(body []byte) io.Reader {
+	return readerFunc(func(p []byte) (int, error) {
+		if len(body) == 0 {
+			return 0, io.EOF
+		}
+		n := copy(p, body)
+		body = body[n:]
+		if len(body) == 0 {
+			body = nil
+			x.isBodySent.Store(true)
+		}
+		return n, nil
+	})
+}
+
+type readerFunc func(p []byte) (int, error)
+
+func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
+
+// dropSentBody gives back a body's room once the response has begun. That may be a stream which lasts until the client has
+// answered the server in another request, as in MCP's elicitation.
+func (x *exchange) dropSentBody() {
+	if x.isBodySent.Load() {
+		x.wholeBody = nil
+		x.share.shrinkBody(0)
+	}
+}
+
 func (x *exchange) forward(ctx context.Context, header http.Header) {
 	request := x.request.WithContext(ctx)
 	request.Header = header
@@ -136,7 +168,7 @@ func (x *exchange) forward(ctx context.Context, header http.Header) {
 
 	// An HTTP/2 server that retires a connection refuses the streams that crossed its GOAWAY, for the client to send again.
 	if x.wholeBody != nil {
-		request.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(x.wholeBody)), nil }
+		request.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(x.readerOf(x.wholeBody)), nil }
 	}
 	x.share.tryFast(x.request)
 

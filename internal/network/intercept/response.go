@@ -21,6 +21,8 @@ func (x *exchange) readsResponse() bool {
 
 // modifyResponse records the request, and puts the filters that the response needs in front of its body.
 func (x *exchange) modifyResponse(response *http.Response) error {
+	x.dropSentBody()
+
 	// A client that tried the alternatives, such as QUIC, would only be refused.
 	response.Header.Del("Alt-Svc")
 	if x.Forward != nil && x.Forward.HidesPage(response) {

@@ -132,3 +132,21 @@ func TestTheClientIsToldWhenTheProxyClosesTheServersConnection(t *testing.T) {
 	defer response.Body.Close()
 	assert.True(t, response.Close, "the client would send its next request on a connection that is being closed")
 }
+
+func TestAToolCallThatAwaitsAnAnswerLeavesRoomForIt(t *testing.T) {
+	handler := func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		if r.URL.Path == "/call" {
+			flush(w)
+			<-r.Context().Done()
+		}
+	}
+	forEachProtocol(t, withTools, handler, func(f *fixture) {
+		f.interceptor.memory = newMemory(32 << 20)
+		f.start("POST", "/call", strings.NewReader(callOf("search_code"))) //nolint:bodyclose // The fixture closes it.
+
+		// A body of unknown length needs all the room that there is.
+		answer := io.MultiReader(strings.NewReader(`{"jsonrpc":"2.0","id":1,"result":{}}`))
+		assert.Equal(f, http.StatusOK, f.start("POST", "/", answer).StatusCode) //nolint:bodyclose // Likewise.
+	})
+}

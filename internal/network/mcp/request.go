@@ -71,7 +71,7 @@ func Parse(body []byte) (Request, error) {
 func (r *Request) addMessage(value jsontext.Value) error {
 	message, err := decodeObject(value)
 	if id := message["id"]; message["method"] != nil && (id.Kind() == '"' || id.Kind() == '0') {
-		r.ids = append(r.ids, id)
+		r.ids = append(r.ids, id.Clone()) // A slice would keep the whole body in memory.
 	}
 	if err != nil {
 		return fmt.Errorf("has %w", err)
