@@ -78,7 +78,7 @@ func overridingMethods(head Head) []string {
 	}
 	for parameter := range strings.FieldsFuncSeq(head.Query, func(r rune) bool { return r == '&' || r == ';' }) {
 		decoded, _ := url.QueryUnescape(parameter)
-		if key, value, _ := strings.Cut(decoded, "="); strings.EqualFold(key, "_method") {
+		if key, value, _ := strings.Cut(decoded, "="); isMethodParameter(key) {
 			lists = append(lists, value)
 		}
 	}
@@ -87,4 +87,11 @@ func overridingMethods(head Head) []string {
 	methods := strings.FieldsFunc(strings.ToUpper(strings.Join(lists, ",")), isSeparator)
 	slices.Sort(methods)
 	return slices.Compact(methods)
+}
+
+// isMethodParameter reports whether a query's key is _method. PHP drops the spaces at the start of a key, and reads a dot
+// as an underscore.
+func isMethodParameter(key string) bool {
+	key = strings.ToLower(strings.TrimLeft(key, " "))
+	return key == "_method" || key == ".method"
 }

@@ -45,6 +45,7 @@ func TestARequestCannotAskToBeTakenForAnother(t *testing.T) {
 			assert.Equal(f, http.StatusForbidden, f.send("POST", "/search", "", header).status, header)
 		}
 		assert.Equal(f, http.StatusForbidden, f.send("POST", "/search?a=1&%5Fmethod=delete", "").status)
+		assert.Equal(f, http.StatusForbidden, f.send("POST", "/search?+.method=delete", "").status)
 		assert.Empty(f, f.takeRequests())
 
 		assert.Equal(f, http.StatusOK, f.send("POST", "/search", "", "X-HTTP-Method-Override: GET").status)
