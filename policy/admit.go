@@ -47,6 +47,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	d.profile = a.profile
 	d.Profile = a.profile.Name
 	d.Ephemeral = a.profile.Ephemeral
+	d.SharedRootfs = a.profile.SharedRootfs
 	d.Limits = a.profile.Limits
 	a.host = r.Host.withDefaults(r)
 	a.process = r.Spec.Process
@@ -73,6 +74,8 @@ func (p *Policy) Admit(r *Request) *Decision {
 		return d // Its seccomp profile could not be narrowed.
 	}
 	d.Spec = spec
+	d.Setuid = a.profile.Setuid && !spec.Process.NoNewPrivileges
+	d.PodVolumes = a.podVolumes()
 	a.finishNetwork()
 	if d.Capabilities.modulesOnly() {
 		a.finishModule()

@@ -59,6 +59,9 @@ type Capabilities struct {
 	DiskLimit bool `json:"disk_limit,omitempty"`
 	// EphemeralDiskLimit means that it enforces limits.disk if the rootfs is ephemeral.
 	EphemeralDiskLimit bool `json:"ephemeral_disk_limit,omitempty"`
+	// SharedRootfs means that it can serve rootfs = "shared": a running container at once sees the files that its client
+	// copies into its root filesystem, and the client sees what the container has written.
+	SharedRootfs bool `json:"shared_rootfs,omitempty"`
 	// Snapshots means that it can boot from a snapshot, so that its table in a policy takes the key "snapshots".
 	Snapshots bool `json:"snapshots,omitempty"`
 
@@ -106,6 +109,7 @@ var builtinBackends = []Declaration{
 			SharedNamespaces: true,
 			HostNamespaces:   true,
 			ReadOnlyPaths:    true,
+			SharedRootfs:     true,
 			UsesRunc:         true,
 		},
 	},
@@ -124,6 +128,7 @@ var builtinBackends = []Declaration{
 			UserNamespaces:        true,
 			HostNamespaces:        true,
 			EphemeralDiskLimit:    true,
+			SharedRootfs:          true,
 			InertSpecialFiles:     true,
 		},
 	},
@@ -149,6 +154,7 @@ var builtinBackends = []Declaration{
 		Isolation: IsolationSandbox,
 		Capabilities: Capabilities{
 			WasmModules:               true,
+			SharedRootfs:              true,
 			CgroupLimits:              true,
 			RuntimeHooks:              true,
 			HostNamespaces:            true,
@@ -175,6 +181,14 @@ var externalShimCapabilities = Capabilities{
 	SharedNamespaces: true,
 	HostNamespaces:   true,
 	ReadOnlyPaths:    true,
+}
+
+// capabilitiesOfShim returns those of a backend that a policy defines with "shim". Only a runtime that uses the host's
+// kernel is known to keep no cache or copy of a container's files.
+func capabilitiesOfShim(isolation Isolation) Capabilities {
+	capabilities := externalShimCapabilities
+	capabilities.SharedRootfs = isolation == IsolationContainer
+	return capabilities
 }
 
 // defaultBackends returns the backends of a profile that lists none, in order of preference.

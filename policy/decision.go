@@ -129,6 +129,12 @@ type Decision struct {
 	// HostNetwork is whether the spec has the host's network namespace.
 	HostNetwork bool
 	Ephemeral   bool
+	// SharedRootfs is whether the container must at once see the changes that its client makes to its root filesystem.
+	SharedRootfs bool
+	// Setuid is whether setuid programs must work. It is false for a container that has no_new_privs.
+	Setuid bool
+	// PodVolumes are the mounts of Spec that all containers of the pod must see as one filesystem.
+	PodVolumes []PodVolume
 	// GPU is whether the sandbox must be able to reach the host's GPUs.
 	GPU    bool
 	Limits Limits

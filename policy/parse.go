@@ -148,11 +148,11 @@ func (d *decoder) externalShim(name string, n *node) {
 		Shim:      d.text(f["shim"]),
 		Isolation: Isolation(d.choice(f["isolation"], isolationNames...)),
 	}
-	d.policy.backends[name] = candidate{b, externalShimCapabilities}
+	d.policy.backends[name] = candidate{b, capabilitiesOfShim(b.Isolation)}
 }
 
 func (d *decoder) profile(n *node) *profile {
-	f := d.fields(n, "backends", "traits", "rootfs", "gpu", "limits", "network", "secrets", "http", "monitor",
+	f := d.fields(n, "backends", "traits", "rootfs", "setuid", "gpu", "limits", "network", "secrets", "http", "monitor",
 		"mode", "waive", "mounts", "capabilities", "hooks", "loggers", "annotations")
 	allowed := func(section string) *node { return d.fields(f[section], "allow")["allow"] }
 
@@ -165,7 +165,10 @@ func (d *decoder) profile(n *node) *profile {
 		}
 	}
 	p.Traits = d.words(f["traits"], traitNames())
-	p.Ephemeral = d.choice(f["rootfs"], "persistent", "ephemeral") == 1
+	rootfs := d.choice(f["rootfs"], "persistent", "ephemeral", "shared")
+	p.Ephemeral = rootfs == 1
+	p.SharedRootfs = rootfs == 2
+	p.Setuid = d.choice(f["setuid"], "false", "true") == 1
 	p.GPU = d.choice(f["gpu"], "false", "true") == 1
 	p.Limits = d.limits(f["limits"])
 	p.Monitor = d.monitor(f["monitor"])
@@ -191,14 +194,24 @@ func (d *decoder) profile(n *node) *profile {
 }
 
 func (d *decoder) limits(n *node) Limits {
-	f := d.fields(n, "memory", "cpus", "pids", "disk", "lifetime")
-	return Limits{
+	f := d.fields(n, "memory", "cpus", "pids", "disk", "lifetime", "grace")
+	limits := Limits{
 		Memory:   parseOne(d, f["memory"], parseSize),
 		CPUs:     parseOne(d, f["cpus"], parseCPUs),
 		Pids:     parseOne(d, f["pids"], parseCount),
 		Disk:     parseOne(d, f["disk"], parseSize),
 		Lifetime: parseOne(d, f["lifetime"], parseLifetime),
+		Grace:    parseOne(d, f["grace"], parseLifetime),
 	}
+	switch {
+	case limits.Grace == 0:
+	case f["lifetime"] == nil:
+		d.fail(f["grace"], "grace counts back from the end of lifetime, which is not set; set lifetime, or remove grace")
+	case limits.Lifetime > 0 && limits.Grace >= limits.Lifetime:
+		d.fail(f["grace"], "grace is %s and lifetime is %s, so the workload would get SIGTERM as it starts; shorten grace",
+			limits.Grace, limits.Lifetime)
+	}
+	return limits
 }
 
 func (d *decoder) waivers(n *node) []string {

@@ -41,6 +41,9 @@ type Plan struct {
 	Monitor        Monitor      `json:"monitor"`
 	HostNetwork    bool         `json:"host_network"`
 	Ephemeral      bool         `json:"ephemeral"`
+	SharedRootfs   bool         `json:"shared_rootfs,omitempty"`
+	Setuid         bool         `json:"setuid,omitempty"`
+	PodVolumes     []PodVolume  `json:"pod_volumes,omitempty"`
 	GPU            bool         `json:"gpu"`
 	Limits         Limits       `json:"limits"`
 
@@ -101,6 +104,9 @@ func (d *Decision) Plan() (*Plan, error) {
 		Monitor:        d.Monitor,
 		HostNetwork:    d.HostNetwork,
 		Ephemeral:      d.Ephemeral,
+		SharedRootfs:   d.SharedRootfs,
+		Setuid:         d.Setuid,
+		PodVolumes:     d.PodVolumes,
 		GPU:            d.GPU,
 		Limits:         d.Limits,
 		Request: PlanRequest{
@@ -137,6 +143,9 @@ func (p *Plan) Decision() *Decision {
 		Monitor:        c.Monitor,
 		HostNetwork:    c.HostNetwork,
 		Ephemeral:      c.Ephemeral,
+		SharedRootfs:   c.SharedRootfs,
+		Setuid:         c.Setuid,
+		PodVolumes:     c.PodVolumes,
 		GPU:            c.GPU,
 		Limits:         c.Limits,
 		request:        c.Request.request(),

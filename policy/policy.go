@@ -67,6 +67,8 @@ type Limits struct {
 	Pids     int64
 	Disk     int64 // bytes written to the root filesystem
 	Lifetime time.Duration
+	// Grace is how long before the end of Lifetime the workload gets SIGTERM.
+	Grace time.Duration `json:",omitempty"`
 }
 
 // Backend is what a policy says about one backend.

@@ -18,6 +18,10 @@ type ProfileSettings struct {
 	Limits    Limits   `json:"limits"`
 	Monitor   Monitor  `json:"monitor"`
 
+	// SharedRootfs is rootfs = "shared". It and Setuid are omitted from JSON when they are unset, as explained below.
+	SharedRootfs bool `json:"shared_rootfs,omitempty"`
+	Setuid       bool `json:"setuid,omitempty"`
+
 	// These are the table "network". [Network] documents them. A setting that is added here must be omitted from JSON
 	// when it is unset, so that an upgrade does not change [Policy.ProfileDigest].
 	Egress        EgressMode    `json:"egress"`

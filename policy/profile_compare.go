@@ -35,6 +35,7 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		{"more capabilities", !subset(a.Capabilities, b.Capabilities)},
 		{"more hooks or loggers", !subset(a.Hooks, b.Hooks) || !subset(a.Loggers, b.Loggers)},
 		{"annotations for the backend", !subset(a.Annotations, b.Annotations)},
+		{"setuid programs", a.Setuid && !b.Setuid},
 		{"GPUs", a.GPU && !b.GPU},
 		{"a persistent rootfs", b.Ephemeral && !a.Ephemeral},
 		{"less monitoring", watchesLess(&a.Monitor, &b.Monitor)},

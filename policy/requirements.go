@@ -16,6 +16,7 @@ var backendRequirements = []func(*admission, candidate) string{
 	(*admission).requireIsolation,
 	(*admission).requireCgroupLimits,
 	(*admission).requireDiskLimit,
+	(*admission).requireSharedRootfs,
 	(*admission).requireMonitorRules,
 	(*admission).requireEgressEnforcement,
 	(*admission).requireGPU,
@@ -69,6 +70,13 @@ func (a *admission) requireDiskLimit(c candidate) string {
 	enforced := c.DiskLimit || c.EphemeralDiskLimit && a.profile.Ephemeral
 	if a.profile.Limits.Disk > 0 && !enforced {
 		return "it cannot enforce limits.disk; use gvisor with an ephemeral rootfs, or remove the limit"
+	}
+	return ""
+}
+
+func (a *admission) requireSharedRootfs(c candidate) string {
+	if a.profile.SharedRootfs && !c.SharedRootfs {
+		return "it cannot share a running container's rootfs with the host; use gvisor, or set rootfs = 'persistent'"
 	}
 	return ""
 }
