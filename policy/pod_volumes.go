@@ -20,6 +20,8 @@ type PodVolume struct {
 	Name string `json:"name"`
 	// SubPath is the path within the volume that is mounted. It is empty for the whole volume.
 	SubPath string `json:"sub_path,omitempty"`
+	// Dir is the whole volume's directory on the host. It is set only with SubPath, and is not pinned.
+	Dir string `json:"dir,omitempty"`
 }
 
 // podVolumes finds the pod's volumes among the container's bind mounts.
@@ -32,9 +34,15 @@ func (a *admission) podVolumes() []PodVolume {
 		if !a.clientOwns(b) {
 			continue
 		}
-		if name, subPath := b.podVolume(); name != "" {
-			volumes = append(volumes, PodVolume{Mount: b.index, Name: name, SubPath: subPath})
+		name, subPath := b.podVolume()
+		if name == "" {
+			continue
 		}
+		volume := PodVolume{Mount: b.index, Name: name, SubPath: subPath}
+		if subPath != "" {
+			volume.Dir = path.Join(b.own.Path, emptyDirs, name)
+		}
+		volumes = append(volumes, volume)
 	}
 	return volumes
 }
