@@ -74,7 +74,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 		return d // Its seccomp profile could not be narrowed.
 	}
 	d.Spec = spec
-	d.Setuid = a.profile.Setuid && !spec.Process.NoNewPrivileges
+	d.Setuid = a.profile.Setuid && !a.floors.leastPrivilege
 	d.PodVolumes = a.podVolumes()
 	a.finishNetwork()
 	if d.Capabilities.modulesOnly() {

@@ -131,7 +131,8 @@ type Decision struct {
 	Ephemeral   bool
 	// SharedRootfs is whether the container must at once see the changes that its client makes to its root filesystem.
 	SharedRootfs bool
-	// Setuid is whether setuid programs must work. It is false for a container that has no_new_privs.
+	// Setuid is whether the sandbox must honour setuid and setgid bits in each process that lacks no_new_privs. A pod's
+	// pause container has no_new_privs, and starts the sandbox for containers that may not.
 	Setuid bool
 	// PodVolumes are the mounts of Spec that all containers of the pod must see as one filesystem.
 	PodVolumes []PodVolume

@@ -25,6 +25,10 @@ func (p *Policy) Warnings() []Problem {
 			warn(prof.line, "no backend of profile %s gives the %s isolation that its traits need; add one that does",
 				prof.Name, floors.isolation)
 		}
+		if prof.Setuid && floors.leastPrivilege {
+			warn(prof.line, "setuid has no effect in profile %s, because the trait generated-code sets no-new-privileges; "+
+				"remove setuid, or replace the trait with network.egress = 'allowlist'", prof.Name)
+		}
 		for _, r := range prof.Monitor.Rules {
 			if fix := r.fixForUnenforceableDeny(); fix != "" {
 				warn(prof.line, "no backend can deny what the rule '%s' matches, so profile %s runs nothing; %s",

@@ -28,6 +28,13 @@ func setFlags(flags map[string]string, req *backends.CreateRequest) error {
 		flags["network"] = "host"
 	}
 
+	if req.Decision.SharedRootfs {
+		// By default gVisor caches the root's files and failed lookups, as if nothing else could change them.
+		flags["file-access"] = "shared"
+	}
+	if req.Decision.Setuid {
+		flags["allow-suid"] = "true"
+	}
 	if req.Decision.GPU {
 		flags["nvproxy"] = "true"
 	}

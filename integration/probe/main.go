@@ -10,6 +10,8 @@
 //	probe load KIND NUMBER        holds many connections or queries open; see load.go
 //	probe knock HOST:PORT...      tries each over TCP and UDP until it is killed
 //	probe call NAME TARGET        one of the system calls in calls.go; it exits with 1 if that fails
+//	probe show euid|capability    prints what it runs with; see self.go
+//	probe threads NUMBER          starts threads, and counts them
 package main
 
 import (
@@ -51,6 +53,10 @@ func main() {
 		knock(os.Args[2:])
 	case "call":
 		err = call(target, os.Args[3])
+	case "show":
+		err = show(target)
+	case "threads":
+		err = startThreads(target)
 	case "raw":
 		err = echo("udp", target, sendFrame)
 	default:

@@ -1,0 +1,85 @@
+package integration
+
+import (
+	"encoding/binary"
+	"os"
+	"testing"
+
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+// aloneAndInAPod runs a subtest for each backend and each placement. The pause container has no_new_privs, as CRI's does.
+func aloneAndInAPod(t *testing.T, settings string, test func(t *testing.T, h *host, placement oci.SpecOpts)) {
+	onBackends(t, func(t *testing.T, backend string) {
+		t.Run("alone", func(t *testing.T) {
+			test(t, newHost(t, sharedDaemon(t), "default").withProfile(backend, settings), oci.Compose())
+		})
+		t.Run("in a pod", func(t *testing.T) {
+			h := newHost(t, sharedDaemon(t), "k8s.io").withProfile(backend, settings)
+			test(t, h, inPod(h.startPod(oci.WithNoNewPrivileges)))
+		})
+	})
+}
+
+// startWithSetuidProbe starts a container whose root has /setuid, a copy of the probe that is setuid root.
+func (h *host) startWithSetuidProbe(opts ...oci.SpecOpts) *container {
+	const script = "cp /probe /setuid; chmod 4755 /setuid; " + runForever
+	c := h.newContainer(newID(), script, withProbe(h, "/probe"), oci.Compose(opts...)).start(nil)
+	c.awaitOutput("ready")
+	return c
+}
+
+// execAsUser runs a script as a user who has no capabilities. It asks for no_new_privs only if noNewPrivs is set.
+func (c *container) execAsUser(script string, noNewPrivs bool) result {
+	return c.startExec(script, nil, func(p *specs.Process) {
+		p.User = specs.User{UID: 1000, GID: 1000}
+		p.Capabilities = &specs.LinuxCapabilities{Bounding: p.Capabilities.Bounding}
+		p.NoNewPrivileges = noNewPrivs
+	}).finish()
+}
+
+func TestSetuidProgramsWorkUnlessNoNewPrivilegesIsSet(t *testing.T) {
+	aloneAndInAPod(t, "setuid = true", func(t *testing.T, h *host, placement oci.SpecOpts) {
+		c := h.startWithSetuidProbe(placement, oci.WithNewPrivileges)
+		assert.Equal(t, result{stdout: "0\n"}, c.execAsUser("/setuid show euid", false))
+		assert.Equal(t, result{stdout: "1000\n"}, c.execAsUser("/setuid show euid", true))
+
+		c = h.startWithSetuidProbe(placement, oci.WithNoNewPrivileges)
+		assert.Equal(t, result{stdout: "1000\n"}, c.execAsUser("/setuid show euid", false))
+	})
+}
+
+func TestSetuidProgramsStayOffOnGVisorUnlessAskedFor(t *testing.T) {
+	needBackend(t, "gvisor")
+	notUnderEmulation(t, sameOnEveryHost)
+	for name, settings := range map[string]string{
+		"by default":           "",
+		"under generated-code": "setuid = true\ntraits = ['generated-code']",
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHost(t, sharedDaemon(t), "default").withProfile("gvisor", settings)
+			c := h.startWithSetuidProbe(oci.WithNewPrivileges)
+			assert.Equal(t, result{stdout: "1000\n"}, c.execAsUser("/setuid show euid", false))
+		})
+	}
+}
+
+func TestFileCapabilitiesWorkOnGVisorUnlessNoNewPrivilegesIsSet(t *testing.T) {
+	needBackend(t, "gvisor")
+	notUnderEmulation(t, sameOnEveryHost)
+	program := writeFile(t, t.TempDir()+"/capable", readFile(toolsDir+"/probe"))
+	require.NoError(t, os.Chmod(program, 0o755))
+	// This is struct vfs_cap_data for cap_net_bind_service=ep.
+	const revision2, effective = 0x02000000, 1
+	data := must(binary.Append(nil, binary.LittleEndian, [5]uint32{revision2 | effective, 1 << unix.CAP_NET_BIND_SERVICE}))
+	require.NoError(t, unix.Setxattr(program, "security.capability", data, 0))
+
+	h := newHost(t, sharedDaemon(t), "default").withProfile("gvisor", "setuid = true")
+	c := h.startIdle(bind(program, "/capable", "ro"), oci.WithNewPrivileges)
+	assert.Equal(t, result{stdout: "true\n"}, c.execAsUser("/capable show capability", false))
+	assert.Equal(t, result{stdout: "false\n"}, c.execAsUser("/capable show capability", true))
+}
