@@ -89,11 +89,14 @@ func (t *tree) setAttr(n *node, in *fuse.SetAttrIn) error {
 		}
 	}
 	if has(fuse.FATTR_MODE) && n.fileType != unix.S_IFLNK {
-		if err := unix.Chmod(t.procPath(n), in.Mode&permissionBits); err != nil {
+		if err := t.chmod(n, in.Mode); err != nil {
 			return err
 		}
 	}
 	if has(fuse.FATTR_SIZE) {
+		if err := t.clearSetID(n.fd); err != nil {
+			return err
+		}
 		if err := unix.Truncate(t.procPath(n), int64(in.Size)); err != nil {
 			return err
 		}
@@ -104,6 +107,16 @@ func (t *tree) setAttr(n *node, in *fuse.SetAttrIn) error {
 		return unix.UtimesNanoAt(unix.AT_FDCWD, t.procPath(n), []unix.Timespec{atime, mtime}, 0)
 	}
 	return nil
+}
+
+func (t *tree) chmod(n *node, mode uint32) error {
+	if n.fileType == unix.S_IFDIR {
+		return unix.Chmod(t.procPath(n), mode&permissionBits)
+	}
+	if err := t.clearPrivileges(n); err != nil {
+		return err
+	}
+	return unix.Chmod(t.procPath(n), t.filePermissions(mode))
 }
 
 func (t *tree) StatFs(_ <-chan struct{}, in *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
@@ -149,15 +162,23 @@ func (t *tree) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, list []byte) (uin
 }
 
 func (t *tree) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
-	if !protocol.XattrAllowed(name) {
+	if !protocol.XattrAllowed(name) || t.noSetID && name == capabilityXattr {
 		return fuse.ENOTSUP
 	}
-	return fuse.ToStatus(unix.Setxattr(t.procPath(t.node(in.NodeId)), name, value, int(in.Flags)))
+	n := t.node(in.NodeId)
+	if err := t.beforeXattrChange(n, name); err != nil {
+		return fuse.ToStatus(err)
+	}
+	return fuse.ToStatus(unix.Setxattr(t.procPath(n), name, value, int(in.Flags)))
 }
 
 func (t *tree) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
 	if !protocol.XattrAllowed(name) {
 		return fuse.ENOTSUP
 	}
-	return fuse.ToStatus(unix.Removexattr(t.procPath(t.node(in.NodeId)), name))
+	n := t.node(in.NodeId)
+	if err := t.beforeXattrChange(n, name); err != nil {
+		return fuse.ToStatus(err)
+	}
+	return fuse.ToStatus(unix.Removexattr(t.procPath(n), name))
 }

@@ -32,7 +32,7 @@ func (t *tree) chownToCaller(in *fuse.InHeader, mode uint32, out *fuse.EntryOut)
 
 	// Errors are ignored, because some filesystems do not store owners, and the file has been created already.
 	_ = unix.Fchownat(n.fd, "", int(in.Uid), int(gid), unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
-	if n.fileType == unix.S_IFREG && mode&(unix.S_ISUID|unix.S_ISGID) != 0 {
+	if n.fileType == unix.S_IFREG && t.filePermissions(mode)&setIDBits != 0 {
 		// chown(2) has cleared the setuid and setgid bits.
 		_ = unix.Chmod(t.procPath(n), mode&permissionBits)
 	}
@@ -54,7 +54,7 @@ func (t *tree) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse
 		return fuse.EPERM
 	}
 	return t.createOwned(&in.InHeader, name, in.Mode, out, func(dirFD int) error {
-		return unix.Mknodat(dirFD, name, in.Mode, 0)
+		return unix.Mknodat(dirFD, name, fileType|t.filePermissions(in.Mode), 0)
 	})
 }
 
@@ -65,8 +65,13 @@ func (t *tree) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name string
 }
 
 func (t *tree) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
+	old := t.node(in.Oldnodeid)
+	if t.noSetID && t.isPrivileged(old) {
+		// The link would keep a program on the host after its owner has removed or upgraded it.
+		return fuse.EPERM
+	}
 	return t.createAndLookup(in.NodeId, name, out, func(dirFD int) error {
-		return unix.Linkat(unix.AT_FDCWD, t.procPath(t.node(in.Oldnodeid)), dirFD, name, unix.AT_SYMLINK_FOLLOW)
+		return unix.Linkat(unix.AT_FDCWD, t.procPath(old), dirFD, name, unix.AT_SYMLINK_FOLLOW)
 	})
 }
 

@@ -73,7 +73,13 @@ func (t *tree) open(n *node, fileType uint32, flags int, out *fuse.OpenOut) fuse
 }
 
 func (t *tree) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	return t.open(t.node(in.NodeId), unix.S_IFREG, int(in.Flags&allowedOpenFlags), out)
+	n := t.node(in.NodeId)
+	if in.Flags&unix.O_TRUNC != 0 {
+		if err := t.clearSetID(n.fd); err != nil {
+			return fuse.ToStatus(err)
+		}
+	}
+	return t.open(n, unix.S_IFREG, int(in.Flags&allowedOpenFlags), out)
 }
 
 func (t *tree) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
@@ -87,7 +93,7 @@ func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fu
 		return status
 	}
 	status := t.createOwned(&in.InHeader, name, in.Mode, &out.EntryOut, func(dirFD int) error {
-		return unix.Mknodat(dirFD, name, unix.S_IFREG|in.Mode&permissionBits, 0)
+		return unix.Mknodat(dirFD, name, unix.S_IFREG|t.filePermissions(in.Mode), 0)
 	})
 	t.budget.release()
 
@@ -104,7 +110,7 @@ func (t *tree) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fu
 
 func (t *tree) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
 	flags := unix.O_TMPFILE | unix.O_RDWR | unix.O_CLOEXEC | int(in.Flags&unix.O_EXCL)
-	fd, err := unix.Openat(t.node(in.NodeId).fd, ".", flags, in.Mode&permissionBits)
+	fd, err := unix.Openat(t.node(in.NodeId).fd, ".", flags, t.filePermissions(in.Mode))
 	if err != nil {
 		return fuse.ToStatus(err)
 	}
@@ -156,7 +162,11 @@ func (t *tree) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint3
 	if in.Flags&unix.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 {
 		flags = unix.RWF_APPEND
 	}
-	size, err := unix.Pwritev2(t.handle(in.Fh).fd, data, offset(in.Offset), flags)
+	fd := t.handle(in.Fh).fd
+	if err := t.clearSetID(fd); err != nil {
+		return 0, fuse.ToStatus(err)
+	}
+	size, err := unix.Pwritev2(fd, data, offset(in.Offset), flags)
 	return uint32(max(size, 0)), fuse.ToStatus(err) //nolint:gosec // The data fitted in one frame.
 }
 
@@ -169,7 +179,11 @@ func (t *tree) Lseek(_ <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fu
 }
 
 func (t *tree) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
-	return fuse.ToStatus(unix.Fallocate(t.handle(in.Fh).fd, in.Mode, offset(in.Offset), offset(in.Length)))
+	fd := t.handle(in.Fh).fd
+	if err := t.clearSetID(fd); err != nil {
+		return fuse.ToStatus(err)
+	}
+	return fuse.ToStatus(unix.Fallocate(fd, in.Mode, offset(in.Offset), offset(in.Length)))
 }
 
 func (t *tree) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {

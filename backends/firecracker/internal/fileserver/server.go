@@ -31,6 +31,8 @@ type Share struct {
 	// Quota is set for the share that a writable layer is written back to. It is how many bytes the guest may add.
 	// A share that has no quota and is not static is a bind mount.
 	Quota int64
+	// NoSetID is true if the guest must not leave a setuid or setgid file, or a file capability, in the tree.
+	NoSetID bool
 }
 
 // Server serves a set of shares over any number of streams.

@@ -51,7 +51,7 @@ func newGuest(t testing.TB) *guest {
 	require.NoError(t, os.Symlink("../planted", g.shareDir+"/dangling"))
 	require.NoError(t, unix.Mkfifo(g.shareDir+"/fifo", 0o644))
 
-	shares := []Share{live: {}, static: {Static: true}}
+	shares := []Share{live: {NoSetID: true}, static: {Static: true}}
 	var err error
 	for i := range shares {
 		shares[i].Root, err = unix.Open(g.shareDir, unix.O_PATH|unix.O_CLOEXEC, 0)

@@ -20,9 +20,10 @@ const (
 // same file across renames and after its last unlink.
 type tree struct {
 	fuse.RawFileSystem
-	static bool
-	fdDir  string
-	budget *fdBudget
+	static  bool
+	noSetID bool
+	fdDir   string
+	budget  *fdBudget
 	// device is that of the share's root.
 	device uint64
 
@@ -59,6 +60,7 @@ func newTree(share Share, fdDir string, budget *fdBudget) (*tree, error) {
 	return &tree{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
 		static:        share.Static,
+		noSetID:       share.NoSetID,
 		fdDir:         fdDir,
 		budget:        budget,
 		device:        root.file.device,
