@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -40,27 +41,57 @@ func TestASharesRestrictionsAreSetOnTheHost(t *testing.T) {
 	}
 }
 
-func TestAVMIsSizedFromItsContainerOrPod(t *testing.T) {
-	const mib = 1 << 20
-	spec := func(podMemory string, limit int64) *specs.Spec {
-		return &specs.Spec{
-			Annotations: map[string]string{"io.kubernetes.cri.sandbox-memory": podMemory},
-			Linux: &specs.Linux{Resources: &specs.LinuxResources{
-				Memory: &specs.LinuxMemory{Limit: &limit},
-				CPU:    &specs.LinuxCPU{Quota: new(int64(50_000))},
-			}},
-		}
+func sizedSpec(own specs.LinuxResources, pod map[string]string) *specs.Spec {
+	spec := &specs.Spec{Annotations: map[string]string{}, Linux: &specs.Linux{Resources: &own}}
+	for name, value := range pod {
+		spec.Annotations["io.kubernetes.cri.sandbox-"+name] = value
 	}
-	for want, s := range map[int64]*specs.Spec{
-		defaultMemory: spec("-5", -1),
-		256 * mib:     spec("", 256*mib),
-		512 * mib:     spec("536870912", 0),
-		// The profile's ceiling is the pause container's limit.
-		64 * mib: spec("99999999999999999999", 64*mib),
+	return spec
+}
+
+func TestAVMHasMemoryForEveryContainer(t *testing.T) {
+	const mib = 1 << 20
+	for name, c := range map[string]struct {
+		own        int64
+		sum        string
+		podLimited bool
+		want       int64
+	}{
+		"no limit":                           {own: -1, sum: "-5", want: defaultMemory},
+		"a lone container":                   {own: 256 * mib, want: 256 * mib},
+		"a lone container in a slice":        {podLimited: true, want: defaultMemory},
+		"a pod of limited containers":        {sum: "536870912", podLimited: true, want: 512 * mib},
+		"an unlimited app beside a sidecar":  {sum: "67108864", want: defaultMemory + 64*mib},
+		"the same under a profile's ceiling": {own: 4096 * mib, sum: "67108864", want: 4096 * mib},
+		"a pod below the ceiling":            {own: 4096 * mib, sum: "67108864", podLimited: true, want: 64 * mib},
+		"a forged sum":                       {own: 64 * mib, sum: "99999999999999999999", podLimited: true, want: 64 * mib},
 	} {
-		got := sizeFor(s, policy.Limits{Disk: 100 * mib})
-		assert.Equal(t, machineSize{cpus: 1, workloadMemory: want, memory: got.memory, disk: 100 * mib}, got)
-		assert.Greater(t, got.memory, want)
+		own := specs.LinuxResources{Memory: &specs.LinuxMemory{Limit: &c.own}}
+		spec := sizedSpec(own, map[string]string{"memory": c.sum})
+		got := sizeFor(spec, policy.Limits{Disk: 100 * mib}, cgroup.Limited{Memory: c.podLimited})
+		assert.Equal(t, c.want, got.workloadMemory, name)
+		assert.Greater(t, got.memory, c.want, name)
+		assert.EqualValues(t, 100*mib, got.disk, name)
+	}
+}
+
+func TestAVMHasCPUsForEveryContainer(t *testing.T) {
+	for name, c := range map[string]struct {
+		own         int64
+		sum, shares string
+		podLimited  bool
+		want        int64
+	}{
+		"no limit":                          {own: -1, shares: "2", want: defaultCPUs},
+		"a lone container":                  {own: 250_000, want: 3},
+		"a pod of limited containers":       {sum: "50000", shares: "512", podLimited: true, want: 1},
+		"an unlimited app beside a sidecar": {sum: "10000", shares: "102", want: defaultCPUs + 1},
+		"an app that requests eight":        {sum: "10000", shares: "8294", want: 9},
+		"a profile's ceiling":               {own: 100_000, sum: "800000", shares: "8192", want: 1},
+	} {
+		own := specs.LinuxResources{CPU: &specs.LinuxCPU{Quota: &c.own}}
+		spec := sizedSpec(own, map[string]string{"cpu-quota": c.sum, "cpu-period": "100000", "cpu-shares": c.shares})
+		assert.Equal(t, c.want, cpusFor(spec, c.podLimited), name)
 	}
 }
 
@@ -104,7 +135,7 @@ func TestTheBootConfigIsThatOfTheStoredSamples(t *testing.T) {
 		assert.Equal(t, string(sample), string(message))
 	}
 	m := &machine{snapshotDir: "/cache/key", taps: []string{tapName(0)}}
-	m.size = sizeFor(&specs.Spec{Linux: &specs.Linux{}}, policy.Limits{})
+	m.size = sizeFor(&specs.Spec{Linux: &specs.Linux{}}, policy.Limits{}, cgroup.Limited{})
 	m.size.cpus = defaultCPUs // The host may have fewer.
 	assertSends(m, "vmm-boot.json")
 
