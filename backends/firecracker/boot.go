@@ -196,7 +196,8 @@ func (m *machine) setUpGuest(ctx context.Context, interfaces []netns.Interface) 
 
 	now := time.Now()
 	request := protocol.SetUpRequest{Time: now, Seed: seed, Disk: guestDisk, Interfaces: interfaces}
-	_, err := protocol.SetUp.Call(ctx, m.agent, request)
+	features, err := protocol.SetUp.Call(ctx, m.agent, request)
+	m.features = features
 	// The duration of this call shows how fast the guest is.
 	m.killGrace = min(m.agentTimeout, 5*time.Second+25*time.Since(now))
 	if errors.Is(err, protocol.ErrNoAnswer) {

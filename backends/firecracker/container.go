@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"sync"
 	"syscall"
 
@@ -26,9 +25,10 @@ type container struct {
 	// pause is the pause container of the pod that this container joined. It is nil if this container owns the machine.
 	pause *container
 
-	fileServer *child.Process
-	// fileControl is the file server's control socket. Closing it makes the server exit.
-	fileControl *os.File
+	files fileServer
+	// volumes has an element for each of the container's mounts that is in one of the machine's volumes.
+	volumes            []*volume
+	releaseVolumesOnce sync.Once
 	// eventStream and eventsEnded are nil unless the container is monitored.
 	eventStream io.Closer
 	eventsEnded chan struct{}
@@ -90,6 +90,9 @@ func (c *container) startInGuest(ctx context.Context) error {
 		return sandboxes.NotRunning(&c.req.Instance)
 	}
 
+	if err := c.acquireVolumes(ctx, &request); err != nil {
+		return err
+	}
 	if err := c.serveFiles(ctx, &request); err != nil {
 		return err
 	}

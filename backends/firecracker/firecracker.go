@@ -2,7 +2,7 @@
 //
 // Create starts Firecracker in its jail, which gives the client a PID whose network namespace it can set up. The VM boots
 // at Start, once that is done. An agent in the guest runs the containers, and reads their files from a FUSE server on
-// the host, one for each container.
+// the host. Each container has one, and so has each volume that the containers of a pod can share.
 //
 // In this package, a snapshot is always Firecracker's saved state of a VM. containerd's snapshot is called the rootfs.
 package firecracker

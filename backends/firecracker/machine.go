@@ -32,10 +32,12 @@ type machine struct {
 	// snapshotDir holds the snapshots of machines like this one. It is empty if the machine neither uses nor saves one.
 	snapshotDir string
 	lastKey     atomic.Uint64
+	volumes     volumeTable
 
 	// boot sets the remaining fields.
 
-	agent *ttrpc.Client
+	agent    *ttrpc.Client
+	features protocol.Features
 	// agentTimeout is how long the guest may take to answer before it is considered dead.
 	agentTimeout time.Duration
 	// killGrace is how long the guest may take to carry out a SIGKILL before the VM is killed.

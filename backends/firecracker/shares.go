@@ -2,12 +2,10 @@ package firecracker
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -15,16 +13,14 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
-	"github.com/bulkhead-runtime/bulkhead/internal/helper"
 	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// fileStreams is the number of streams to each file server, and so the number of concurrent FUSE requests.
-const fileStreams = 3
-
-// shares holds the trees of files that one container's file server exports.
+// shares holds the trees of files that one file server exports.
 type shares struct{ trees []*os.File }
+
+func (s *shares) close() { closeAll(s.trees) }
 
 // add exports the mounts at path. They are cloned, so that ".." at the root leads nowhere else, and the clone is
 // restricted on the host, where the guest cannot undo it.
@@ -72,13 +68,14 @@ func (s *shares) addRootfs(req *backends.CreateRequest, request *protocol.RunReq
 }
 
 // addBinds exports the source of each bind mount, or replaces it in request.Spec with the guest's own equivalent.
+// It skips those in request.Volumes.
 func (s *shares) addBinds(req *backends.CreateRequest, request *protocol.RunRequest) error {
 	inPod := sandboxes.InPod(req.Decision.Spec)
 	request.Binds = map[int]protocol.Share{}
 	for i := range request.Spec.Mounts {
 		mount := &request.Spec.Mounts[i]
 		dropSELinuxLabel(mount)
-		if !policy.IsBind(*mount) {
+		if _, inVolume := request.Volumes[i]; inVolume || !policy.IsBind(*mount) {
 			continue
 		}
 		var st unix.Stat_t
@@ -132,12 +129,7 @@ func guestDevice(st *unix.Stat_t) string {
 // serveFiles starts the container's file server, and adds its shares and streams to request.
 func (c *container) serveFiles(ctx context.Context, request *protocol.RunRequest) error {
 	var exported shares
-	var streams []*os.File
-	defer func() {
-		for _, file := range slices.Concat(exported.trees, streams) {
-			_ = file.Close()
-		}
-	}()
+	defer exported.close()
 
 	if err := exported.addRootfs(c.req, request); err != nil {
 		return err
@@ -145,72 +137,14 @@ func (c *container) serveFiles(ctx context.Context, request *protocol.RunRequest
 	if err := exported.addBinds(c.req, request); err != nil {
 		return err
 	}
-	for range fileStreams {
-		key, conn, err := c.machine.openStream(ctx)
-		if err != nil {
-			return err
-		}
-		stream, err := conn.File()
-		_ = conn.Close()
-		if err != nil {
-			return err
-		}
-		streams = append(streams, stream)
-		request.Files = append(request.Files, key)
-	}
 
-	config := &protocol.FileServerConfig{Streams: len(streams), Shares: len(exported.trees), Control: true}
+	var config protocol.FileServerConfig
 	if request.WriteBack != nil {
 		// Without a quota, the guest could write more to the host's disk than its own disk holds.
 		config.WriteBackShare = int(request.WriteBack.Index)
 		config.WriteBackQuota = c.machine.size.disk
 	}
-	if err := c.startFileServer(config, slices.Concat(streams, exported.trees)); err != nil {
-		return fmt.Errorf("start the file server: %w", err)
-	}
-	return nil
-}
-
-// startFileServer starts bulkhead-files with the given descriptors, followed by its control socket.
-//
-// The server exits when the guest closes a stream, or when the control socket is closed, as it is if the shim dies.
-// Destroy also kills everything in the sandbox's cgroup, so the server's PID needs no record.
-func (c *container) startFileServer(config *protocol.FileServerConfig, files []*os.File) error {
-	m := c.machine
-	shimEnd, serverEnd, err := helper.SocketPair()
-	if err != nil {
-		return err
-	}
-	defer serverEnd.Close()
-	c.fileControl = shimEnd
-
-	output, err := m.console.newWriter()
-	if err != nil {
-		return err
-	}
-	defer output.Close()
-
-	server, err := helper.Start(protocol.FileServer, helper.Spec{
-		Path:       m.install.fileServer,
-		Stdout:     output,
-		Stderr:     output,
-		Files:      append(files, serverEnd),
-		Namespaces: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC,
-		JoinCgroup: func(pid int) error { return m.cgroup.AddPid("", pid) },
-	})
-	if err != nil {
-		return err
-	}
-	defer server.Close()
-	c.fileServer = server.Process
-	go func() {
-		// A container cannot go on without its files, and the guest may hang on them.
-		exit := server.Wait()
-		if exit.Status != 0 {
-			m.kill()
-		}
-	}()
-
-	// This does not block. It must not be cancelled either, since a server with no config fails, and that kills the VM.
-	return server.Configure(context.Background(), config)
+	var err error
+	request.Files, err = c.files.start(ctx, c.machine, config, exported.trees)
+	return err
 }

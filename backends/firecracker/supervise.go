@@ -28,11 +28,12 @@ func (c *container) supervise(ctx context.Context) {
 	}
 
 	// After a failed Start, a pod's guest could otherwise keep its access to the container's files.
-	_ = c.fileControl.Close()
+	c.files.stop()
 	if c.ownsMachine() {
 		c.machine.kill()
 		c.machine.Wait()
 	}
+	c.releaseVolumes(ctx)
 }
 
 // superviseRunning waits for init to exit, and has the guest write the container's layer back.
@@ -54,6 +55,9 @@ func (c *container) superviseRunning(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	go c.limitWriteBack(ctx)
+	// A write-back keeps the container's volumes no longer than its other bind mounts.
+	revoke := time.AfterFunc(c.writeBackLimits().binds, func() { c.releaseVolumes(ctx) })
+	defer revoke.Stop()
 
 	relayed := <-oomRelayed
 	if exit.OOM && !relayed {
@@ -65,13 +69,7 @@ func (c *container) superviseRunning(ctx context.Context) {
 	}
 	c.execs.Wait()
 	c.awaitEvents()
-
-	// The file server keeps the host's mounts busy until it has exited.
-	select {
-	case <-c.fileServer.Done():
-	case <-time.After(c.machine.agentTimeout):
-		c.machine.kill()
-	}
+	c.files.awaitExit(c.machine)
 }
 
 // relayOOMs passes on the guest's OOM kills until init exits, and reports whether there were any.

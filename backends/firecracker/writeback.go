@@ -118,7 +118,7 @@ func askFileServer(control controlSocket, request byte, timeout time.Duration) (
 
 // limitWriteBack kills the VM if the guest exceeds a limit before ctx is cancelled.
 func (c *container) limitWriteBack(ctx context.Context) {
-	err := watchWriteBack(ctx, c.fileControl, c.killed, c.writeBackLimits())
+	err := watchWriteBack(ctx, c.files.control, c.killed, c.writeBackLimits())
 	if err != nil {
 		log.G(ctx).WithError(err).Error("killing the VM, whose guest did not finish container " + c.req.ID)
 		c.machine.kill()

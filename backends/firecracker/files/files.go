@@ -1,4 +1,4 @@
-// Package files is bulkhead-files, the helper that serves one container's files to its microVM.
+// Package files is bulkhead-files, the helper that serves one container's files, or one volume of a pod, to a microVM.
 //
 // Before it reads a byte from the guest, it gives up its access to everything on the host except those files.
 package files
@@ -79,9 +79,15 @@ func serve(config *protocol.FileServerConfig, openLimit int) error {
 
 	shares := make([]fileserver.Share, config.Shares)
 	for i := range shares {
-		shares[i] = fileserver.Share{Root: firstShareFD + i, Static: i == 0}
-		if i == config.WriteBackShare {
+		shares[i].Root = firstShareFD + i
+		switch {
+		case i == 0 && !config.Volume:
+			shares[i].Static = true
+		case i == config.WriteBackShare && config.WriteBackQuota > 0:
 			shares[i].Quota = config.WriteBackQuota
+		default:
+			// A shim of the first release has no control socket, and does not tell the write-back from a bind mount.
+			shares[i].NoSetID = config.Control
 		}
 	}
 	// These are for stdio, Go's runtime, and files that are open only during one request.

@@ -30,6 +30,7 @@ type Agent struct {
 	diskMounted bool
 	containers  map[protocol.Key]*container
 	processes   map[protocol.Key]*process
+	volumes     map[protocol.Key]*volume
 }
 
 // Serve answers the host until a listener fails. The process must be PID 1 or a child subreaper, and must call
@@ -37,6 +38,7 @@ type Agent struct {
 func (a *Agent) Serve(ctx context.Context, calls, streams net.Listener) error {
 	a.containers = map[protocol.Key]*container{}
 	a.processes = map[protocol.Key]*process{}
+	a.volumes = map[protocol.Key]*volume{}
 	if err := os.MkdirAll(a.layersDir(), 0o700); err != nil {
 		return err
 	}
@@ -54,8 +56,10 @@ func (a *Agent) Serve(ctx context.Context, calls, streams net.Listener) error {
 func (a *Agent) methods() map[string]ttrpc.Method {
 	methods := map[string]ttrpc.Method{}
 	protocol.Ping.Register(methods, noResponse(func(context.Context, protocol.Empty) error { return nil }))
-	protocol.SetUp.Register(methods, noResponse(a.setUp))
+	protocol.SetUp.Register(methods, a.setUp)
 	protocol.MountDisk.Register(methods, noResponse(a.mountDisk))
+	protocol.MountVolume.Register(methods, noResponse(a.mountVolume))
+	protocol.UnmountVolume.Register(methods, noResponse(a.unmountVolume))
 	protocol.Run.Register(methods, noResponse(a.run))
 	protocol.Exec.Register(methods, noResponse(a.exec))
 	protocol.Signal.Register(methods, noResponse(a.signal))

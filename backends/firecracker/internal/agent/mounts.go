@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -29,13 +28,9 @@ type mounts struct {
 
 // mountShares mounts the container's rootfs and the sources of its bind mounts, and points r.Spec at them.
 func (a *Agent) mountShares(ctx context.Context, name string, r *protocol.RunRequest) (*mounts, error) {
-	var streams []net.Conn
-	for _, key := range r.Files {
-		stream, err := a.streams.take(ctx, key)
-		if err != nil {
-			return nil, err
-		}
-		streams = append(streams, stream)
+	streams, err := a.streams.takeAll(ctx, r.Files)
+	if err != nil {
+		return nil, err
 	}
 	m := &mounts{
 		dir:            filepath.Join(a.Dir, name),
@@ -58,6 +53,13 @@ func (a *Agent) mountShares(ctx context.Context, name string, r *protocol.RunReq
 		}
 		r.Spec.Mounts[i].Source = source
 	}
+	for i, mount := range r.Volumes {
+		source, err := a.volumeSource(m, i, mount)
+		if err != nil {
+			return nil, fmt.Errorf("mount the volume at %s: %w", r.Spec.Mounts[i].Destination, err)
+		}
+		r.Spec.Mounts[i].Source = source
+	}
 	undo.Release()
 	return m, nil
 }
@@ -65,7 +67,7 @@ func (a *Agent) mountShares(ctx context.Context, name string, r *protocol.RunReq
 // mountShare mounts a share, and returns its mount point.
 func (m *mounts) mountShare(share protocol.Share, flags uintptr) (string, error) {
 	target := filepath.Join(m.dir, fmt.Sprint(share.Index))
-	if err := makeMountPoint(target, share); err != nil {
+	if err := makeMountPoint(target, share.File); err != nil {
 		return "", fmt.Errorf("mount share %d: %w", share.Index, err)
 	}
 	if err := m.relay.mount(share, target, flags); err != nil {
@@ -75,8 +77,8 @@ func (m *mounts) mountShare(share protocol.Share, flags uintptr) (string, error)
 	return target, nil
 }
 
-func makeMountPoint(path string, share protocol.Share) error {
-	if share.File {
+func makeMountPoint(path string, isFile bool) error {
+	if isFile {
 		return os.WriteFile(path, nil, 0o600)
 	}
 	return os.MkdirAll(path, 0o700)

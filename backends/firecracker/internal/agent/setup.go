@@ -11,18 +11,19 @@ import (
 )
 
 // setUp prepares a guest that has just booted, or has just been restored from a snapshot, to run containers.
-func (a *Agent) setUp(ctx context.Context, r protocol.SetUpRequest) error {
+func (a *Agent) setUp(ctx context.Context, r protocol.SetUpRequest) (protocol.Features, error) {
+	features := protocol.Features{Volumes: true}
 	now := unix.NsecToTimespec(r.Time.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
-		return fmt.Errorf("set the clock: %w", err)
+		return features, fmt.Errorf("set the clock: %w", err)
 	}
 	if err := reseed(r.Seed); err != nil {
-		return fmt.Errorf("seed the random number generator: %w", err)
+		return features, fmt.Errorf("seed the random number generator: %w", err)
 	}
 	if err := a.mountDisk(ctx, r.Disk); err != nil {
-		return err
+		return features, err
 	}
-	return configureNetwork(r.Interfaces)
+	return features, configureNetwork(r.Interfaces)
 }
 
 // reseed mixes seed into the kernel's random number generator. On a kernel without the vmgenid driver, all the clones of

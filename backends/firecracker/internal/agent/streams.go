@@ -63,3 +63,16 @@ func (s *streams) take(ctx context.Context, key protocol.Key) (net.Conn, error) 
 		return nil, ctx.Err()
 	}
 }
+
+// takeAll waits for the streams with the given keys.
+func (s *streams) takeAll(ctx context.Context, keys []protocol.Key) ([]net.Conn, error) {
+	var taken []net.Conn
+	for _, key := range keys {
+		stream, err := s.take(ctx, key)
+		if err != nil {
+			return nil, err
+		}
+		taken = append(taken, stream)
+	}
+	return taken, nil
+}

@@ -6,7 +6,7 @@ import "github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 var FileServer = ipc.Protocol[FileServerConfig, Empty]{Program: "bulkhead-files", Version: 1, Transport: ipc.Stdin}
 
 // FileServerConfig describes the descriptors that bulkhead-files inherits. From descriptor 3 on, they are the streams to
-// the guest, the roots of the shares, and the control socket. The first share is the image.
+// the guest, the roots of the shares, and the control socket. The first share is the image, unless Volume is set.
 type FileServerConfig struct {
 	// Streams and Shares are the numbers of those descriptors.
 	Streams, Shares int
@@ -16,6 +16,8 @@ type FileServerConfig struct {
 	WriteBackQuota int64
 	// Control is true if there is a control socket.
 	Control bool
+	// Volume is true if the server has no image, and its one share is a pod's volume.
+	Volume bool `json:",omitempty"`
 }
 
 // These are the requests that the shim sends on a file server's control socket, one byte each. The server answers each

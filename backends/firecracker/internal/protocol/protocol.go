@@ -25,27 +25,31 @@ const (
 	StreamPort = 1025
 )
 
-// PodShm is a tmpfs in the guest. It replaces the host's /dev/shm mount that a pod's containers would share.
+// PodShm is a tmpfs in the guest. It replaces a pod's /dev/shm wherever that is not mounted as a volume.
 const PodShm = "/dev/shm"
 
-// Key identifies a stream or a process in one VM. A container has the key of its init. The host chooses the keys, and
-// zero means none.
+// Key identifies a stream, a process or a volume in one VM. A container has the key of its init. The host chooses the
+// keys, and zero means none.
 type Key uint64
 
 // These are the agent's methods.
 const (
-	Ping   Method[Empty, Empty]         = "Ping"
-	SetUp  Method[SetUpRequest, Empty]  = "SetUp"
-	Run    Method[RunRequest, Empty]    = "Run"
-	Exec   Method[ExecRequest, Empty]   = "Exec"
-	Signal Method[SignalRequest, Empty] = "Signal"
-	Resize Method[ResizeRequest, Empty] = "Resize"
-	Freeze Method[FreezeRequest, Empty] = "Freeze"
-	Update Method[UpdateRequest, Empty] = "Update"
-	Stats  Method[Key, Usage]           = "Stats"
-	Dial   Method[DialRequest, Empty]   = "Dial"
+	Ping   Method[Empty, Empty]           = "Ping"
+	SetUp  Method[SetUpRequest, Features] = "SetUp"
+	Run    Method[RunRequest, Empty]      = "Run"
+	Exec   Method[ExecRequest, Empty]     = "Exec"
+	Signal Method[SignalRequest, Empty]   = "Signal"
+	Resize Method[ResizeRequest, Empty]   = "Resize"
+	Freeze Method[FreezeRequest, Empty]   = "Freeze"
+	Update Method[UpdateRequest, Empty]   = "Update"
+	Stats  Method[Key, Usage]             = "Stats"
+	Dial   Method[DialRequest, Empty]     = "Dial"
 	// MountDisk mounts the given device ahead of SetUp, so that a snapshot includes the mount. An older agent lacks it.
 	MountDisk Method[string, Empty] = "MountDisk"
+	// MountVolume mounts a filesystem that several containers can bind. It needs Features.Volumes.
+	MountVolume Method[VolumeRequest, Empty] = "MountVolume"
+	// UnmountVolume removes a volume that no container uses.
+	UnmountVolume Method[Key, Empty] = "UnmountVolume"
 	// Wait returns when a process has exited. If the process was an exec, the agent then forgets its key.
 	Wait Method[Key, Exit] = "Wait"
 	// WaitOOM returns true at a container's next OOM kill, or false when its init exits.
@@ -67,6 +71,37 @@ type SetUpRequest struct {
 	Interfaces []netns.Interface
 }
 
+// Features are the optional parts of the protocol that an agent has. An older agent names none.
+type Features struct {
+	// Volumes is true if the agent has MountVolume and UnmountVolume, and reads RunRequest.Volumes.
+	Volumes bool
+}
+
+// VolumeRequest describes a volume. Either Files or Tmpfs is set.
+type VolumeRequest struct {
+	Key Key
+	// Files are the streams to a file server whose only share is the volume.
+	Files []Key
+	Tmpfs *Tmpfs
+}
+
+// Tmpfs describes a volume that is kept in the guest's memory.
+type Tmpfs struct {
+	// Size is in bytes. Zero is no limit.
+	Size uint64
+	// UID, GID and Mode are those of the root directory.
+	UID, GID, Mode uint32
+	// Flags are those of mount(2).
+	Flags uintptr
+}
+
+// VolumeMount is the source of a bind mount that is in a volume.
+type VolumeMount struct {
+	Volume Key
+	// SubPath is the source's path in the volume. It is empty for the whole volume.
+	SubPath string
+}
+
 // RunRequest describes a container to create and start.
 type RunRequest struct {
 	Key Key
@@ -82,6 +117,8 @@ type RunRequest struct {
 	WriteBack *Share `json:"Snapshot"`
 	// Binds holds the share of each bind mount, by the mount's index in Spec.
 	Binds map[int]Share
+	// Volumes is the same for the bind mounts that have no share, because they are in a volume.
+	Volumes map[int]VolumeMount `json:",omitempty"`
 	// Events are the kinds of event to send on EventStream, as lines of JSON.
 	Events      []string
 	EventStream Key
