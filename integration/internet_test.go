@@ -389,9 +389,12 @@ func withGoClient(t testing.TB) oci.SpecOpts {
 	return oci.Compose(bind(dir+"/goclient", "/goclient", "ro"), oci.WithEnv([]string{"SSL_CERT_FILE=/test/ca.pem"}))
 }
 
-// withProbe mounts the probe at path. It mounts a copy, since the directory of bulkhead's programs is protected.
-func withProbe(t testing.TB, path string) oci.SpecOpts {
+// withProbe mounts the probe at path.
+func withProbe(t testing.TB, path string) oci.SpecOpts { return bind(copyOfProbe(t), path, "ro") }
+
+// copyOfProbe returns a probe that can be mounted. The directory of bulkhead's programs is protected.
+func copyOfProbe(t testing.TB) string {
 	dir := t.TempDir()
 	shell(t, "cp "+toolsDir+"/probe "+dir)
-	return bind(dir+"/probe", path, "ro")
+	return dir + "/probe"
 }

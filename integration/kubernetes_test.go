@@ -99,6 +99,7 @@ authorization: {mode: AlwaysAllow}
 evictionHard: {memory.available: 1Mi}
 imageGCHighThresholdPercent: 100
 syncFrequency: 2s
+volumeStatsAggPeriod: 2s
 failSwapOn: false
 failCgroupV1: false
 oomScoreAdj: 0
@@ -116,11 +117,15 @@ func (cli *client) apply(manifest string) {
 
 // pod creates a pod from the rest of its spec, in which IMAGE is the test image.
 func (cli *client) pod(annotations, spec string) string {
+	return cli.podWithRestartPolicy("Never", annotations, spec)
+}
+
+func (cli *client) podWithRestartPolicy(restartPolicy, annotations, spec string) string {
 	name := newID()
 	cli.apply(fmt.Sprintf(`{apiVersion: v1, kind: Pod, metadata: {name: %s, annotations: {%s}},
-  spec: {nodeName: node, runtimeClassName: %s, restartPolicy: Never, dnsPolicy: Default,
+  spec: {nodeName: node, runtimeClassName: %s, restartPolicy: %s, dnsPolicy: Default,
     terminationGracePeriodSeconds: 100, %s}}`,
-		name, annotations, cli.backend, strings.ReplaceAll(spec, "IMAGE", "image: example.test/box:1")))
+		name, annotations, cli.backend, restartPolicy, strings.ReplaceAll(spec, "IMAGE", "image: example.test/box:1")))
 	cli.t.Cleanup(func() {
 		if cli.t.Failed() {
 			cli.t.Log(cli.try(nil, "describe", "pod", name).stdout)
@@ -159,6 +164,9 @@ var podStories = []struct {
 		assert.Equal(t, "prepared\n", cli.do("logs", pod, "-c", "app"))
 		assert.Contains(t, readFile(cli.auditLog), `"profile":"`+cli.backend+`","backend":"`+cli.backend)
 	}},
+	{"a socket in an emptyDir, across a restart", socketAcrossARestart},
+	{"subPath and fsGroup of an emptyDir", subPathAndFSGroup},
+	{"the size limits of an emptyDir", emptyDirSizeLimits},
 	{"probes, exec and port-forward, under egress rules", func(t *testing.T, cli *client) {
 		pod := cli.pod("io.bulkhead.egress: public",
 			`containers: [{name: app, `+

@@ -12,6 +12,7 @@
 //	probe call NAME TARGET        one of the system calls in calls.go; it exits with 1 if that fails
 //	probe show euid|capability    prints what it runs with; see self.go
 //	probe threads NUMBER          starts threads, and counts them
+//	probe share|visit DIR         the two ends of a test of a shared directory; see share.go
 package main
 
 import (
@@ -57,6 +58,10 @@ func main() {
 		err = show(target)
 	case "threads":
 		err = startThreads(target)
+	case "share":
+		err = share(target)
+	case "visit":
+		err = visit(target)
 	case "raw":
 		err = echo("udp", target, sendFrame)
 	default:
