@@ -23,7 +23,6 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
-	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -101,12 +100,9 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	}
 	spec := withNewUserNamespace(*decision.Spec)
 	failUntraceableCalls(spec, c.runsc.Config, decision)
-	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
-		return nil, err
-	}
 
 	if sandboxes.IsOwner(&c.inst) {
-		root, err := createRoot(ctx, c, req)
+		root, err := createRoot(ctx, c, req, spec)
 		if err != nil {
 			return nil, err
 		}
@@ -119,7 +115,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 		return nil, sandboxes.NotRunning(&c.inst)
 	}
 	c.sandbox.tracer.addContainer(req.ID, req.Report, decision.Monitor.Hidden)
-	return createSubcontainer(ctx, c, req)
+	return createSubcontainer(ctx, c, req, spec)
 }
 
 func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
@@ -136,6 +132,7 @@ func (b *backend) Destroy(ctx context.Context, inst *backends.Instance) error {
 	isRoot := sandboxes.IsOwner(inst)
 	if s := b.sandboxes.Get(inst); !isRoot && s != nil && !s.Ended() {
 		s.tracer.removeContainer(inst.ID)
+		s.volumes.detach(inst.ID)
 		return deleteErr
 	}
 

@@ -8,10 +8,12 @@ import (
 	"syscall"
 
 	gorunc "github.com/containerd/go-runc"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"gvisor.dev/gvisor/pkg/cleanup"
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
@@ -23,7 +25,18 @@ type rootContainer struct {
 }
 
 // createRoot creates a new sandbox with c as its root container, and sets c.sandbox.
-func createRoot(ctx context.Context, c *container, req *backends.CreateRequest) (*rootContainer, error) {
+func createRoot(ctx context.Context, c *container, req *backends.CreateRequest, spec *specs.Spec) (*rootContainer, error) {
+	var volumes *podVolumes
+	var err error
+	if c.inPod {
+		if volumes, err = newPodVolumes(c.runsc.Root, spec, req.Decision.PodVolumes); err != nil {
+			return nil, err
+		}
+	}
+	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
+		return nil, err
+	}
+
 	cgroup.WarmUpMigration()
 	// The sandbox can be reaped before its PID is known, so exits are recorded from before runsc starts.
 	exits := child.NewExitWatcher()
@@ -46,7 +59,7 @@ func createRoot(ctx context.Context, c *container, req *backends.CreateRequest) 
 		return nil, err
 	}
 
-	s := &sandbox{Process: exits.Adopt(pid, c.console), tracer: tracer}
+	s := &sandbox{Process: exits.Adopt(pid, c.console), tracer: tracer, volumes: volumes}
 	s.cgroup, err = cgroup.Of(pid)
 	if err != nil {
 		return nil, err

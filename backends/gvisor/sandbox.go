@@ -24,6 +24,8 @@ type sandbox struct {
 	pids   *cgroup.PidsWatch
 	// tracer is nil unless the sandbox is monitored.
 	tracer *tracer
+	// volumes is nil unless the sandbox is a pod.
+	volumes *podVolumes
 	// exitReason calls findExitReason once, and returns its result to every caller.
 	exitReason func() string
 }

@@ -10,9 +10,11 @@ import (
 	"time"
 
 	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
@@ -31,7 +33,15 @@ type subcontainer struct {
 }
 
 // createSubcontainer creates c in c.sandbox.
-func createSubcontainer(ctx context.Context, c *container, req *backends.CreateRequest) (backends.Container, error) {
+func createSubcontainer(
+	ctx context.Context, c *container, req *backends.CreateRequest, spec *specs.Spec,
+) (backends.Container, error) {
+	if err := c.sandbox.volumes.attach(ctx, c, spec, req.Decision.PodVolumes); err != nil {
+		return nil, err
+	}
+	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
+		return nil, err
+	}
 	if err := c.runscCreate(ctx, backends.Stdio{}, ""); err != nil {
 		return nil, err
 	}

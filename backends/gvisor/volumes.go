@@ -1,0 +1,266 @@
+package gvisor
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/policy"
+)
+
+// gVisor gives each bind mount a filesystem of its own, so sockets, FIFOs, locks and inotify do not work from one
+// container to another. The exception is a mount whose source is named by a mount hint. The first such mount becomes the
+// master, which lasts as long as the sandbox, and each later one is a view of it.
+//
+// Hints are read only from the pause container's spec, which does not list the pod's volumes. So that spec gets a fixed
+// number of slots: hints for sources that do not exist yet. A directory takes a slot when it is first mounted, and a
+// holder (see holder.go) makes the master from the directory's pin.
+//
+// gVisor's own shim makes the master a tmpfs inside the sandbox. The kubelet resolves a subPath on the host, and would
+// find none of the volume's files there. So only /dev/shm, which has no subPath, is such a tmpfs here.
+
+const (
+	// hintPrefix starts the annotations of bulkhead's mount hints.
+	hintPrefix = "dev.gvisor.spec.mount.bulkhead-"
+	// slotCount is how many directories a pod can share in its lifetime.
+	slotCount = 64
+)
+
+// podVolumes decides which mounts of a pod's containers are views of one master.
+type podVolumes struct {
+	// dir has the slots' sources and the holders' bundles. Its name is random, so that no spec can name a slot.
+	dir string
+
+	mu        sync.Mutex
+	usedSlots int
+	masters   []*master
+	mounts    []volumeMount
+}
+
+// master is a directory of the pod that gVisor has mounted once for all containers.
+type master struct {
+	volume policy.PodVolume
+	// pinned identifies the directory. A name would not, because a workload can replace a subPath.
+	pinned os.FileInfo
+	// source is the source of its hint.
+	source string
+	// holder is the ID of the container whose gofer serves it. It is empty for /dev/shm.
+	holder string
+	// stale is set once the directory can have changed by way of another mount. gVisor takes a master's top directory and
+	// its open files to be changed by nobody else.
+	stale bool
+}
+
+// volumeMount is a mount of one of the pod's volumes in a container that exists.
+type volumeMount struct {
+	container string
+	volume    policy.PodVolume
+	readOnly  bool
+	// master is nil for an ordinary bind mount.
+	master *master
+}
+
+// newPodVolumes adds the pod's mount hints to the spec of its pause container.
+func newPodVolumes(runscRoot string, spec *specs.Spec, volumes []policy.PodVolume) (*podVolumes, error) {
+	p := &podVolumes{dir: filepath.Join(runscRoot, rand.Text())}
+
+	// A profile's annotations.allow can let a workload's own hints through. They must not alter these.
+	spec.Annotations = maps.Clone(spec.Annotations)
+	maps.DeleteFunc(spec.Annotations, func(key, _ string) bool { return strings.HasPrefix(key, hintPrefix) })
+
+	for slot := range slotCount {
+		// Without a dentry cache, gVisor forgets what it knows of a file as soon as nothing uses it.
+		addHint(spec, p.slotSource(slot), "rw,dcache=0")
+	}
+	for _, volume := range volumes {
+		if volume.Name == policy.PodShm {
+			return p, p.addShm(spec, volume)
+		}
+	}
+	return p, nil
+}
+
+func (p *podVolumes) slotSource(slot int) string { return filepath.Join(p.dir, strconv.Itoa(slot)) }
+
+// addHint makes gVisor share the mounts that have the given source. It does that only for hints of the type tmpfs.
+func addHint(spec *specs.Spec, source, options string) {
+	prefix := hintPrefix + filepath.Base(source)
+	spec.Annotations[prefix+".source"] = source
+	spec.Annotations[prefix+".type"] = "tmpfs"
+	spec.Annotations[prefix+".share"] = "pod"
+	spec.Annotations[prefix+".options"] = options
+}
+
+// addShm stands in for the pod's /dev/shm with a tmpfs of the same size, which needs no holder.
+func (p *podVolumes) addShm(spec *specs.Spec, volume policy.PodVolume) error {
+	pin := spec.Mounts[volume.Mount].Source
+	var fs unix.Statfs_t
+	if err := unix.Statfs(pin, &fs); err != nil {
+		return fmt.Errorf("find the size of the pod's /dev/shm: %w", err)
+	}
+	if fs.Type != unix.TMPFS_MAGIC || fs.Blocks == 0 {
+		return nil // It takes a slot, as an emptyDir does.
+	}
+	pinned, err := os.Stat(pin)
+	if err != nil {
+		return err
+	}
+
+	source := filepath.Join(p.dir, "shm")
+	size := fs.Blocks * uint64(fs.Bsize) //nolint:gosec // A block size is positive.
+	addHint(spec, source, fmt.Sprintf("rw,mode=1777,size=%d", size))
+	p.masters = append(p.masters, &master{volume: volume, pinned: pinned, source: source})
+	return nil
+}
+
+// attach turns the mounts of the pod's volumes in a subcontainer's spec into views of their masters, and makes the masters
+// that are missing. Whether or not it succeeds, the caller must call detach in the end.
+func (p *podVolumes) attach(ctx context.Context, c *container, spec *specs.Spec, volumes []policy.PodVolume) error {
+	if len(volumes) == 0 {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+
+	if err := p.dropStaleMasters(ctx, c); err != nil {
+		return err
+	}
+
+	// If the container mounts both a directory and a part of it, the directory is the one to be shared.
+	volumes = slices.SortedStableFunc(slices.Values(volumes), func(a, b policy.PodVolume) int {
+		return cmp.Compare(len(a.SubPath), len(b.SubPath))
+	})
+	spec.Mounts = slices.Clone(spec.Mounts)
+	holder := newHolder(p.dir, p.usedSlots)
+	for _, volume := range volumes {
+		mount := &spec.Mounts[volume.Mount]
+		m, err := p.masterFor(ctx, volume, *mount, holder)
+		if err != nil {
+			p.dropMastersOf(holder.id)
+			return err
+		}
+		p.addMount(volumeMount{container: c.inst.ID, volume: volume, readOnly: policy.ReadOnly(*mount), master: m})
+		if m != nil {
+			*mount = viewOf(m, *mount)
+		}
+	}
+
+	if err := holder.start(ctx, c, spec); err != nil {
+		p.dropMastersOf(holder.id)
+		return fmt.Errorf("share the pod's volumes: %w", err)
+	}
+	return nil
+}
+
+// masterFor returns the master that a mount is to be a view of, or nil if it must stay an ordinary bind mount. It leaves
+// the mounting of a new master to holder.
+func (p *podVolumes) masterFor(ctx context.Context, volume policy.PodVolume, mount specs.Mount, h *holder) (*master, error) {
+	pinned, err := os.Stat(mount.Source)
+	if err != nil {
+		return nil, err
+	}
+	if !pinned.IsDir() || followsHost(mount) {
+		return nil, nil //nolint:nilnil // The comment above gives the meaning.
+	}
+	for _, m := range p.masters {
+		if os.SameFile(m.pinned, pinned) {
+			return m, nil
+		}
+	}
+
+	// A master would miss what is written through the other mount.
+	writesThere := func(other volumeMount) bool { return !other.readOnly && overlap(other.volume, volume) }
+	if slices.ContainsFunc(p.mounts, writesThere) {
+		return nil, nil //nolint:nilnil // As above.
+	}
+	if p.usedSlots == slotCount {
+		log.G(ctx).Warnf("the pod has shared %d directories, so %s is an ordinary bind mount", slotCount, mount.Destination)
+		return nil, nil //nolint:nilnil // As above.
+	}
+
+	m := &master{volume: volume, pinned: pinned, source: p.slotSource(p.usedSlots), holder: h.id}
+	p.usedSlots++
+	p.masters = append(p.masters, m)
+	h.add(m.source, mount)
+	return m, nil
+}
+
+// followsHost reports whether a mount asks for the host's changes, as mountPropagation does.
+func followsHost(mount specs.Mount) bool {
+	return slices.ContainsFunc(mount.Options, func(option string) bool {
+		return slices.Contains([]string{"slave", "rslave", "shared", "rshared"}, option)
+	})
+}
+
+// overlap reports whether one of two mounts shows all that the other does.
+func overlap(a, b policy.PodVolume) bool {
+	contains := func(outer, inner string) bool { return outer == "" || strings.HasPrefix(inner+"/", outer+"/") }
+	return a.Name == b.Name && (contains(a.SubPath, b.SubPath) || contains(b.SubPath, a.SubPath))
+}
+
+// addMount records a mount. Even a read-only one makes the masters around it stale, since the kubelet may have created
+// its subPath.
+func (p *podVolumes) addMount(mount volumeMount) {
+	p.mounts = append(p.mounts, mount)
+	for _, m := range p.masters {
+		if m != mount.master && m.holder != "" && overlap(m.volume, mount.volume) {
+			m.stale = true
+		}
+	}
+}
+
+// viewOf returns a mount that gVisor turns into a view of m, with the flags of the given bind mount.
+func viewOf(m *master, bind specs.Mount) specs.Mount {
+	isBind := func(option string) bool { return option == "bind" || option == "rbind" }
+	return specs.Mount{
+		Type:        "tmpfs",
+		Source:      m.source,
+		Destination: bind.Destination,
+		Options:     slices.DeleteFunc(slices.Clone(bind.Options), isBind),
+	}
+}
+
+// dropStaleMasters forgets the stale masters that no container uses, so that the next one sees their directories afresh.
+// It deletes the holders that are then left with nothing to serve.
+func (p *podVolumes) dropStaleMasters(ctx context.Context, c *container) error {
+	for _, m := range slices.Clone(p.masters) {
+		if !m.stale || slices.ContainsFunc(p.mounts, func(mount volumeMount) bool { return mount.master == m }) {
+			continue
+		}
+		p.masters = slices.DeleteFunc(p.masters, func(other *master) bool { return other == m })
+		if slices.ContainsFunc(p.masters, func(other *master) bool { return other.holder == m.holder }) {
+			continue
+		}
+		if err := deleteHolder(ctx, c, m.holder); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// dropMastersOf forgets the masters that a holder has failed to mount. Their slots stay used.
+func (p *podVolumes) dropMastersOf(holder string) {
+	p.masters = slices.DeleteFunc(p.masters, func(m *master) bool { return m.holder == holder })
+}
+
+// detach forgets the mounts of a container that is gone.
+func (p *podVolumes) detach(id string) {
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.mounts = slices.DeleteFunc(p.mounts, func(mount volumeMount) bool { return mount.container == id })
+}
