@@ -17,10 +17,10 @@ type netns struct {
 }
 
 // newNetns makes a namespace before its container, as CNI does.
-func newNetns(t *testing.T) netns { return addVeth(t, newNetnsFile(t)) }
+func newNetns(t testing.TB) netns { return addVeth(t, newNetnsFile(t)) }
 
 // addVeth gives a namespace a veth. 198.51.100.1 is beyond its gateway.
-func addVeth(t *testing.T, path string) netns {
+func addVeth(t testing.TB, path string) netns {
 	ns := netns{t, path}
 	shell(t, `ip link add test0 mtu 1400 type veth peer name eth0 mtu 1400 netns `+path+`
 		ip address add 192.0.2.1/24 dev test0

@@ -12,7 +12,7 @@ tool = CGO_ENABLED=$(or $(3),0) go -C $(TOOL_SRC)/$(1) build -trimpath -o $(CURD
 GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gvisor-proc-umounter runsc-fd-parking)
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
 TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian \
-	shimtest-testbin posixtest probe goclient benchclient tool.wasm gotestsum release-e778ee0 python)
+	shimtest-testbin posixtest probe everyday goclient benchclient tool.wasm gotestsum release-e778ee0 python)
 DOCKER_TOOLS   := $(addprefix $(TOOLS)/,nerdctl dockerd)
 CLIENT_TOOLS   := $(DOCKER_TOOLS) $(TOOLS)/kubernetes
 
@@ -62,6 +62,9 @@ $(TOOLS)/shimtest-testbin: integration/go.mod
 
 $(TOOLS)/probe: $(wildcard integration/probe/*.go)
 	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ ./probe
+
+$(TOOLS)/everyday: $(wildcard integration/everyday/*.go)
+	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ ./everyday
 
 $(TOOLS)/goclient: integration/goclient/main.go integration/go.mod
 	CGO_ENABLED=0 go -C integration build -trimpath -o $(CURDIR)/$@ ./goclient
