@@ -164,7 +164,7 @@ var podStories = []struct {
 		assert.Equal(t, "prepared\n", cli.do("logs", pod, "-c", "app"))
 		assert.Contains(t, readFile(cli.auditLog), `"profile":"`+cli.backend+`","backend":"`+cli.backend)
 	}},
-	{"a socket in an emptyDir, across a restart", socketAcrossARestart},
+	{"a socket in an emptyDir across a restart", socketAcrossARestart},
 	{"subPath and fsGroup of an emptyDir", subPathAndFSGroup},
 	{"the size limits of an emptyDir", emptyDirSizeLimits},
 	{"probes, exec and port-forward, under egress rules", func(t *testing.T, cli *client) {

@@ -12,17 +12,17 @@ import (
 func socketAcrossARestart(t *testing.T, cli *client) {
 	const mounts = `, volumeMounts: [{name: disk, mountPath: /disk}, {name: memory, mountPath: /memory},
 		{name: probe, mountPath: /probe, readOnly: true}]`
+	// A visitor holds the locks for a moment, so the sidecar stays away until the server has them.
 	const server = `trap exit TERM; rm -f /disk/stop; echo -n x >>/disk/starts
 		for dir in /disk /memory /dev/shm; do /probe share $dir & done
-		until [ -e /disk/stop ]; do sleep 1; done; exit 1`
+		until [ -e /disk/stop ]; do sleep 1; done; rm /disk/socket /memory/socket /dev/shm/socket; exit 1`
 	const sidecar = `trap exit TERM; while sleep 1; do
+		[ -S /disk/socket -a -S /memory/socket -a -S /dev/shm/socket ] || continue
 		echo "$(cat /disk/starts): $(/probe visit /disk), $(/probe visit /memory), $(/probe visit /dev/shm)"; done`
-	// A visitor holds the locks for a moment, so the sidecar waits until the server has them.
-	const awaitServer = "until [ -S /disk/socket -a -S /memory/socket -a -S /dev/shm/socket ]; do sleep 1; done; "
 
 	pod := cli.podWithRestartPolicy("Always", "", `volumes: [{name: disk, emptyDir: {}},
-		{name: memory, emptyDir: {medium: Memory}}, {name: probe, hostPath: {path: `+copyOfProbe(t)+`}}],
-		containers: [{name: sidecar, `+shellContainer(awaitServer+sidecar)+mounts+`},
+		{name: memory, emptyDir: {medium: Memory}}, {name: probe, hostPath: {path: '`+copyOfProbe(t)+`'}}],
+		containers: [{name: sidecar, `+shellContainer(sidecar)+mounts+`},
 			{name: server, `+shellContainer(server)+mounts+`}]`)
 	const everywhere = ": " + oneFilesystem + ", " + oneFilesystem + ", " + oneFilesystem
 	cli.awaitStatus(pod, "phase", "Running")
