@@ -60,6 +60,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	a.findGPUDevices()
 	a.resolveSources()
 	a.files = newFileView(r.Spec.Mounts, a.binds, a.host)
+	a.resolveReadOnly()
 	a.resolveMonitorRules()
 	for _, check := range createChecks {
 		check(a)

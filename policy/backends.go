@@ -52,6 +52,10 @@ type Capabilities struct {
 	// ReadOnlyPaths means that it applies linux.readonlyPaths. A backend with [IsolationContainer] needs this even for
 	// an ordinary spec, to protect the host's /proc/sys. Any other needs it only for paths outside /proc and /sys.
 	ReadOnlyPaths bool `json:"read_only_paths,omitempty"`
+	// ProtectsMounts means that it can serve mounts.readonly, which the shim builds from mounts on the host. The process
+	// that acts on a workload's files must have each of the spec's bind mounts in its own mount namespace, with its
+	// submounts and as a slave. That is so if the workload runs on the host's kernel.
+	ProtectsMounts bool `json:"protects_mounts,omitempty"`
 	// CgroupLimits means that it enforces the limits on memory, CPU time and PIDs in linux.resources, which is also
 	// where a profile's limits are put.
 	CgroupLimits bool `json:"cgroup_limits,omitempty"`
@@ -102,6 +106,7 @@ var builtinBackends = []Declaration{
 			HostDevices:      true,
 			GPU:              true,
 			HostSockets:      true,
+			ProtectsMounts:   true,
 			CgroupLimits:     true,
 			RuntimeHooks:     true,
 			ContainerHooks:   true,
@@ -122,6 +127,7 @@ var builtinBackends = []Declaration{
 			HostDevices:           true,
 			GPU:                   true,
 			HostSocketsAnnotation: "dev.gvisor.flag.host-uds",
+			ProtectsMounts:        true,
 			CgroupLimits:          true,
 			RuntimeHooks:          true,
 			ContainerHooks:        true,
@@ -138,6 +144,7 @@ var builtinBackends = []Declaration{
 		Capabilities: Capabilities{
 			LinuxPrograms:             true,
 			Exec:                      true,
+			ProtectsMounts:            true,
 			CgroupLimits:              true,
 			RuntimeHooks:              true,
 			HostNamespaces:            true,
@@ -155,6 +162,7 @@ var builtinBackends = []Declaration{
 		Capabilities: Capabilities{
 			WasmModules:               true,
 			SharedRootfs:              true,
+			ProtectsMounts:            true,
 			CgroupLimits:              true,
 			RuntimeHooks:              true,
 			HostNamespaces:            true,
@@ -188,6 +196,7 @@ var externalShimCapabilities = Capabilities{
 func capabilitiesOfShim(isolation Isolation) Capabilities {
 	capabilities := externalShimCapabilities
 	capabilities.SharedRootfs = isolation == IsolationContainer
+	capabilities.ProtectsMounts = isolation == IsolationContainer
 	return capabilities
 }
 

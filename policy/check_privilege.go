@@ -29,6 +29,15 @@ func capabilitySets(c *specs.LinuxCapabilities) []*[]string {
 // heldCapabilities returns the capabilities that are in any set of c.
 func heldCapabilities(c *specs.LinuxCapabilities) []string { return capabilitiesBeyond(c, nil) }
 
+// heldAmong lists, for a message, those of the capabilities that the process holds. It returns "" if there is none.
+func (a *admission) heldAmong(capabilities []string) string {
+	if a.process.Capabilities == nil {
+		return "every capability"
+	}
+	held := heldCapabilities(a.process.Capabilities)
+	return shortList(slices.DeleteFunc(held, func(name string) bool { return !slices.Contains(capabilities, name) }))
+}
+
 // capabilitiesBeyond returns the capabilities that are in any set of c and not in allowed.
 func capabilitiesBeyond(c *specs.LinuxCapabilities, allowed []string) []string {
 	var extra []string

@@ -202,6 +202,9 @@ func (a *admission) inAllowedDir(l Location) bool { return a.inAny(l, a.profile.
 // inAny reports whether l is in one of the host's directories, by its path or by its place on its filesystem.
 func (a *admission) inAny(l Location, dirs []string) bool {
 	return slices.ContainsFunc(dirs, func(name string) bool {
+		if IsPathGlob(name) {
+			return a.inGlob(l, name)
+		}
 		dir := a.host.Locate(name)
 		return within(l.Path, dir.Path) || l.in(dir)
 	})

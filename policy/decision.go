@@ -136,6 +136,8 @@ type Decision struct {
 	Setuid bool
 	// PodVolumes are the mounts of Spec that all containers of the pod must see as one filesystem.
 	PodVolumes []PodVolume
+	// ReadOnly has an element for each mount of Spec that mounts.readonly applies to.
+	ReadOnly []ReadOnlyPaths
 	// GPU is whether the sandbox must be able to reach the host's GPUs.
 	GPU    bool
 	Limits Limits

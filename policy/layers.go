@@ -78,7 +78,9 @@ func (w *layerWalk) descend(l Location, how string, depth int) {
 		return
 	}
 	// An entry of mounts.allow that is on the filesystem vouches for its layers.
-	vouched := slices.ContainsFunc(w.profile.Mounts, func(dir string) bool { return l.in(w.host.Locate(dir)) })
+	vouched := slices.ContainsFunc(w.profile.Mounts, func(dir string) bool {
+		return l.in(w.host.Locate(dir)) || IsPathGlob(dir) && w.inGlob(l, dir)
+	})
 	unlisted := w.unlisted
 	for _, layer := range layers {
 		w.visit(layer, how+", which has the layer "+layer.Path, depth)

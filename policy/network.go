@@ -184,11 +184,7 @@ func (a *admission) egressBypassCapabilities(isolation Isolation) string {
 	if a.decision.restriction() == "" || isolation != IsolationContainer {
 		return ""
 	}
-	if a.process.Capabilities == nil {
-		return "every capability"
-	}
-	held := heldCapabilities(a.process.Capabilities)
-	return shortList(slices.DeleteFunc(held, func(name string) bool { return !slices.Contains(networkCapabilities, name) }))
+	return a.heldAmong(networkCapabilities)
 }
 
 func (a *admission) checkExecEgress() {

@@ -181,7 +181,7 @@ func (d *decoder) profile(n *node) *profile {
 
 	p.AuditOnly = d.choice(f["mode"], "enforce", "audit") == 1
 	p.Waive = d.waivers(f["waive"])
-	p.Mounts = parseAllowList(d, allowed("mounts"), parsePath)
+	d.mounts(p, f["mounts"])
 	p.Capabilities = parseEach(d, allowed("capabilities"), parseCapability)
 	p.Hooks = parseEach(d, allowed("hooks"), parsePath)
 	p.Loggers = parseEach(d, allowed("loggers"), parsePath)

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"path"
+	"slices"
 	"strings"
 )
 
@@ -19,8 +20,11 @@ func withinAny(p string, dirs []string) bool {
 	return false
 }
 
+// allWithin reports whether each of the paths is in one of dirs, which may be globs.
 func allWithin(paths, dirs []string) bool {
-	return every(paths, func(p string) bool { return withinAny(p, dirs) })
+	return every(paths, func(p string) bool {
+		return slices.ContainsFunc(dirs, func(dir string) bool { return withinEntry(p, dir) })
+	})
 }
 
 // literallyWithin reports whether p is in one of dirs as it is written. After a symlink, .. leads anywhere.

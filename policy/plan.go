@@ -47,6 +47,8 @@ type Plan struct {
 	GPU            bool         `json:"gpu"`
 	Limits         Limits       `json:"limits"`
 
+	ReadOnly []ReadOnlyPaths `json:"read_only,omitempty"`
+
 	// An exec, an update and a pod's later containers are checked against these fields.
 
 	Request  PlanRequest     `json:"request"`
@@ -107,6 +109,7 @@ func (d *Decision) Plan() (*Plan, error) {
 		SharedRootfs:   d.SharedRootfs,
 		Setuid:         d.Setuid,
 		PodVolumes:     d.PodVolumes,
+		ReadOnly:       d.ReadOnly,
 		GPU:            d.GPU,
 		Limits:         d.Limits,
 		Request: PlanRequest{
@@ -146,6 +149,7 @@ func (p *Plan) Decision() *Decision {
 		SharedRootfs:   c.SharedRootfs,
 		Setuid:         c.Setuid,
 		PodVolumes:     c.PodVolumes,
+		ReadOnly:       c.ReadOnly,
 		GPU:            c.GPU,
 		Limits:         c.Limits,
 		request:        c.Request.request(),

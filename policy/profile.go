@@ -47,6 +47,8 @@ type ProfileSettings struct {
 
 	// Mounts is mounts.allow. Nil allows any path that is not protected, and an empty list allows none.
 	Mounts []string `json:"mounts"`
+	// ReadOnly is mounts.readonly.
+	ReadOnly []string `json:"readonly,omitempty"`
 	// Capabilities, Hooks, Loggers and Annotations are the "allow" lists of the tables of those names.
 	Capabilities []string `json:"capabilities"`
 	Hooks        []string `json:"hooks"`

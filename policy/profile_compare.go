@@ -32,6 +32,7 @@ func (p *Policy) grantsMore(a, b *profile) string {
 		{"looser http rules", networkListsMatter && httpAllowsMore(a, b)},
 		{"other trusted CAs", a.CAFile != "" && a.CAFile != b.CAFile},
 		{"more host directories", b.limitsMounts() && (!a.limitsMounts() || !allWithin(a.Mounts, b.Mounts))},
+		{"fewer read-only paths", !allWithin(b.ReadOnly, a.ReadOnly)},
 		{"more capabilities", !subset(a.Capabilities, b.Capabilities)},
 		{"more hooks or loggers", !subset(a.Hooks, b.Hooks) || !subset(a.Loggers, b.Loggers)},
 		{"annotations for the backend", !subset(a.Annotations, b.Annotations)},

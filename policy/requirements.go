@@ -27,6 +27,7 @@ var backendRequirements = []func(*admission, candidate) string{
 	(*admission).requireHooks,
 	(*admission).requireUserNamespace,
 	(*admission).requireReadOnlyPaths,
+	(*admission).requireProtectedMounts,
 	(*admission).requireSockets,
 }
 

@@ -69,6 +69,7 @@ func (v *ruleReview) grantsMore(a, b *profile) string {
 func comparisonCost(a, b *profile) int {
 	const costOfSettings = 100
 	cost := costOfSettings + len(a.Mounts)*len(b.Mounts) + len(a.Monitor.Paths)*len(b.Monitor.Paths)
+	cost += len(a.ReadOnly) * len(b.ReadOnly)
 	for _, p := range []*profile{a, b} {
 		cost += len(p.Allow) + len(p.Hooks) + len(p.Loggers) + len(p.Annotations) + len(p.Capabilities)
 		cost += len(p.AllowPrivate) + len(p.Deny) + len(p.NoProxy)

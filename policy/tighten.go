@@ -23,6 +23,7 @@ func (a *admission) tighten() *specs.Spec {
 		a.hardenSeccomp(&spec)
 		a.hardenPaths(spec.Linux)
 	}
+	a.protectMounts(spec.Mounts)
 	if a.decision.Capabilities.LoopbackForHostNetwork && a.decision.HostNetwork {
 		a.changed("gave it loopback alone, since a VM cannot share the host's network")
 	}
