@@ -1,0 +1,204 @@
+package readonly
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// reasonReplaced is the Cover.Reason of a path that the policy names, after the first pass.
+const reasonReplaced = "made read-only again, after the host replaced or removed it"
+
+type passOptions struct {
+	// first is set for the pass before the container is created.
+	first bool
+	// create allows placeholders for the paths that are missing.
+	create bool
+}
+
+type passResult struct {
+	covers []Cover
+	// incomplete is set if a path is missing, and so is not protected.
+	incomplete bool
+}
+
+// pass is one attempt to bring the mounts in line with the host's files. It skips the mounts that are still in place.
+type pass struct {
+	*Guard
+	passOptions
+	passResult
+	// covered has the paths that are read-only, and unsearched those of them that have not been searched for links.
+	covered    map[place]bool
+	unsearched []place
+	// anchored has the paths that cannot be renamed or removed.
+	anchored map[place]bool
+	budget   *budget
+	// changed is set if a file was replaced during the pass.
+	changed bool
+}
+
+// protect makes passes until the host has left the paths alone for the length of one.
+func (g *Guard) protect(options passOptions) (passResult, error) {
+	const maxPasses = 20
+	var covers []Cover
+	for range maxPasses {
+		p := &pass{Guard: g, passOptions: options, covered: map[place]bool{}, anchored: map[place]bool{}, budget: newBudget()}
+		err := p.run()
+		covers = append(covers, p.covers...)
+		if err != nil || !p.changed {
+			return passResult{covers: covers, incomplete: p.incomplete}, err
+		}
+	}
+	return passResult{covers: covers}, errors.New("the protected paths keep being replaced")
+}
+
+func (p *pass) run() error {
+	if p.first {
+		if err := p.makeMountPoints(); err != nil {
+			return err
+		}
+	}
+
+	// The named paths come before the slow search for links, since one of them may be writable at this moment.
+	var abandoned []wantedPath
+	for _, w := range p.wanted {
+		walk := &walk{pass: p, parentMustExist: w.matched}
+		if !p.first {
+			walk.reason = reasonReplaced
+		}
+		if err := walk.follow(w.tree.Names[0], w.path); err != nil {
+			return err
+		}
+		if walk.lostParent && p.create {
+			abandoned = append(abandoned, w)
+		}
+	}
+	p.wanted = slices.DeleteFunc(p.wanted, func(w wantedPath) bool { return slices.Contains(abandoned, w) })
+
+	if err := p.coverLinked(); err != nil {
+		return err
+	}
+	return p.mounter.dropAnchorsExcept(p.anchored)
+}
+
+// makeMountPoints creates the missing mount points that the spec has in protected paths, where the runtime could not.
+func (p *pass) makeMountPoints() error {
+	for _, t := range p.trees {
+		for _, point := range t.MountPoints {
+			isProtected := slices.ContainsFunc(p.wanted, func(w wantedPath) bool {
+				_, within := relativeTo(w.path, point.Path)
+				return w.tree == t && within
+			})
+			if !isProtected {
+				continue
+			}
+			walk := &walk{pass: p, mountPoint: &point}
+			if err := walk.follow(t.Names[0], point.Path); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// placesOf returns where the container can reach a path of the host. One file can be in several of its mounts.
+func (p *pass) placesOf(hostPath string) []place {
+	var places []place
+	for _, t := range p.trees {
+		for _, name := range t.Names {
+			if relative, within := relativeTo(name, hostPath); within {
+				places = append(places, place{t, relative})
+				break
+			}
+		}
+	}
+	return places
+}
+
+func (p *pass) isCovered(at place) bool {
+	for !p.covered[at] && !at.isRoot() {
+		at = at.parent()
+	}
+	return p.covered[at]
+}
+
+// anchor keeps the workload from renaming or removing a file, and watches for the host to do so.
+func (p *pass) anchor(n *node) error {
+	if n.isRoot() || p.anchored[n.place] {
+		return nil
+	}
+	if len(p.anchored) == maxAnchors {
+		return &LimitError{fmt.Sprintf("%s has more than %d paths to protect", n.tree.Names[0], maxAnchors)}
+	}
+	p.anchored[n.place] = true
+	if err := p.placeholders.adopt(n); err != nil {
+		return err
+	}
+	return p.mounter.anchor(n)
+}
+
+// cover makes a file read-only in each mount that has it, and each mount that lies in it.
+func (p *pass) cover(at place, reason string) error {
+	for _, name := range at.tree.Names {
+		hostPath := path.Join(name, at.path)
+		places := p.placesOf(hostPath)
+		for _, t := range p.trees {
+			isInside := slices.ContainsFunc(t.Names, func(name string) bool {
+				_, within := relativeTo(hostPath, name)
+				return within
+			})
+			if isInside {
+				places = append(places, place{t, "."})
+			}
+		}
+		for _, alias := range places {
+			if err := p.coverPlace(alias, reason); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (p *pass) coverPlace(at place, reason string) error {
+	if p.isCovered(at) {
+		return nil
+	}
+	n, err := at.openNode()
+	if isGone(err) {
+		return nil // This mount does not include the submount that has the file.
+	}
+	if err != nil {
+		return err
+	}
+	defer n.close()
+
+	if at.isRoot() && !at.tree.readOnly {
+		// No mount that is made later can take the place of the container's own.
+		if !p.first {
+			return fmt.Errorf("the whole mount of %s would have to become read-only", at)
+		}
+		reason = "mounted read-only, since it is a protected path or lies in one"
+	}
+	// The host may fill a placeholder, or add a symlink to a directory of hooks.
+	if n.is(unix.S_IFDIR) {
+		if err := p.watcher.watchAll(at); err != nil {
+			return err
+		}
+	}
+	isNew, err := p.mounter.cover(n)
+	if err != nil {
+		return err
+	}
+
+	p.covered[at] = true
+	p.unsearched = append(p.unsearched, at)
+	if isNew && reason != "" {
+		p.covers = append(p.covers, Cover{Path: at.String(), Reason: reason})
+	}
+	return nil
+}
+
