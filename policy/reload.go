@@ -100,7 +100,8 @@ func changedKeys(a, b *ProfileSettings) []string {
 	}{
 		{"backends", slices.Equal(a.Backends, b.Backends)},
 		{"traits", sameSet(a.Traits, b.Traits)},
-		{"rootfs", a.Ephemeral == b.Ephemeral},
+		{"rootfs", a.Ephemeral == b.Ephemeral && a.SharedRootfs == b.SharedRootfs},
+		{"setuid", a.Setuid == b.Setuid},
 		{"gpu", a.GPU == b.GPU},
 		{"limits", a.Limits == b.Limits},
 		{"monitor", sameMonitor(a.Monitor, b.Monitor)},

@@ -25,9 +25,9 @@ type fileServer struct {
 	control *os.File
 }
 
-// start serves trees to m's guest, and returns the keys of the streams. The caller must call stop even if it fails.
+// start serves the shares to m's guest, and returns the keys of the streams. The caller must call stop even if it fails.
 func (s *fileServer) start(
-	ctx context.Context, m *machine, config protocol.FileServerConfig, trees []*os.File,
+	ctx context.Context, m *machine, config protocol.FileServerConfig, exported *shares,
 ) ([]protocol.Key, error) {
 	var keys []protocol.Key
 	var streams []*os.File
@@ -47,16 +47,17 @@ func (s *fileServer) start(
 	}
 
 	config.Streams = len(streams)
-	config.Shares = len(trees)
+	config.Shares = len(exported.trees)
 	config.Control = true
-	if err := s.startProcess(m, &config, slices.Concat(streams, trees)); err != nil {
+	config.Protected = exported.protection != nil
+	if err := s.startProcess(m, &config, slices.Concat(streams, exported.trees), exported.protection.files()); err != nil {
 		return nil, fmt.Errorf("start the file server: %w", err)
 	}
 	return keys, nil
 }
 
-// startProcess starts bulkhead-files with the given descriptors, followed by its control socket.
-func (s *fileServer) startProcess(m *machine, config *protocol.FileServerConfig, files []*os.File) error {
+// startProcess starts bulkhead-files with the given descriptors before and after its control socket.
+func (s *fileServer) startProcess(m *machine, config *protocol.FileServerConfig, before, after []*os.File) error {
 	shimEnd, serverEnd, err := helper.SocketPair()
 	if err != nil {
 		return err
@@ -74,7 +75,7 @@ func (s *fileServer) startProcess(m *machine, config *protocol.FileServerConfig,
 		Path:       m.install.fileServer,
 		Stdout:     output,
 		Stderr:     output,
-		Files:      append(files, serverEnd),
+		Files:      slices.Concat(before, []*os.File{serverEnd}, after),
 		Namespaces: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC,
 		JoinCgroup: func(pid int) error { return m.cgroup.AddPid("", pid) },
 	})

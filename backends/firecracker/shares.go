@@ -18,28 +18,37 @@ import (
 )
 
 // shares holds the trees of files that one file server exports.
-type shares struct{ trees []*os.File }
+type shares struct {
+	trees []*os.File
+	// protection is nil unless mounts.readonly applies to one of the trees.
+	protection *protection
+}
 
-func (s *shares) close() { closeAll(s.trees) }
+func (s *shares) close() { closeAll(slices.Concat(s.trees, s.protection.files())) }
 
 // add exports the mounts at path. They are cloned, so that ".." at the root leads nowhere else, and the clone is
 // restricted on the host, where the guest cannot undo it.
 func (s *shares) add(path string, readOnly bool) (protocol.Share, error) {
+	share, _, err := s.clone(path, opentree.Restrictions{ReadOnly: readOnly, Private: true})
+	return share, err
+}
+
+func (s *shares) clone(path string, restrictions opentree.Restrictions) (protocol.Share, *opentree.Tree, error) {
 	tree, err := opentree.Clone(path, true)
 	if err != nil {
-		return protocol.Share{}, err
+		return protocol.Share{}, nil, err
 	}
 	index := uint32(len(s.trees)) //nolint:gosec // A spec has few mounts.
 	s.trees = append(s.trees, tree.File())
 
-	if err := tree.Restrict(opentree.Restrictions{ReadOnly: readOnly, Private: true}); err != nil {
-		return protocol.Share{}, err
+	if err := tree.Restrict(restrictions); err != nil {
+		return protocol.Share{}, nil, err
 	}
 	info, err := tree.File().Stat()
 	if err != nil {
-		return protocol.Share{}, err
+		return protocol.Share{}, nil, err
 	}
-	return protocol.Share{Index: index, File: !info.IsDir()}, nil
+	return protocol.Share{Index: index, File: !info.IsDir()}, tree, nil
 }
 
 // addRootfs exports the rootfs read-only as the image. If the container keeps its changes, it exports the rootfs again,
@@ -92,7 +101,11 @@ func (s *shares) addBinds(req *backends.CreateRequest, request *protocol.RunRequ
 			mount.Source = protocol.PodShm
 			continue
 		}
-		share, err := s.add(mount.Source, policy.ReadOnly(*mount))
+		add := s.add
+		if req.Decision.Protects(i) {
+			add = s.addProtected
+		}
+		share, err := add(mount.Source, policy.ReadOnly(*mount))
 		if err != nil {
 			return err
 		}
@@ -131,6 +144,9 @@ func (c *container) serveFiles(ctx context.Context, request *protocol.RunRequest
 	var exported shares
 	defer exported.close()
 
+	if err := exported.protect(c.req.Decision, request); err != nil {
+		return err
+	}
 	if err := exported.addRootfs(c.req, request); err != nil {
 		return err
 	}
@@ -145,6 +161,6 @@ func (c *container) serveFiles(ctx context.Context, request *protocol.RunRequest
 		config.WriteBackQuota = c.machine.size.disk
 	}
 	var err error
-	request.Files, err = c.files.start(ctx, c.machine, config, exported.trees)
+	request.Files, err = c.files.start(ctx, c.machine, config, &exported)
 	return err
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
+	"github.com/bulkhead-runtime/bulkhead/internal/anchors"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -46,7 +47,8 @@ func (c *container) acquireVolumes(ctx context.Context, request *protocol.RunReq
 
 	request.Volumes = map[int]protocol.VolumeMount{}
 	for i, mount := range decision.Spec.Mounts {
-		if !policy.IsBind(mount) {
+		// The read-only paths in a protected mount are kept up for one container, and only while it runs.
+		if !policy.IsBind(mount) || decision.Protects(i) || i == anchors.Index(decision) {
 			continue
 		}
 		if err := c.acquireVolume(ctx, i, request); err != nil {
@@ -103,7 +105,7 @@ func (m *machine) mountVolume(ctx context.Context, source volumeSource) (*volume
 		return nil, err
 	}
 	v.files = &fileServer{}
-	streams, err := v.files.start(ctx, m, protocol.FileServerConfig{Volume: true}, exported.trees)
+	streams, err := v.files.start(ctx, m, protocol.FileServerConfig{Volume: true}, &exported)
 	if err == nil {
 		_, err = call(ctx, m, protocol.MountVolume, protocol.VolumeRequest{Key: v.key, Files: streams})
 	}

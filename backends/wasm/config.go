@@ -44,6 +44,7 @@ func runnerMounts(specMounts []specs.Mount) []protocol.Mount {
 		case policy.IsBind(m):
 			mount.Source = m.Source
 			mount.Recursive = slices.Contains(m.Options, "rbind")
+			mount.Slave = slices.Contains(m.Options, "rslave")
 		case m.Type == "tmpfs":
 			mount.Options = slices.DeleteFunc(slices.Clone(m.Options), func(option string) bool {
 				key, _, _ := strings.Cut(option, "=")

@@ -41,6 +41,13 @@ func do(verb, argument string) (string, error) {
 	case "link":
 		target, name, _ := strings.Cut(argument, ",")
 		return "linked", os.Symlink(target, name)
+	case "rename":
+		from, to, _ := strings.Cut(argument, ",")
+		return "renamed", os.Rename(from, to)
+	case "await":
+		fmt.Println("ready")
+		_, err := os.Stdin.Read(make([]byte, 1))
+		return "resumed", err
 	case "dial":
 		_, err := new(net.Dialer).DialContext(context.Background(), "tcp", argument)
 		return "connected", err

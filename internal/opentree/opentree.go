@@ -37,6 +37,15 @@ func CloneFD(fd int, recursive bool) (*Tree, error) {
 	return tree, nil
 }
 
+// Open opens the mount at path itself, and makes no clone.
+func Open(path string) (*Tree, error) {
+	file, err := os.OpenFile(path, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	return &Tree{file: file, recursive: unix.AT_RECURSIVE}, nil
+}
+
 func clone(dirFD int, path string, flags uint, recursive bool) (*Tree, error) {
 	tree := &Tree{}
 	if recursive {
@@ -68,7 +77,20 @@ func (t *Tree) Restrict(extra Restrictions) error {
 	if extra.Private {
 		attr.Propagation = unix.MS_PRIVATE
 	}
+	return t.setAttr(attr)
+}
 
+// SetReadOnly makes every mount in the tree read-only.
+func (t *Tree) SetReadOnly() error {
+	return t.setAttr(&unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+}
+
+// SetPropagation makes every mount in the tree MS_PRIVATE, MS_SLAVE or MS_SHARED.
+func (t *Tree) SetPropagation(propagation uint64) error {
+	return t.setAttr(&unix.MountAttr{Propagation: propagation})
+}
+
+func (t *Tree) setAttr(attr *unix.MountAttr) error {
 	if err := unix.MountSetattr(int(t.file.Fd()), "", unix.AT_EMPTY_PATH|t.recursive, attr); err != nil {
 		return fmt.Errorf("mount_setattr, which needs Linux 5.12: %w", err)
 	}
@@ -76,13 +98,37 @@ func (t *Tree) Restrict(extra Restrictions) error {
 }
 
 // Attach mounts the tree on target. It does not follow a symlink in target's last component.
-func (t *Tree) Attach(target string) error { return t.attach(target, 0) }
+func (t *Tree) Attach(target string) error { return t.attach(unix.AT_FDCWD, target, 0) }
 
 // AttachFollow is like Attach, but follows a symlink in target's last component.
-func (t *Tree) AttachFollow(target string) error { return t.attach(target, unix.MOVE_MOUNT_T_SYMLINKS) }
+func (t *Tree) AttachFollow(target string) error {
+	return t.attach(unix.AT_FDCWD, target, unix.MOVE_MOUNT_T_SYMLINKS)
+}
 
-func (t *Tree) attach(target string, flags int) error {
-	if err := unix.MoveMount(int(t.file.Fd()), "", unix.AT_FDCWD, target, flags|unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+// AttachOn mounts the tree on an open file or directory. An O_PATH descriptor will do.
+func (t *Tree) AttachOn(target *os.File) error {
+	return t.attach(int(target.Fd()), "", unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+// AttachNew creates a directory or a file at target, whichever the tree needs, and mounts the tree on it.
+func (t *Tree) AttachNew(target string) error {
+	info, err := t.file.Stat()
+	if err != nil {
+		return err
+	}
+	if info.IsDir() {
+		err = unix.Mkdir(target, 0o700)
+	} else {
+		err = unix.Mknod(target, unix.S_IFREG|0o600, 0)
+	}
+	if err != nil {
+		return fmt.Errorf("make %s: %w", target, err)
+	}
+	return t.Attach(target)
+}
+
+func (t *Tree) attach(dirFD int, target string, flags int) error {
+	if err := unix.MoveMount(int(t.file.Fd()), "", dirFD, target, flags|unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
 		return fmt.Errorf("move_mount: %w", err)
 	}
 	return nil

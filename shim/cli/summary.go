@@ -157,7 +157,7 @@ type runSummary struct {
 	// as a decision.
 	decisions, exits []byte
 	// These count all records of their kind, printed or not.
-	admits, refusals, networkChanges, execExits int
+	admits, refusals, networkChanges, covers, execExits int
 
 	processes                               processTree
 	destinations, requests, writes, denials section
@@ -191,6 +191,11 @@ func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 	case audit.Network:
 		s.networkChanges++
 		if s.networkChanges <= maxSectionEntries {
+			s.decisions = s.appendRecord(s.decisions, r)
+		}
+	case audit.ReadOnly:
+		s.covers++
+		if s.covers <= maxSectionEntries {
 			s.decisions = s.appendRecord(s.decisions, r)
 		}
 	case audit.ExecExit:
@@ -233,6 +238,7 @@ func (s *runSummary) appendTo(text []byte) []byte {
 	text = appendOmittedCount(text, audit.Admit, s.admits)
 	text = appendOmittedCount(text, audit.Refuse, s.refusals)
 	text = appendOmittedCount(text, audit.Network, s.networkChanges)
+	text = appendOmittedCount(text, audit.ReadOnly, s.covers)
 
 	processes := s.processes.section()
 	text = processes.appendTo(text, "processes")

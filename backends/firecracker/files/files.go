@@ -48,7 +48,7 @@ func run(conn *ipc.Conn[protocol.FileServerConfig, protocol.Empty]) error {
 	if err != nil {
 		return err
 	}
-	if err := enterJail(); err != nil {
+	if err := enterJail(config); err != nil {
 		return fmt.Errorf("enter the jail: %w", err)
 	}
 	// The guest's kernel has already applied the workload's umask to each mode.
@@ -72,10 +72,14 @@ func configFromFlags(args []string) *protocol.FileServerConfig {
 	return config
 }
 
+const firstStreamFD = 3
+
+func controlFD(config *protocol.FileServerConfig) int {
+	return firstStreamFD + config.Streams + config.Shares
+}
+
 func serve(config *protocol.FileServerConfig, openLimit int) error {
-	const firstStreamFD = 3
 	firstShareFD := firstStreamFD + config.Streams
-	controlFD := firstShareFD + config.Shares
 
 	shares := make([]fileserver.Share, config.Shares)
 	for i := range shares {
@@ -102,7 +106,7 @@ func serve(config *protocol.FileServerConfig, openLimit int) error {
 	if config.Control {
 		go func() {
 			// However the socket ends, the shim has finished with the container, so it is not a failure.
-			_ = server.ServeControl(os.NewFile(uintptr(controlFD), "control"))
+			_ = server.ServeControl(os.NewFile(uintptr(controlFD(config)), "control"))
 			ended <- nil
 		}()
 	}
@@ -133,9 +137,14 @@ func raiseOpenLimit() (int, error) {
 
 // enterJail makes the process's own /proc/self/fd its root, so that the only paths left lead to its descriptors. It keeps
 // only the capabilities that act on files.
-func enterJail() error {
+func enterJail(config *protocol.FileServerConfig) error {
 	if err := jail.MakeMountsPrivate(); err != nil {
 		return err
+	}
+	if config.Protected {
+		if err := attachAnchors(controlFD(config) + 1); err != nil {
+			return err
+		}
 	}
 	if err := unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
 		return err
@@ -148,4 +157,10 @@ func enterJail() error {
 		Capabilities: []int{unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_SETFCAP},
 	}
 	return confined.Enter()
+}
+
+// attachAnchors brings the anchors of mounts.readonly into the server's namespace, at a place that is about to be covered.
+func attachAnchors(fd int) error {
+	defer unix.Close(fd)
+	return os.NewSyscallError("move_mount", unix.MoveMount(fd, "", unix.AT_FDCWD, "/proc", unix.MOVE_MOUNT_F_EMPTY_PATH))
 }

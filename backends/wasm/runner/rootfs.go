@@ -23,13 +23,14 @@ const dataOnly = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 // returns the module, which it reads from those files. After an error the root is undefined, and the runner must exit.
 func setUpRootfs(config *protocol.Config) (binary []byte, err error) {
 	unix.Umask(0)
-	if err := jail.MakeMountsPrivate(); err != nil {
-		return nil, err
-	}
 
-	// The sources are cloned first. The tmpfs hides those that are in the bundle, and the chroot hides the rest.
+	// The sources are cloned first. A private mount has no master to pass on to its clone, the tmpfs hides the sources
+	// that are in the bundle, and the chroot hides the rest.
 	sources, err := cloneSources(config.Mounts)
 	if err != nil {
+		return nil, err
+	}
+	if err := jail.MakeMountsPrivate(); err != nil {
 		return nil, err
 	}
 	if err := mountRoot(config); err != nil {
@@ -110,6 +111,14 @@ func cloneSources(mounts []protocol.Mount) ([]*opentree.Tree, error) {
 			return nil, err
 		}
 		sources[i] = source
+
+		propagation := uint64(unix.MS_PRIVATE)
+		if m.Slave {
+			propagation = unix.MS_SLAVE
+		}
+		if err := source.SetPropagation(propagation); err != nil {
+			return nil, err
+		}
 	}
 	return sources, nil
 }

@@ -11,6 +11,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/internal/mountns"
 )
 
 // Jail declares what a helper keeps. Entering any Jail sets no_new_privs.
@@ -95,16 +97,5 @@ func pivotRoot(root string) error {
 	if !InOwnNamespaces() {
 		return errSharedNamespaces
 	}
-	if err := unix.Chdir(root); err != nil {
-		return os.NewSyscallError("chdir", err)
-	}
-	// pivot_root(".", ".") stacks the old root on top of the new one, so it needs no directory to move the old root to.
-	// See NOTES in pivot_root(2).
-	if err := unix.PivotRoot(".", "."); err != nil {
-		return os.NewSyscallError("pivot_root", err)
-	}
-	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
-		return os.NewSyscallError("umount", err)
-	}
-	return os.NewSyscallError("chdir", unix.Chdir("/"))
+	return mountns.PivotRoot(root)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts/readonly"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
@@ -40,6 +41,8 @@ type Result struct {
 	namespaces namespaces
 	// pins is created on first use.
 	pins *mounts.Pins
+	// guard is set by Protect, and belongs to its caller.
+	guard *readonly.Guard
 	// rootInBundle is true if the root is the bundle's rootfs directory, which only containerd can change.
 	rootInBundle bool
 }

@@ -46,6 +46,9 @@ func (r *Result) finishSpec(containerDir string) error {
 	if err := r.pinSources(containerDir); err != nil {
 		return err
 	}
+	if err := r.pinAnchors(); err != nil {
+		return err
+	}
 	return r.pinNamespaces(containerDir)
 }
 
@@ -95,6 +98,12 @@ func (r *Result) pinSources(containerDir string) error {
 		pins, err := r.ensurePins(containerDir)
 		if err != nil {
 			return err
+		}
+		if r.Protects(mount) {
+			if err := r.pinProtected(mount); err != nil {
+				return err
+			}
+			continue
 		}
 
 		var path *string

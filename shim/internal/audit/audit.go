@@ -24,6 +24,9 @@ const (
 	Network = "network"
 	// HTTP is a request to a host that a secret or an http table names, or a placeholder that was sent elsewhere.
 	HTTP = "http"
+	// ReadOnly is a host Path that mounts.readonly has made read-only, for a reason that is in Detail and that the admit
+	// record cannot show: a link leads to it, or the host has replaced it.
+	ReadOnly = "readonly"
 
 	// Monitoring logs these two, and also policy.EventExec, policy.EventConnect and policy.EventWrite.
 	Threshold = "threshold"

@@ -56,9 +56,36 @@ func NewPins(containerDir string, group uint32) (*Pins, error) {
 // Add pins s, and returns the path to mount in its place. shared is for a mount with shared propagation: the mounts
 // that the container creates below it then propagate to the host.
 func (p *Pins) Add(s *Source, shared bool) (string, error) {
-	pin := filepath.Join(p.dir, strconv.Itoa(p.count))
-	p.count++
+	pin := p.nextPin()
 	return pin, s.bindTo(pin, shared)
+}
+
+// AddTree pins a detached tree as it is, and returns its path.
+func (p *Pins) AddTree(tree *opentree.Tree) (string, error) {
+	pin := p.nextPin()
+	return pin, tree.AttachNew(pin)
+}
+
+func (p *Pins) nextPin() string {
+	p.count++
+	return filepath.Join(p.dir, strconv.Itoa(p.count-1))
+}
+
+// AddHidden pins a detached tree beneath an empty directory. A recursive bind mount of the path that it returns brings
+// the tree's mounts along, and shows none of them.
+func (p *Pins) AddHidden(name string, tree *opentree.Tree) (string, error) {
+	dir, err := p.addTmpfs(name, "mode=0755,nr_inodes=2")
+	if err != nil {
+		return "", err
+	}
+	hidden := filepath.Join(dir, name)
+	if err := tree.AttachNew(hidden); err != nil {
+		return "", err
+	}
+	if err := unix.Mount("bulkhead", hidden, "tmpfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV, "mode=0755"); err != nil {
+		return "", fmt.Errorf("mount a tmpfs on %s: %w", hidden, err)
+	}
+	return dir, nil
 }
 
 // AddBoundedFile creates an empty file that cannot grow beyond size bytes, because it is on its own tmpfs of that size.
@@ -117,22 +144,12 @@ func PinNetwork(containerDir string, ns *Namespace) (string, error) {
 
 // bindTo creates a mount point at target, and bind-mounts the source's descriptor on it.
 func (s *Source) bindTo(target string, shared bool) error {
-	var err error
-	if s.mode.IsDir() {
-		err = unix.Mkdir(target, 0o700)
-	} else {
-		err = unix.Mknod(target, unix.S_IFREG|0o600, 0)
-	}
-	if err != nil {
-		return fmt.Errorf("make %s: %w", target, err)
-	}
-
 	tree, err := opentree.CloneFD(s.fd, s.recursive)
 	if err != nil {
 		return err
 	}
 	defer tree.Close()
-	if err := tree.Attach(target); err != nil {
+	if err := tree.AttachNew(target); err != nil {
 		return err
 	}
 

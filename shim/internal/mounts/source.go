@@ -71,6 +71,9 @@ func openSource(path string, resolve uint64) (*Source, error) {
 // Close closes the descriptor. A pin of the source stays mounted.
 func (s *Source) Close() error { return unix.Close(s.fd) }
 
+// FD returns the O_PATH descriptor, which is valid until Close.
+func (s *Source) FD() int { return s.fd }
+
 // Stat describes the source itself.
 func (s *Source) Stat() (fs.FileInfo, error) { return os.Stat(procFDPath(s.fd)) }
 

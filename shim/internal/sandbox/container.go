@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/monitor"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts/readonly"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/stdio"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/trust"
@@ -37,6 +38,8 @@ type Container struct {
 	handle   backends.Container
 	// monitor is nil if the profile monitors nothing. Its methods accept a nil receiver.
 	monitor *monitor.Monitor
+	// guard is nil unless mounts.readonly applies to one of the container's mounts.
+	guard *readonly.Guard
 	// stopped is closed when the exit has been recorded.
 	stopped chan struct{}
 

@@ -48,6 +48,9 @@ func (c *Container) prepare(ctx context.Context, request *createRequest, result 
 	if err := c.manager.config.Host.Unpin(c.record.Dir()); err != nil {
 		return err
 	}
+	if err := c.protectMounts(ctx, result); err != nil {
+		return err
+	}
 	if err := c.trustAuthority(ctx, result); err != nil {
 		return err
 	}
@@ -94,6 +97,7 @@ func (c *Container) Create(ctx context.Context, files backends.Stdio) error {
 		return err
 	}
 	c.sandbox.add(c)
+	c.keepMountsProtected(ctx)
 	return nil
 }
 
@@ -139,6 +143,6 @@ func (c *Container) Abandon(ctx context.Context) {
 	record := c.Record()
 	exit := backends.Exit{Status: StatusNeverRan, At: time.Now()}
 	c.manager.audit.recordExit(ctx, record, exit, reasonCreateFailed, backends.ResourceUsage{})
-	warn(ctx, "clean up after a failed create", c.manager.destroy(ctx, c.backend, record))
+	warn(ctx, "clean up after a failed create", c.manager.destroy(ctx, c.backend, record, c.guard))
 	c.closeNetwork(ctx)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts/readonly"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
@@ -20,7 +21,7 @@ func (c *Container) Destroy(ctx context.Context) error {
 		c.sandbox.killGatewayUsers(ctx)
 	}
 	c.sandbox.egress.dropGateway(c)
-	if err := c.manager.destroy(ctx, c.backend, c.Record()); err != nil {
+	if err := c.manager.destroy(ctx, c.backend, c.Record(), c.guard); err != nil {
 		return err
 	}
 	c.closeNetwork(ctx)
@@ -55,7 +56,7 @@ func (m *Manager) RemoveOrphan(ctx context.Context, r *state.Record) error {
 		m.audit.recordExit(ctx, r, exit, reasonShimLost, backends.ResourceUsage{})
 		warn(ctx, "save the container's record", r.Save())
 	}
-	return m.destroy(ctx, backend, r)
+	return m.destroy(ctx, backend, r, nil)
 }
 
 // killShim kills the container's shim and the runtime calls that it has left, since they would race with the clean-up.
@@ -71,8 +72,8 @@ func (m *Manager) killShim(r *state.Record) {
 }
 
 // destroy removes everything that a container has on the host. It goes on after an error, to remove as much as it can.
-// The record is removed last, and only if all else is gone, so that destroy can be tried again.
-func (m *Manager) destroy(ctx context.Context, backend backends.Backend, r *state.Record) error {
+// The record is removed last, and only if all else is gone, so that destroy can be tried again. guard may be nil.
+func (m *Manager) destroy(ctx context.Context, backend backends.Backend, r *state.Record, guard *readonly.Guard) error {
 	var errs []error
 	if r.Proxy.Pid != 0 {
 		// The proxy may be in the container's cgroup, which the backend could then not remove.
@@ -80,8 +81,11 @@ func (m *Manager) destroy(ctx context.Context, backend backends.Backend, r *stat
 	}
 	if r.Claimed() {
 		errs = append(errs, m.config.Host.RemoveProxyCgroup(r.ProxyCgroup))
-		errs = append(errs, destroyInBackend(ctx, backend, r.Instance))
-		errs = append(errs, m.config.Host.Unpin(r.Dir()))
+		backendErr := destroyInBackend(ctx, backend, r.Instance)
+		errs = append(errs, backendErr, m.config.Host.Unpin(r.Dir()))
+		if backendErr == nil {
+			releaseMounts(ctx, guard, r.Dir())
+		}
 	}
 	if r.Gateway.Pid != 0 {
 		m.config.Host.StopGateway(r.Gateway)

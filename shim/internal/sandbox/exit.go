@@ -79,6 +79,11 @@ func (c *Container) InitExited(ctx context.Context) {
 	ownPIDNamespace := specs.LinuxNamespace{Type: specs.PIDNamespace}
 	if !slices.Contains(c.plan.Spec.Linux.Namespaces, ownPIDNamespace) {
 		c.Kill(ctx, "")
+		return
+	}
+	// Some clients keep a stopped container for long. A pod's member is left to Destroy, since its sandbox runs on.
+	if c.isRoot() {
+		warn(ctx, "release the protected mounts", c.guard.Close())
 	}
 }
 

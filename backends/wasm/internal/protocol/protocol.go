@@ -43,6 +43,8 @@ type Mount struct {
 	Destination string
 	Recursive   bool
 	ReadOnly    bool
+	// Slave is true if the mount is to receive the mounts that are later made beneath its source.
+	Slave bool `json:",omitempty"`
 	// Options are the filesystem options of a tmpfs, such as size=1m.
 	Options []string
 }

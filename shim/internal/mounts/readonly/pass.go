@@ -201,4 +201,3 @@ func (p *pass) coverPlace(at place, reason string) error {
 	}
 	return nil
 }
-
