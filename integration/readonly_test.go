@@ -62,7 +62,8 @@ func (c *container) succeeding(commands ...string) []string {
 
 // changesToProtectedPaths are the ways to change, replace or create a path that protectingProfile lists.
 var changesToProtectedPaths = []string{
-	"echo x >>.git/config", "truncate -s 0 .git/config", "chmod 666 .git/config", "rm -f .git/config",
+	"echo x >>.git/config", "truncate -s 0 .git/config", "rm -f .git/config",
+	"chmod 666 .git/config; stat -c %a .git/config | grep 666",
 	"mv .git/config /work/taken", "echo x >/work/spare; mv -f /work/spare .git/config",
 	"ln .git/config linked && echo x >>linked", "ln -s .git/config /work/spare-link; echo x >>/work/spare-link",
 	"echo x >.git/hooks/post-commit", "echo x >>.git/hooks/pre-commit", "rm -f .git/hooks/pre-commit",
@@ -208,6 +209,7 @@ func TestTheHostCanReplaceAReadOnlyPathAndItIsProtectedAgain(t *testing.T) {
 
 			assert.Empty(t, shell(t, "cd "+repository+`
 				git status --short; git add -A; git diff --cached --name-only
+				for i in $(seq 50); do git config test.count $i; done
 				git remote add by-the-host /nowhere
 				mv .git/hooks .git/old; cp -a .git/old .git/hooks; rm -r .git/old
 				rm -r .vscode; rmdir .mcp.json
@@ -216,6 +218,8 @@ func TestTheHostCanReplaceAReadOnlyPathAndItIsProtectedAgain(t *testing.T) {
 			eventually(t, "the host's changes to show", func() bool {
 				return c.exec("cd /work; grep by-the-host .git/config && cat ci/secrets/list/file && ! ls .vscode/*").code == 0
 			})
+			// The audit log cannot tell which of the many configurations its last record is about.
+			eventually(t, "the last cover", func() bool { return len(c.succeeding("true >>.git/config")) == 0 })
 			c.requireProtected()
 
 			c.remove()

@@ -2,6 +2,7 @@ package gvisor
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"sync"
 
@@ -22,6 +23,8 @@ type container struct {
 	sandbox  *sandbox
 	inPod    bool
 	initSpec *specs.Process
+	// anchors is the pin of the container's anchors, or "" if mounts.readonly applies to none of its mounts.
+	anchors string
 	// console is the master of init's pty, or nil.
 	console *os.File
 	oom     *cgroup.OOMWatch
@@ -53,6 +56,9 @@ func (c *container) runscCreate(ctx context.Context, stdio backends.Stdio, pidFi
 
 // runscStart runs runsc start.
 func (c *container) runscStart(ctx context.Context, stdio backends.Stdio) error {
+	if err := c.attachAnchors(ctx); err != nil {
+		return fmt.Errorf("enforce mounts.readonly: %w", err)
+	}
 	io, err := oci.NewIO(stdio, false)
 	if err != nil {
 		return err

@@ -90,6 +90,7 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 		runsc:    b.client(&req.Instance),
 		inPod:    sandboxes.InPod(decision.Spec),
 		initSpec: decision.Spec.Process,
+		anchors:  anchorsPin(decision),
 	}
 	if decision.Monitor.Needs(policy.EventExec) {
 		c.report = req.Report

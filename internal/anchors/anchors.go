@@ -10,13 +10,10 @@
 package anchors
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/bulkhead-runtime/bulkhead/internal/mountns"
-	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
@@ -45,28 +42,4 @@ func Index(decision *policy.Decision) int {
 		}
 	}
 	return -1
-}
-
-// AttachTo attaches a container's anchors, if it has any, in the mount namespace of a process that has finished setting
-// that up. They go on top of its root, where a path does not lead.
-func AttachTo(pid int, decision *policy.Decision) error {
-	index := Index(decision)
-	if index < 0 {
-		return nil
-	}
-	tree, err := opentree.Clone(decision.Spec.Mounts[index].Source, true)
-	if err != nil {
-		return err
-	}
-	defer tree.Close()
-	ns, err := mountns.Of(pid)
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
-
-	if err := ns.Do(func() error { return tree.Attach("/") }); err != nil {
-		return fmt.Errorf("attach the anchors of mounts.readonly: %w", err)
-	}
-	return nil
 }

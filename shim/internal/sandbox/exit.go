@@ -76,21 +76,20 @@ func (c *Container) InitExited(ctx context.Context) {
 	c.mu.Unlock()
 
 	// In a PID namespace of the container's own, the kernel has killed them already.
-	ownPIDNamespace := specs.LinuxNamespace{Type: specs.PIDNamespace}
-	if !slices.Contains(c.plan.Spec.Linux.Namespaces, ownPIDNamespace) {
+	if !c.hasOwnPIDNamespace() {
 		c.Kill(ctx, "")
-		return
 	}
-	// Some clients keep a stopped container for long. A pod's member is left to Destroy, since its sandbox runs on.
-	if c.isRoot() {
-		warn(ctx, "release the protected mounts", c.guard.Close())
-	}
+}
+
+func (c *Container) hasOwnPIDNamespace() bool {
+	return slices.Contains(c.plan.Spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.PIDNamespace})
 }
 
 // RecordExit stops the monitor, and writes init's exit to the audit log and the record. oomKilled is true if the OOM
 // killer ended init.
 func (c *Container) RecordExit(ctx context.Context, exit backends.Exit, oomKilled bool) {
 	reason := c.exitReason(exit, oomKilled)
+	c.releaseMountsAtExit(ctx)
 	usage := c.monitor.Close(c.handle.Spent)
 	err := c.updateRecord(func(r *state.Record) {
 		c.manager.audit.recordExit(ctx, r, exit, reason, usage)

@@ -8,6 +8,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/admission"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/audit"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts/readonly"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
 // protectMounts enforces mounts.readonly, or refuses the container.
@@ -35,9 +36,20 @@ func (c *Container) keepMountsProtected(ctx context.Context) {
 	c.guard.Watch(covered, failed)
 }
 
+// releaseMountsAtExit removes the placeholders ahead of Destroy, since some clients keep a stopped container for long.
+func (c *Container) releaseMountsAtExit(ctx context.Context) {
+	// The pins of a container that never started keep its placeholders busy.
+	isUnpinned := c.status() != state.Created
+	// A pod's sandbox runs on, and so may a process that was not in init's own PID namespace.
+	hasNoProcess := c.isRoot() && c.hasOwnPIDNamespace()
+	if isUnpinned && hasNoProcess {
+		warn(ctx, "release the protected mounts", c.guard.Close())
+	}
+}
+
 // releaseMounts removes the placeholders of mounts.readonly. No process of the container may be left.
 func releaseMounts(ctx context.Context, guard *readonly.Guard, containerDir string) {
 	warn(ctx, "release the protected mounts", guard.Close())
-	// This finds what a crashed shim has left, and what the pins of a container that never started kept busy.
+	// This finds what a shim that crashed has left.
 	warn(ctx, "remove the placeholders", readonly.Sweep(containerDir))
 }

@@ -235,6 +235,9 @@ func (m *mounter) cover(n *node) (isNew bool, err error) {
 	if !isNew && (old.source == "" || source != "") {
 		return false, nil
 	}
+	if isNew && current.id != n.id {
+		return false, fmt.Errorf("%s has just been replaced: %w", n, unix.ENOENT)
+	}
 
 	err = m.ns.Do(func() error {
 		file := n.file
@@ -276,6 +279,7 @@ func (m *mounter) close() {
 	if m == nil || m.anchors == nil {
 		return
 	}
-	_ = m.dropAnchorsExcept(nil)
+	// Unlike the end of the namespace, this propagates to the slaves.
+	_ = m.ns.Do(func() error { return unix.Unmount(anchorsDir, unix.MNT_DETACH) })
 	_ = m.anchors.Close()
 }

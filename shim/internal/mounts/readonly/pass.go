@@ -52,7 +52,11 @@ func (g *Guard) protect(options passOptions) (passResult, error) {
 			return passResult{covers: covers, incomplete: p.incomplete}, err
 		}
 	}
-	return passResult{covers: covers}, errors.New("the protected paths keep being replaced")
+	if options.first {
+		return passResult{}, errors.New("the protected paths keep being replaced")
+	}
+	// A busy host is no reason to end the workload, and the next pass is due soon.
+	return passResult{covers: covers, incomplete: true}, nil
 }
 
 func (p *pass) run() error {

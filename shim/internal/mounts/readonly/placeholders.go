@@ -228,8 +228,7 @@ func Sweep(containerDir string) error {
 // been put to use only loses its mark.
 func removePlaceholder(dirFD int, name, hostPath string) (err error) {
 	defer func() {
-		// EBUSY means that the path is anchored in a pin, so the owner of that pin has yet to sweep.
-		if isGone(err) || errors.Is(err, unix.EWOULDBLOCK) || errors.Is(err, unix.EBUSY) {
+		if isGone(err) || errors.Is(err, unix.EWOULDBLOCK) {
 			err = nil
 		}
 		if err != nil {
