@@ -139,7 +139,7 @@ func TestAMistakeIsReportedWithItsLineAndAFix(t *testing.T) {
 		{`"ephemeral"`, `“ephemeral”`, "replace the curly quotes"},
 		{`rootfs = "ephemeral"`, "rootfs = 'ephemeral'\nRootfs = 'persistent'", "line 9: Rootfs is already set on line 8"},
 		{`rootfs = "ephemeral"`, "rootfs = 'ephemeral'\nrootfs = 'persistent'", "line 9: rootfs is already set on line 8"},
-		{"/srv/work", "/srv/*", "line 9: allow: /srv/* is a pattern"},
+		{"/srv/work", "/srv/**", "line 9: allow: /srv/** has **"},
 		{"mounts.allow", "mounts", "line 9: mounts is a table"},
 		{"pypi.org:443", "https://pypi.org/simple", "line 11: allow: https://pypi.org/simple is not a destination"},
 		{"pypi.org:443", "10.0.0.256", "line 11: allow: 10.0.0.256 is not a destination"},
