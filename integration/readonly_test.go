@@ -178,13 +178,19 @@ func TestGitWorksBesideReadOnlyPaths(t *testing.T) {
 	})
 }
 
-func TestGitInitWorksWhereOnlyTheHooksAreReadOnly(t *testing.T) {
-	onEachBackend(t, "waive = ['mount.protected']\nmounts.readonly = ['.git/hooks']", func(t *testing.T, h *host) {
+func TestGitInitWorksAndLeavesTheHostNoConfiguration(t *testing.T) {
+	onEachBackend(t, protectingProfile, func(t *testing.T, h *host) {
 		dir := t.TempDir()
-		script := "cd /work; git init -q; touch file; git add -A; " + gitAsTester + " commit -qm first; ! touch .git/hooks/x"
-		got := h.run("", withHostPrograms(), bind(dir, "/work"), oci.WithProcessArgs("sh", "-ec", script))
-		assert.Zero(t, got.code, got.stderr)
-		assert.Equal(t, "file\n", shell(t, "git -C "+dir+" ls-files"))
+		inSandbox := func(script string) result {
+			return h.run("", withHostPrograms(), bind(dir, "/work"), oci.WithProcessArgs("sh", "-ec", "cd /work; "+script))
+		}
+		assert.Equal(t, result{}, inSandbox("cp -rL . /tmp/copy; git init -qb main; git remote add origin /nowhere; "+
+			"touch run; chmod +x run; git add -A; "+gitAsTester+" commit -qm first"))
+		assert.Equal(t, result{stdout: "origin\n"}, inSandbox("git remote; ! rm .git/config 2>/dev/null"))
+
+		assert.Regexp(t, `^100755 \w+ 0\trun\n$`, shell(t, "cd "+dir+"; git remote; git status --short; git ls-files --stage"))
+		assert.NoFileExists(t, dir+"/.git/config")
+		assert.NoDirExists(t, dir+"/.git/hooks")
 	})
 }
 

@@ -1,7 +1,6 @@
 package readonly
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/internal/mountns"
 	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
 // These are paths in the guard's namespace.
@@ -18,16 +18,7 @@ const (
 	anchorsDir = "/anchors"
 	emptyDir   = "/empty"
 	emptyFile  = "/empty-file"
-	// ignoredDir covers a placeholder, and hooksDir one for git's hooks.
-	ignoredDir = "/ignored"
-	hooksDir   = "/hooks"
 )
-
-// sampleHooks are the files that git init copies from its template. It fails unless they exist or can be created.
-var sampleHooks = []string{
-	"applypatch-msg", "commit-msg", "fsmonitor-watchman", "post-update", "pre-applypatch", "pre-commit", "pre-merge-commit",
-	"pre-push", "pre-rebase", "pre-receive", "prepare-commit-msg", "push-to-checkout", "sendemail-validate", "update",
-}
 
 // mounter makes the covers and the anchors, and remembers which it has made.
 type mounter struct {
@@ -49,7 +40,7 @@ type anchor struct {
 
 type cover struct {
 	mountID uint64
-	// source is ignoredDir or hooksDir. It is empty if the cover shows the host's file.
+	// source is what coverSource returned.
 	source string
 }
 
@@ -75,22 +66,15 @@ func newMounter(ns *mountns.Namespace) (*mounter, error) {
 func makeFixedFiles() error {
 	// The namespace's thread has a umask of its own.
 	unix.Umask(0)
-	for _, dir := range []string{anchorsDir, emptyDir, ignoredDir, hooksDir} {
+	for _, dir := range []string{anchorsDir, emptyDir} {
 		if err := os.Mkdir(dir, 0o755); err != nil {
 			return err
 		}
 	}
-	// git takes an empty directory for an untracked one, which git clean and git stash -u would fail to remove.
-	files := map[string]string{emptyFile: "", ignoredDir + "/.gitignore": "*\n"}
-	for _, hook := range sampleHooks {
-		files[filepath.Join(hooksDir, hook+".sample")] = ""
+	if err := unix.Mknod(emptyFile, unix.S_IFREG|0o644, 0); err != nil {
+		return os.NewSyscallError("mknod", err)
 	}
-	for name, content := range files {
-		if err := os.WriteFile(name, []byte(content), 0o644); err != nil { //nolint:gosec // Any user may read them.
-			return err
-		}
-	}
-	return nil
+	return makeGitCovers()
 }
 
 // slaveOf returns a detached slave of a shared mount in the namespace.
@@ -109,21 +93,35 @@ func (m *mounter) slaveOf(master *opentree.Tree) (slave *opentree.Tree, err erro
 	return slave, nil
 }
 
-// readOnlyClone returns a private, read-only clone of the mounts at a descriptor, or at a path if file is nil.
-func readOnlyClone(file *os.File, path string) (clone *opentree.Tree, err error) {
-	if file != nil {
-		clone, err = opentree.CloneFD(int(file.Fd()), true)
-	} else {
-		clone, err = opentree.Clone(path, true)
-	}
+// mountReadOnly mounts a private, read-only clone of source on target, and returns the new mount's ID. It must run in the
+// namespace.
+func mountReadOnly(source, target *os.File) (uint64, error) {
+	clone, err := opentree.CloneFD(int(source.Fd()), true)
 	if err != nil {
-		return nil, err
+		return 0, err
 	}
-	if err := errors.Join(clone.SetPropagation(unix.MS_PRIVATE), clone.SetReadOnly()); err != nil {
-		_ = clone.Close()
-		return nil, err
+	defer clone.Close()
+	if err := clone.SetPropagation(unix.MS_PRIVATE); err != nil {
+		return 0, err
 	}
-	return clone, nil
+	if err := clone.SetReadOnly(); err != nil {
+		return 0, err
+	}
+	if err := clone.AttachOn(target); err != nil {
+		return 0, err
+	}
+	st, err := statAt(clone.File(), "")
+	return st.mountID, err
+}
+
+// mountFixedFile is mountReadOnly for one of the namespace's own files, which may be a symlink.
+func mountFixedFile(path string, target *os.File) (uint64, error) {
+	source, err := os.OpenFile(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer source.Close()
+	return mountReadOnly(source, target)
 }
 
 // anchor makes a file a mount point in each namespace that has the anchors.
@@ -173,16 +171,8 @@ func (m *mounter) addAnchor(n *node) error {
 	if n.is(unix.S_IFDIR) {
 		empty = emptyDir
 	}
-	hiding, err := readOnlyClone(nil, empty)
-	if err != nil {
-		return err
-	}
-	defer hiding.Close()
-	if err := hiding.AttachOn(shown.File()); err != nil {
-		return err
-	}
-	st, err := statAt(hiding.File(), "")
-	m.anchored[n.place] = anchor{slot: slot, mountID: st.mountID, file: n.id}
+	mountID, err := mountFixedFile(empty, shown.File())
+	m.anchored[n.place] = anchor{slot: slot, mountID: mountID, file: n.id}
 	return err
 }
 
@@ -190,8 +180,8 @@ func (m *mounter) addAnchor(n *node) error {
 func (m *mounter) dropAnchor(at place) error {
 	slot := filepath.Join(anchorsDir, m.anchored[at].slot)
 	delete(m.anchored, at)
-	for unix.Unmount(slot, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
-		continue
+	if err := mounts.Detach(slot); err != nil {
+		return err
 	}
 	return os.Remove(slot)
 }
@@ -211,8 +201,9 @@ func (m *mounter) dropAnchorsExcept(needed map[place]bool) error {
 	})
 }
 
-// cover makes a file read-only in its tree's view. isNew is false if the host has not replaced it since the last time.
-func (m *mounter) cover(n *node) (isNew bool, err error) {
+// cover makes a file read-only in its tree's view, or shows source there if that is set. isNew is false if the host has not
+// replaced the file since the last time.
+func (m *mounter) cover(n *node, source string) (isNew bool, err error) {
 	t := n.tree
 	if n.isRoot() {
 		isNew = !t.readOnly
@@ -231,7 +222,6 @@ func (m *mounter) cover(n *node) (isNew bool, err error) {
 	}
 	old := m.covered[n.place]
 	isNew = old.mountID != current.mountID
-	source := coverSource(n)
 	if !isNew && (old.source == "" || source != "") {
 		return false, nil
 	}
@@ -239,39 +229,20 @@ func (m *mounter) cover(n *node) (isNew bool, err error) {
 		return false, fmt.Errorf("%s has just been replaced: %w", n, unix.ENOENT)
 	}
 
-	err = m.ns.Do(func() error {
-		file := n.file
-		if source != "" {
-			file = nil
+	var mountID uint64
+	err = m.ns.Do(func() (err error) {
+		if source == "" {
+			mountID, err = mountReadOnly(n.file, target)
+		} else {
+			mountID, err = mountFixedFile(source, target)
 		}
-		clone, err := readOnlyClone(file, source)
-		if err != nil {
-			return err
-		}
-		defer clone.Close()
-		if err := clone.AttachOn(target); err != nil {
-			return err
-		}
-		st, err := statAt(clone.File(), "")
-		m.covered[n.place] = cover{mountID: st.mountID, source: source}
 		return err
 	})
 	if err != nil {
 		return false, fmt.Errorf("cover %s: %w", n, err)
 	}
+	m.covered[n.place] = cover{mountID: mountID, source: source}
 	return isNew, nil
-}
-
-// coverSource returns what to show in place of a directory that is only a placeholder, and "" for any other file.
-func coverSource(n *node) string {
-	switch {
-	case !n.is(unix.S_IFDIR) || !isUnusedPlaceholder(n):
-		return ""
-	case isGitHooks(n.place):
-		return hooksDir
-	default:
-		return ignoredDir
-	}
 }
 
 // close removes the anchors, also from a namespace that outlives the container, such as that of a pod's sandbox.

@@ -193,7 +193,13 @@ func (p *pass) coverPlace(at place, reason string) error {
 			return err
 		}
 	}
-	isNew, err := p.mounter.cover(n)
+	source := coverSource(n)
+	if source == configLink {
+		if err := p.placeholders.provideSandboxConfig(at.parent()); err != nil {
+			return err
+		}
+	}
+	isNew, err := p.mounter.cover(n, source)
 	if err != nil {
 		return err
 	}

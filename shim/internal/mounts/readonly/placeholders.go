@@ -11,7 +11,6 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,32 +22,6 @@ import (
 // Several containers can rely on one placeholder, and their shims know nothing of each other. So a placeholder is marked
 // by its sticky bit, which has no meaning on a file or in a directory that only its owner can write to. Each shim holds
 // a shared flock(2) on it, and the one that can then get an exclusive lock removes it.
-
-// gitFiles are the placeholders in a git directory that must be files, with content that changes nothing.
-var gitFiles = map[string]string{"config": "", "config.worktree": "", "commondir": ".\n"}
-
-// worktreeCommonDir is the content of commondir in a directory of .git/worktrees.
-const worktreeCommonDir = "../..\n"
-
-func inGitDir(hostPath string) bool { return strings.Contains(hostPath, ".git/") }
-
-func isGitFile(at place) bool {
-	_, listed := gitFiles[path.Base(at.path)]
-	return listed && (inGitDir(at.String()) || at.tree.isGitDir())
-}
-
-func isGitHooks(at place) bool { return path.Base(at.path) == "hooks" && inGitDir(at.String()) }
-
-// isGitDir reports whether the policy has taken the whole mount for a .git, as it does by its destination too.
-func (t *tree) isGitDir() bool { return slices.Contains(t.Paths, "commondir") }
-
-// placeholderContent returns the content of a placeholder file.
-func placeholderContent(hostPath string) string {
-	if path.Base(hostPath) == "commondir" && path.Base(path.Dir(path.Dir(hostPath))) == "worktrees" {
-		return worktreeCommonDir
-	}
-	return gitFiles[path.Base(hostPath)]
-}
 
 func isMarked(st status) bool {
 	return st.mode&(unix.S_ISVTX|unix.S_IWGRP|unix.S_IWOTH) == unix.S_ISVTX && (st.is(unix.S_IFDIR) || st.is(unix.S_IFREG))
