@@ -49,15 +49,19 @@ func (s *fileServer) start(
 	config.Streams = len(streams)
 	config.Shares = len(exported.trees)
 	config.Control = true
-	config.Protected = exported.protection != nil
-	if err := s.startProcess(m, &config, slices.Concat(streams, exported.trees), exported.protection.files()); err != nil {
+	config.Anchors = exported.anchors != nil
+	files := slices.Concat(streams, exported.trees)
+	if config.Anchors {
+		files = append(files, exported.anchors)
+	}
+	if err := s.startProcess(m, &config, files); err != nil {
 		return nil, fmt.Errorf("start the file server: %w", err)
 	}
 	return keys, nil
 }
 
-// startProcess starts bulkhead-files with the given descriptors before and after its control socket.
-func (s *fileServer) startProcess(m *machine, config *protocol.FileServerConfig, before, after []*os.File) error {
+// startProcess starts bulkhead-files with the given descriptors, followed by its control socket.
+func (s *fileServer) startProcess(m *machine, config *protocol.FileServerConfig, files []*os.File) error {
 	shimEnd, serverEnd, err := helper.SocketPair()
 	if err != nil {
 		return err
@@ -75,7 +79,7 @@ func (s *fileServer) startProcess(m *machine, config *protocol.FileServerConfig,
 		Path:       m.install.fileServer,
 		Stdout:     output,
 		Stderr:     output,
-		Files:      slices.Concat(before, []*os.File{serverEnd}, after),
+		Files:      append(files, serverEnd),
 		Namespaces: syscall.CLONE_NEWNS | syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC,
 		JoinCgroup: func(pid int) error { return m.cgroup.AddPid("", pid) },
 	})

@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
+	"github.com/bulkhead-runtime/bulkhead/internal/anchors"
 	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -20,35 +21,59 @@ import (
 // shares holds the trees of files that one file server exports.
 type shares struct {
 	trees []*os.File
-	// protection is nil unless mounts.readonly applies to one of the trees.
-	protection *protection
+	// anchors is nil unless mounts.readonly applies to one of the trees.
+	anchors *os.File
 }
 
-func (s *shares) close() { closeAll(slices.Concat(s.trees, s.protection.files())) }
+func (s *shares) close() {
+	closeAll(s.trees)
+	_ = s.anchors.Close()
+}
 
 // add exports the mounts at path. They are cloned, so that ".." at the root leads nowhere else, and the clone is
 // restricted on the host, where the guest cannot undo it.
 func (s *shares) add(path string, readOnly bool) (protocol.Share, error) {
-	share, _, err := s.clone(path, opentree.Restrictions{ReadOnly: readOnly, Private: true})
-	return share, err
+	return s.addClone(path, opentree.Restrictions{ReadOnly: readOnly, Private: true})
 }
 
-func (s *shares) clone(path string, restrictions opentree.Restrictions) (protocol.Share, *opentree.Tree, error) {
+// addProtected is add for a mount that mounts.readonly applies to. Its pin is a slave, and the clone must stay one.
+func (s *shares) addProtected(path string, readOnly bool) (protocol.Share, error) {
+	return s.addClone(path, opentree.Restrictions{ReadOnly: readOnly})
+}
+
+func (s *shares) addClone(path string, restrictions opentree.Restrictions) (protocol.Share, error) {
 	tree, err := opentree.Clone(path, true)
 	if err != nil {
-		return protocol.Share{}, nil, err
+		return protocol.Share{}, err
 	}
 	index := uint32(len(s.trees)) //nolint:gosec // A spec has few mounts.
 	s.trees = append(s.trees, tree.File())
 
 	if err := tree.Restrict(restrictions); err != nil {
-		return protocol.Share{}, nil, err
+		return protocol.Share{}, err
 	}
 	info, err := tree.File().Stat()
 	if err != nil {
-		return protocol.Share{}, nil, err
+		return protocol.Share{}, err
 	}
-	return protocol.Share{Index: index, File: !info.IsDir()}, tree, nil
+	return protocol.Share{Index: index, File: !info.IsDir()}, nil
+}
+
+// addAnchors moves the container's anchors, if it has any, from the guest's spec to the file server. The host's kernel
+// then holds the server to mounts.readonly, whatever the guest asks of it.
+func (s *shares) addAnchors(decision *policy.Decision, request *protocol.RunRequest) error {
+	index := anchors.Index(decision)
+	if index < 0 {
+		return nil
+	}
+	tree, err := opentree.Clone(decision.Spec.Mounts[index].Source, true)
+	if err != nil {
+		return err
+	}
+	s.anchors = tree.File()
+	// The anchors come last in the spec, so no other mount's index changes.
+	request.Spec.Mounts = slices.Delete(slices.Clone(request.Spec.Mounts), index, index+1)
+	return nil
 }
 
 // addRootfs exports the rootfs read-only as the image. If the container keeps its changes, it exports the rootfs again,
@@ -144,7 +169,7 @@ func (c *container) serveFiles(ctx context.Context, request *protocol.RunRequest
 	var exported shares
 	defer exported.close()
 
-	if err := exported.protect(c.req.Decision, request); err != nil {
+	if err := exported.addAnchors(c.req.Decision, request); err != nil {
 		return err
 	}
 	if err := exported.addRootfs(c.req, request); err != nil {

@@ -94,9 +94,6 @@ func (n *Namespace) Hold(tree *opentree.Tree, name string) error {
 	return n.Do(func() error { return tree.AttachNew("/" + name) })
 }
 
-// File returns the namespace's descriptor. A process that inherits it keeps the namespace's mounts in place.
-func (n *Namespace) File() *os.File { return n.file }
-
 // Close closes the descriptor.
 func (n *Namespace) Close() error { return n.file.Close() }
 

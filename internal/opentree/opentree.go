@@ -46,6 +46,15 @@ func Open(path string) (*Tree, error) {
 	return &Tree{file: file, recursive: unix.AT_RECURSIVE}, nil
 }
 
+// Dup returns the tree that another process has cloned, and passed on as fd. It leaves fd open.
+func Dup(fd int) (*Tree, error) {
+	duplicate, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("fcntl", err)
+	}
+	return &Tree{file: os.NewFile(uintptr(duplicate), "tree"), recursive: unix.AT_RECURSIVE}, nil
+}
+
 func clone(dirFD int, path string, flags uint, recursive bool) (*Tree, error) {
 	tree := &Tree{}
 	if recursive {

@@ -72,18 +72,23 @@ func configFromFlags(args []string) *protocol.FileServerConfig {
 	return config
 }
 
+// These are the descriptors that FileServerConfig describes.
 const firstStreamFD = 3
 
+func firstShareFD(config *protocol.FileServerConfig) int { return firstStreamFD + config.Streams }
+func anchorsFD(config *protocol.FileServerConfig) int    { return firstShareFD(config) + config.Shares }
+
 func controlFD(config *protocol.FileServerConfig) int {
-	return firstStreamFD + config.Streams + config.Shares
+	if config.Anchors {
+		return anchorsFD(config) + 1
+	}
+	return anchorsFD(config)
 }
 
 func serve(config *protocol.FileServerConfig, openLimit int) error {
-	firstShareFD := firstStreamFD + config.Streams
-
 	shares := make([]fileserver.Share, config.Shares)
 	for i := range shares {
-		shares[i].Root = firstShareFD + i
+		shares[i].Root = firstShareFD(config) + i
 		switch {
 		case i == 0 && !config.Volume:
 			shares[i].Static = true
@@ -96,8 +101,7 @@ func serve(config *protocol.FileServerConfig, openLimit int) error {
 	}
 	// These are for stdio, Go's runtime, and files that are open only during one request.
 	const reservedFDs = 64
-	// The root is /proc/self/fd by now.
-	server, err := fileserver.New(shares, "/", openLimit-config.Streams-config.Shares-reservedFDs)
+	server, err := fileserver.New(shares, fdDir+"/", openLimit-config.Streams-config.Shares-reservedFDs)
 	if err != nil {
 		return err
 	}
@@ -133,34 +137,4 @@ func raiseOpenLimit() (int, error) {
 		return 0, err
 	}
 	return int(min(limit.Cur, wanted)), nil
-}
-
-// enterJail makes the process's own /proc/self/fd its root, so that the only paths left lead to its descriptors. It keeps
-// only the capabilities that act on files.
-func enterJail(config *protocol.FileServerConfig) error {
-	if err := jail.MakeMountsPrivate(); err != nil {
-		return err
-	}
-	if config.Protected {
-		if err := attachAnchors(controlFD(config) + 1); err != nil {
-			return err
-		}
-	}
-	if err := unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
-		return err
-	}
-	if err := unix.Mount("/proc/self/fd", "/proc", "", unix.MS_BIND, ""); err != nil {
-		return err
-	}
-	confined := jail.Jail{
-		Root:         "/proc",
-		Capabilities: []int{unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_SETFCAP},
-	}
-	return confined.Enter()
-}
-
-// attachAnchors brings the anchors of mounts.readonly into the server's namespace, at a place that is about to be covered.
-func attachAnchors(fd int) error {
-	defer unix.Close(fd)
-	return os.NewSyscallError("move_mount", unix.MoveMount(fd, "", unix.AT_FDCWD, "/proc", unix.MOVE_MOUNT_F_EMPTY_PATH))
 }

@@ -115,6 +115,9 @@ func (s *server) assertJailed() {
 
 	entries, err := os.ReadDir(proc + "/root")
 	require.NoError(s, err)
+	require.Len(s, entries, 1)
+	entries, err = os.ReadDir(proc + "/root/fd")
+	require.NoError(s, err)
 	require.NotEmpty(s, entries)
 	for _, entry := range entries {
 		assert.Regexp(s, `^\d+$`, entry.Name(), "the root holds only descriptors")

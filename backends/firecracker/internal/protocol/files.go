@@ -18,9 +18,8 @@ type FileServerConfig struct {
 	Control bool
 	// Volume is true if the server has no image, and its one share is a pod's volume.
 	Volume bool `json:",omitempty"`
-	// Protected is true if two more descriptors follow the control socket, for mounts.readonly. The first is the anchors,
-	// which the server must attach. The second is the mount namespace of the protected shares, which it must keep open.
-	Protected bool `json:",omitempty"`
+	// Anchors is true if the anchors of mounts.readonly come between the shares and the control socket.
+	Anchors bool `json:",omitempty"`
 }
 
 // These are the requests that the shim sends on a file server's control socket, one byte each. The server answers each
