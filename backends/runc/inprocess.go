@@ -7,6 +7,7 @@ import (
 	"github.com/opencontainers/runc/libcontainer/configs"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 )
 
 // compatibleVersionPrefix matches the runc versions whose state.json the linked libcontainer is tested with.
@@ -16,7 +17,7 @@ const compatibleVersionPrefix = "1.5."
 // the container must go through the runc binary.
 func loadInProcess(root string, inst *backends.Instance) *libcontainer.Container {
 	// A wrapper script may keep its state anywhere.
-	if !strings.HasPrefix(inst.ProgramVersion, compatibleVersionPrefix) || !isELF(inst.Program) {
+	if !strings.HasPrefix(inst.ProgramVersion, compatibleVersionPrefix) || !oci.IsELF(inst.Program) {
 		return nil
 	}
 	c, err := libcontainer.Load(root, inst.ID)
