@@ -203,7 +203,7 @@ func (s *runSummary) add(r *audit.Record, fingerprint uint64) {
 		if s.execExits <= maxSectionEntries {
 			s.exits = s.appendRecord(s.exits, r)
 		}
-	case audit.Exit:
+	case audit.Grace, audit.Exit:
 		s.exits = s.appendRecord(s.exits, r)
 	case policy.EventExec:
 		if r.Process != nil && r.Action != policy.ActionDeny {

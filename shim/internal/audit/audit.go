@@ -20,6 +20,8 @@ const (
 	Exit     = "exit"
 	ExecExit = "exec-exit"
 	Egress   = "egress"
+	// Grace is the SIGTERM that a container gets limits.grace before its lifetime ends.
+	Grace = "grace"
 	// Network is a change to a running sandbox's egress rules. Its Action is allow, revoke, expire or reload.
 	Network = "network"
 	// HTTP is a request to a host that a secret or an http table names, or a placeholder that was sent elsewhere.

@@ -65,8 +65,8 @@ type Container struct {
 	// initExited is set once the backend's Wait has returned. killReason does not change after that.
 	initExited bool
 	// killReason says why bulkhead killed the container. It is empty if it did not.
-	killReason    string
-	lifetimeTimer *time.Timer
+	killReason     string
+	lifetimeTimers []*time.Timer
 }
 
 // Handle returns the backend's container, for the calls that concern no guard, such as Wait, Signal and Stats.

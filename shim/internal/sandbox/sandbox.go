@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/containerd/errdefs"
 
@@ -35,6 +36,8 @@ type Sandbox struct {
 	resolved resolvedNames
 	// controlSocket is set from the root container's Create until its Destroy.
 	controlSocket io.Closer
+	// inGrace is set once limits.grace has begun.
+	inGrace atomic.Bool
 
 	mu sync.Mutex
 	// members holds each later container of a pod, from its Create until its Destroy.
@@ -108,6 +111,10 @@ func (s *Sandbox) checkCanStart(c *Container, isExec bool) error {
 
 	if !c.isRoot() && c.status() == state.Created && s.root.isEnding() {
 		return fmt.Errorf("the pod %s has stopped: %w", s.root.id, errdefs.ErrFailedPrecondition)
+	}
+	// A container that started now would be killed with no warning.
+	if !c.isRoot() && c.status() == state.Created && s.inGrace.Load() {
+		return fmt.Errorf("the lifetime of the pod %s is about to end: %w", s.root.id, errdefs.ErrFailedPrecondition)
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package sandbox_test
 
 import (
+	"syscall"
 	"testing"
 	"time"
 
@@ -128,6 +129,48 @@ func TestAPodsLifetimeCountsFromItsFirstProcess(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestGraceWarnsEachRunningContainerOfAPodButItsPauseContainer(t *testing.T) {
+	withManager(t, `limits = { lifetime = "1h", grace = "10m" }`, func(t *testing.T, f *fixture) {
+		f.run(pod, sandboxtest.Pause(pod))
+		f.run("early", sandboxtest.MemberOf(pod))
+		f.run("finished", sandboxtest.MemberOf(pod))
+		f.exit("finished")
+		time.Sleep(49 * time.Minute)
+		f.run("late", sandboxtest.MemberOf(pod))
+		unstarted := f.create("unstarted", sandboxtest.MemberOf(pod))
+		assert.Len(t, f.exitReasons(), 1)
+
+		time.Sleep(time.Minute)
+		assert.Equal(t, map[string]string{"finished": "", "early": "", "late": ""}, f.exitReasons())
+		assert.Equal(t, 128+int(syscall.SIGTERM), f.Backend.Container("late").Wait().Status)
+		require.ErrorContains(t, unstarted.CheckCanStart(), "is about to end")
+
+		time.Sleep(10 * time.Minute)
+		assert.Equal(t, "lifetime of 1h0m0s exceeded", f.exitReasons()[pod])
+		var warned []string
+		for _, record := range f.AuditRecords() {
+			if record.Event == "grace" {
+				warned = append(warned, record.ID)
+			}
+		}
+		assert.ElementsMatch(t, []string{"early", "late"}, warned)
+	})
+}
+
+func TestAContainerThatOutlastsItsGraceIsKilledEvenIfPaused(t *testing.T) {
+	withManager(t, `limits = { lifetime = "1h", grace = "10m" }`, func(t *testing.T, f *fixture) {
+		c := f.run("app")
+		require.NoError(t, c.Pause(t.Context()))
+		f.Backend.Fail("Signal", errInjected)
+		time.Sleep(59 * time.Minute)
+		assert.Empty(t, f.exitReasons())
+		assert.Equal(t, state.Paused, c.Record().Status)
+
+		time.Sleep(time.Minute)
+		assert.Equal(t, map[string]string{"app": "lifetime of 1h0m0s exceeded"}, f.exitReasons())
+	})
 }
 
 func TestTheRecordOnDiskFollowsTheContainer(t *testing.T) {
