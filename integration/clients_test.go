@@ -177,21 +177,56 @@ var clientStories = []struct {
 		cli.awaitLog(name, "given")
 	}},
 	{"cp and commit, while running", func(t *testing.T, cli *client) {
-		if cli.backend == "firecracker" || cli.backend == "gvisor" && cli.command[0] == "nerdctl" {
+		if cli.backend == "firecracker" {
 			t.Skip("docs/support.md lists it as unsupported")
 		}
 		name := cli.detach("echo made >/made; " + stoppable)
+		if cli.backend == "gvisor" && cli.command[0] == "nerdctl" {
+			file := writeFile(t, t.TempDir()+"/file", "given\n")
+			assert.Contains(t, cli.try(nil, "cp", file, name+":/given").stderr, "unable to copy")
+			assert.Contains(t, cli.try(nil, "cp", name+":/made", file).stderr, "unable to copy")
+			cli.commitAndCheck(name)
+			return
+		}
 		cli.copyAndCommit(name)
 		assert.Equal(t, "given\n", cli.do("exec", name, "cat", "/given"))
+	}},
+	{"cp over what a running container has read", func(t *testing.T, cli *client) {
+		if cli.backend == "firecracker" || cli.backend == "gvisor" && cli.command[0] == "nerdctl" {
+			t.Skip("docs/support.md lists it as unsupported")
+		}
+		cli.withProfile(cli.backend, "rootfs = 'shared'").installPolicy()
+		name := cli.detach("echo old >/tmp/read; cat /tmp/read /missing; " + stoppable)
+		file := writeFile(t, t.TempDir()+"/file", "newer\n")
+		cli.do("cp", file, name+":/tmp/read")
+		cli.do("cp", file, name+":/missing")
+		assert.Equal(t, "newer\nnewer\n", cli.do("exec", name, "sh", "-c", "cat /tmp/read /missing; echo more >>/missing"))
+		cli.do("cp", name+":/missing", file)
+		assert.Equal(t, "newer\nmore\n", readFile(file))
+	}},
+	{"a published port under an empty allow-list", func(t *testing.T, cli *client) {
+		cli.withProfile(cli.backend, "network.egress = 'allowlist'").installPolicy()
+		cli.detach(webServer, "-p", "18082:8080")
+		reply := runCommand(nil, "curl", "--noproxy", "*", "-sm", "2", "http://127.0.0.1:18082/")
+		assert.Positive(t, reply.code, reply.stdout)
+		assert.Contains(t, readFile(cli.auditLog), "no published port can be reached either; to connect it, add an entry")
+
+		cli.withProfile(cli.backend, "network.egress = 'allowlist'\nnetwork.allow = ['site.test']").installPolicy()
+		cli.detach(webServer, "-p", "18083:8080")
+		assert.Equal(t, "served\n", httpGet("http://127.0.0.1:18083/"))
 	}},
 }
 
 func (cli *client) copyAndCommit(name string) {
 	dir := cli.t.TempDir()
-	image := "example.test/committed:" + name
 	cli.do("cp", name+":/made", dir+"/made")
 	assert.Equal(cli.t, "made\n", readFile(dir+"/made"))
 	cli.do("cp", writeFile(cli.t, dir+"/given", "given\n"), name+":/given")
+	cli.commitAndCheck(name)
+}
+
+func (cli *client) commitAndCheck(name string) {
+	image := "example.test/committed:" + name
 	cli.do("commit", name, image)
 	assert.Equal(cli.t, "made\n", cli.do(runOnBulkhead("--rm", image, "cat", "/made")...))
 }

@@ -242,3 +242,23 @@ func BenchmarkMonitor(b *testing.B) {
 		})
 	}
 }
+
+func TestMonitoringLeavesTheSpecsSeccompProfileInForceOnGVisor(t *testing.T) {
+	needBackend(t, "gvisor")
+	notUnderEmulation(t, sameOnEveryHost)
+	noMkdir := editSpec(func(s *specs.Spec) {
+		s.Linux.Seccomp = &specs.LinuxSeccomp{
+			DefaultAction: specs.ActAllow,
+			Syscalls: []specs.LinuxSyscall{
+				{Names: []string{"mkdir", "mkdirat"}, Action: specs.ActErrno},
+				{Names: []string{"openat2"}, Action: specs.ActAllow},
+			},
+		}
+	})
+	for settings, openat2Status := range map[string]int{"": 0, "monitor.events = ['write']": 1} {
+		h := newHost(t, sharedDaemon(t), "default").withProfile("gvisor", settings)
+		got := h.run("mkdir /dir; /probe call openat2 /etc/passwd", noMkdir, withProbe(h, "/probe"))
+		assert.Contains(t, got.stderr, "'/dir': Operation not permitted", settings)
+		assert.Equal(t, openat2Status, got.code, "a call that has no trace point must fail when it is monitored")
+	}
+}

@@ -147,9 +147,11 @@ func TestADiskLimitIsEnforcedOrTheBackendIsNotChosen(t *testing.T) {
 			return
 		}
 		assert.Zero(t, h.run("head -c 4000000 /dev/zero >/file").code)
-		got := h.run("dd if=/dev/zero of=/file bs=1M count=40")
-		assert.NotZero(t, got.code)
-		assert.Contains(t, got.stderr, "No space left")
+		for _, file := range []string{"/file", "/tmp/file"} {
+			got := h.run("dd if=/dev/zero bs=1M count=40 of=" + file)
+			assert.NotZero(t, got.code, file)
+			assert.Contains(t, got.stderr, "No space left", file)
+		}
 	})
 }
 
@@ -194,6 +196,9 @@ func (l kernelLimits) update() containerd.UpdateTaskOpts {
 	})
 }
 
+// gvisorHostPids has the limits on gVisor's own tasks that go with a workload's first pids limit, and with a lowered one.
+var gvisorHostPids = map[int64]int64{400: 4*400 + 256, 300: 2*300 + 64}
+
 const limitsProfile = "limits = { memory = '256MiB', cpus = 1.5, pids = 400 }"
 
 // requireLimitsFollowUpdates creates and starts a container under limitsProfile, whose cgroup has the given directories.
@@ -211,6 +216,9 @@ func (c *container) requireLimitsFollowUpdates(dirs ...string) {
 			assert.InDelta(h, 512*mib, got.memory, 256*mib, when)
 		case "wasm": // A module has one thread, so it gets no pids limit.
 			got.pids = want.pids
+			assert.Equal(h, want, got, when)
+		case "gvisor":
+			want.pids = gvisorHostPids[want.pids]
 			fallthrough
 		default:
 			assert.Equal(h, want, got, when)
@@ -253,7 +261,7 @@ func TestLimitsHoldWhoeverMadeTheCgroup(t *testing.T) {
 		h := newHost(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", limitsProfile)
 		id := existingCgroup(t)
 		pause := h.newContainer(id, "exec sleep 1000", podAnnotations("sandbox", id)).start(nil)
-		require.Equal(t, kernelLimits{256 * mib, 256 * mib, 150_000, 400}, limitsIn(cgroupDirs(id)...))
+		require.Equal(t, kernelLimits{256 * mib, 256 * mib, 150_000, gvisorHostPids[400]}, limitsIn(cgroupDirs(id)...))
 		if !testing.Short() { // Filling that much memory takes minutes under emulation.
 			assert.Equal(t, 137, h.newContainer(newID(), memoryHog, inPod(pause)).start(nil).wait())
 		}
@@ -322,13 +330,21 @@ func TestALimitThatDoesNotHoldFailsTheCall(t *testing.T) {
 func TestWhatEndsAGVisorSandboxIsRecorded(t *testing.T) {
 	needBackend(t, "gvisor")
 	const manyProcesses = "for i in $(seq 300); do sleep 1000 & done; wait"
-	t.Run("pids", func(t *testing.T) {
-		h := newHost(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "limits.pids = 100")
-		c := h.newContainer(newID(), manyProcesses).start(nil)
+	t.Run("a pids limit on the host, as the kubelet sets for a pod", func(t *testing.T) {
+		h := newHost(t, sharedDaemon(t), "k8s.io").withProfile("gvisor", "")
+		limitOnHost := func(c *container) {
+			dirs := cgroupDirs(c.ID())
+			writeFile(t, dirs[len(dirs)-1]+"/pids.max", "100")
+		}
+		c := h.newContainer(newID(), manyProcesses)
+		require.NoError(t, c.create(nil))
+		limitOnHost(c)
+		require.NoError(t, c.Start(h.ctx))
 		assert.NotZero(t, c.wait())
 		assert.Equal(t, "pids limit reached", h.exitRecord(c.ID()).Reason)
 
 		pause := h.startPod()
+		limitOnHost(pause)
 		neighbour := h.startIdle(inPod(pause))
 		greedy := h.newContainer(newID(), "sleep 0.5; "+manyProcesses, inPod(pause)).start(nil)
 		for _, c := range []*container{pause, neighbour, greedy} {

@@ -3,6 +3,8 @@ package integration
 import (
 	"encoding/binary"
 	"os"
+	"os/exec"
+	"syscall"
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/oci"
@@ -82,4 +84,30 @@ func TestFileCapabilitiesWorkOnGVisorUnlessNoNewPrivilegesIsSet(t *testing.T) {
 	c := h.startIdle(bind(program, "/capable", "ro"), oci.WithNewPrivileges)
 	assert.Equal(t, result{stdout: "true\n"}, c.execAsUser("/capable show capability", false))
 	assert.Equal(t, result{stdout: "false\n"}, c.execAsUser("/capable show capability", true))
+}
+
+// This holds docs/isolation.md to what runc and gVisor do.
+func TestASetuidFileInAHostMountWorksOnTheHostUnlessThatIsNosuid(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	builtInBackendsOnly(t)
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		if h.backend == "firecracker" {
+			t.Skip("its file server drops the bits, which has a test of its own")
+		}
+		dir, nosuid := t.TempDir(), t.TempDir()
+		shell(t, "mount --bind -o nosuid "+nosuid+" "+nosuid)
+		t.Cleanup(func() { _ = unix.Unmount(nosuid, unix.MNT_DETACH) })
+		const script = "for dir in /plain /nosuid; do cp /probe $dir; chmod 4755 $dir/probe; done"
+		require.Equal(t, result{}, h.run(script, withProbe(h, "/probe"), bind(dir, "/plain"), bind(nosuid, "/nosuid")))
+
+		for dir, euid := range map[string]string{dir: "0\n", nosuid: "1000\n"} {
+			// The test's directories are root's alone, so the user gets the file as a descriptor.
+			program := must(os.Open(dir + "/probe"))
+			cmd := exec.CommandContext(t.Context(), "/proc/self/fd/3", "show", "euid")
+			cmd.ExtraFiles = []*os.File{program}
+			cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 1000, Gid: 1000}}
+			assert.Equal(t, euid, string(must(cmd.Output())))
+			require.NoError(t, program.Close())
+		}
+	})
 }

@@ -28,6 +28,8 @@ type admission struct {
 	binds   []bind
 	client  *client
 	guards  *guardSet
+	// emptyAllowList is whether egress is none only because the allow-list allows nothing.
+	emptyAllowList bool
 	// unenforceableRule says why no backend can carry out the monitor's rules, if that is so.
 	unenforceableRule string
 }
@@ -123,6 +125,9 @@ func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxRes
 	a.checkCgroupSettings(resources)
 	a.checkUpdateSupported(resources)
 	updated := a.limitUpdate(resources)
+	if verdict.Admitted() {
+		a.checkPidsUpdate(updated)
+	}
 	if !verdict.Admitted() {
 		return nil, verdict
 	}

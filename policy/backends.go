@@ -73,6 +73,11 @@ type Capabilities struct {
 
 	// UsesRunc means that its program is runc, to which the check runc.version applies.
 	UsesRunc bool `json:"uses_runc,omitempty"`
+	// SetuidOnRequest means that it ignores setuid and setgid bits unless [Decision.Setuid] is set.
+	SetuidOnRequest bool `json:"setuid_on_request,omitempty"`
+	// PidsRlimit means that its own kernel enforces the limit on PIDs, as the spec's RLIMIT_NPROC. An update then
+	// cannot raise the limit above its first value.
+	PidsRlimit bool `json:"pids_rlimit,omitempty"`
 	// LoopbackForHostNetwork means that a container that asks for the host's network gets only a loopback interface.
 	// The decision lists that among its changes.
 	LoopbackForHostNetwork bool `json:"loopback_for_host_network,omitempty"`
@@ -134,6 +139,8 @@ var builtinBackends = []Declaration{
 			UserNamespaces:        true,
 			HostNamespaces:        true,
 			EphemeralDiskLimit:    true,
+			SetuidOnRequest:       true,
+			PidsRlimit:            true,
 			SharedRootfs:          true,
 			InertSpecialFiles:     true,
 		},

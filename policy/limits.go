@@ -141,6 +141,9 @@ func (a *admission) limit(r *specs.LinuxResources) *specs.LinuxResources {
 	if limits.Lifetime > 0 {
 		a.changed("limited lifetime to %s", limits.Lifetime)
 	}
+	if limits.Grace > 0 {
+		a.changed("scheduled SIGTERM for %s before the end of lifetime", limits.Grace)
+	}
 	return &limited
 }
 

@@ -124,6 +124,7 @@ func (a *admission) chooseEgress() {
 	}
 	a.decision.Egress = a.profile.noneIfEmpty(enforced)
 	a.decision.Network = network
+	a.emptyAllowList = a.decision.Egress != enforced
 }
 
 // restriction names a setting that restricts the container's traffic, or is empty if none does. All but the mode
@@ -160,6 +161,11 @@ func (a *admission) finishLearning() {
 // finishNetwork adds what depends on the container's pod, namespaces and files.
 func (a *admission) finishNetwork() {
 	a.finishLearning()
+	// No client's spec lists its published ports, so this is said whether or not it has any.
+	if a.emptyAllowList && !a.decision.Capabilities.modulesOnly() {
+		a.changed("gave it loopback alone, since the allow-list is empty, so no published port can be reached either; "+
+			"to connect it, add an entry to network.allow of profile %s", a.profile.Name)
+	}
 	n := &a.decision.Network
 	n.Watched = max(n.Watched, a.decision.Egress)
 	if slices.ContainsFunc(a.shared, func(ns sharedNamespace) bool { return ns.Type == specs.NetworkNamespace }) {

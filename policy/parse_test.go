@@ -118,6 +118,8 @@ func TestUnits(t *testing.T) {
 		`cpus = 0.5`:          {CPUs: 0.5},
 		`lifetime = "1H 30m"`: {Lifetime: 90 * time.Minute},
 		`lifetime = "2d"`:     {Lifetime: 48 * time.Hour},
+
+		"lifetime = '1h'\nlimits.grace = '30s'": {Lifetime: time.Hour, Grace: 30 * time.Second},
 	} {
 		assert.Equal(t, want, admit(t, withProfile(t, "limits."+text), "ctr-plain").Limits, text)
 	}
@@ -148,6 +150,11 @@ func TestAMistakeIsReportedWithItsLineAndAFix(t *testing.T) {
 		{`"2GiB"`, `"1,5GiB"`, "line 13: memory: 1,5GiB is not a size"},
 		{"pids = 512", "pid = 512", "line 13: unknown key pid; did you mean pids?"},
 		{`"1h"`, "60", "line 13: lifetime: 60 is not a length of time"},
+		{`"1h"`, `"1h", grace = 30`, "line 13: grace: 30 is not a length of time"},
+		{`"1h"`, `"1h", grace = "60m"`, "line 13: grace is 1h0m0s and lifetime is 1h0m0s"},
+		{"lifetime", "grace", "line 13: grace counts back from the end of lifetime, which is not set"},
+		{`"ephemeral"`, `"share"`, "line 8: unknown value share for rootfs; did you mean shared?"},
+		{`rootfs = "ephemeral"`, `setuid = "sudo"`, "line 8: unknown value sudo for setuid"},
 		{"[profiles.trusted]", "[profiles.agent]", "line 16: agent is already set on line 5"},
 		{"host-network", "hostnetwork",
 			"line 18: unknown value namespace.hostnetwork for waive; did you mean namespace.host-network?"},
@@ -189,6 +196,11 @@ func TestWarnings(t *testing.T) {
 
 		{"[profiles.spare]", "line 3: no rule uses profile spare"},
 		{"backends = ['gvisor']\ntraits = 'multi-tenant'", "line 2: no backend of profile sandboxed gives the vm isolation"},
+		{"setuid = true", ""},
+		{"setuid = true\ntraits = 'generated-code'", "line 2: setuid has no effect in profile sandboxed, because the trait"},
+		{"setuid = true\nbackends = ['runc']", "line 2: setuid has no effect in profile sandboxed, because only gvisor"},
+		{"setuid = true\ntraits = 'multi-tenant'", "line 2: setuid has no effect in profile sandboxed, because only gvisor"},
+		{"[profiles.sudo]\nsetuid = true\n" + rule("runtime = '*-sudo.v1'", "sudo"), "(setuid programs)"},
 		{"network.allow = ['pypi.org']", "line 2: network.allow has no effect"},
 		{"mounts.allow = ['/etc/app']", "line 2: mounts.allow lists /etc/app"},
 	} {

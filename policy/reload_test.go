@@ -65,6 +65,9 @@ func TestAReloadNamesWhatItCannotApply(t *testing.T) {
 		"mounts, capabilities, hooks, loggers, annotations, which only a new container gets"},
 		reload(t, "", fullProfile+"mode = 'audit'").Skipped)
 
+	assert.Equal(t, []string{"profile sandboxed has changed in rootfs, setuid, which only a new container gets"},
+		reload(t, "", "rootfs = 'shared'\nsetuid = true").Skipped)
+
 	const rule = "[profiles.other]\nnetwork.egress = 'none'\n[[rules]]\nmatch.namespace = 'default'\nprofile = 'other'"
 	result := reload(t, "", rule)
 	assert.Equal(t, []string{"the policy would now choose profile other, but a running sandbox keeps sandboxed"}, result.Skipped)

@@ -19,6 +19,7 @@ func (a *admission) tighten() *specs.Spec {
 	spec.Mounts = a.resolvedMounts()
 	spec.Hooks = a.isolateHooks()
 	spec.Linux.Resources = a.limit(spec.Linux.Resources)
+	a.limitPidsInSandbox(&spec)
 	if a.decision.Backend.Isolation == IsolationContainer {
 		a.hardenSeccomp(&spec)
 		a.hardenPaths(spec.Linux)
@@ -26,6 +27,9 @@ func (a *admission) tighten() *specs.Spec {
 	a.protectMounts(spec.Mounts)
 	if a.decision.Capabilities.LoopbackForHostNetwork && a.decision.HostNetwork {
 		a.changed("gave it loopback alone, since a VM cannot share the host's network")
+	}
+	if a.profile.Ephemeral && !spec.Root.Readonly && !a.isPause() {
+		a.changed("made the root ephemeral, so its writes are discarded, and a client's commit, cp and build miss them")
 	}
 	if hidden := a.decision.Monitor.Hidden; len(hidden) > 0 {
 		a.changed("covered %s, which a rule denies", shortList(hidden))

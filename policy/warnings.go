@@ -25,10 +25,7 @@ func (p *Policy) Warnings() []Problem {
 			warn(prof.line, "no backend of profile %s gives the %s isolation that its traits need; add one that does",
 				prof.Name, floors.isolation)
 		}
-		if prof.Setuid && floors.leastPrivilege {
-			warn(prof.line, "setuid has no effect in profile %s, because the trait generated-code sets no-new-privileges; "+
-				"remove setuid, or replace the trait with network.egress = 'allowlist'", prof.Name)
-		}
+		p.setuidWarnings(warn, prof)
 		for _, r := range prof.Monitor.Rules {
 			if fix := r.fixForUnenforceableDeny(); fix != "" {
 				warn(prof.line, "no backend can deny what the rule '%s' matches, so profile %s runs nothing; %s",
@@ -57,4 +54,19 @@ func (p *Policy) Warnings() []Problem {
 	}
 	slices.SortStableFunc(found, func(a, b Problem) int { return a.Line - b.Line })
 	return found
+}
+
+func (p *Policy) setuidWarnings(warn warnFunc, prof *profile) {
+	floors := floorsOf(prof.Traits)
+	needsSetting := func(name string) bool {
+		return p.backends[name].SetuidOnRequest && p.backends[name].Isolation >= floors.isolation
+	}
+	switch {
+	case !prof.Setuid:
+	case floors.leastPrivilege:
+		warn(prof.line, "setuid has no effect in profile %s, because the trait generated-code sets no-new-privileges; "+
+			"remove setuid, or replace the trait with network.egress = 'allowlist'", prof.Name)
+	case !slices.ContainsFunc(prof.Backends, needsSetting):
+		warn(prof.line, "setuid has no effect in profile %s, because only gvisor needs it; remove it", prof.Name)
+	}
 }

@@ -1,10 +1,12 @@
 package gvisor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
@@ -12,6 +14,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/terminal"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -30,6 +33,9 @@ type container struct {
 	oom     *cgroup.OOMWatch
 	// report is nil unless execs are monitored.
 	report func(backends.Event)
+	// firstPidsLimit is the spec's limit on the workload's processes and threads. pidsLimit also follows updates.
+	firstPidsLimit int64
+	pidsLimit      atomic.Int64
 
 	mu     sync.Mutex
 	paused bool
@@ -105,7 +111,11 @@ func (c *container) Resize(_ context.Context, width, height uint16) error {
 func (c *container) Pids(context.Context) ([]int, error) { return c.sandbox.cgroup.Pids() }
 
 func (c *container) Update(ctx context.Context, resources *specs.LinuxResources) error {
-	return c.runsc.Update(ctx, c.inst.ID, resources)
+	if err := c.runsc.Update(ctx, c.inst.ID, c.withHostPids(resources)); err != nil {
+		return err
+	}
+	c.pidsLimit.Store(cmp.Or(limits.Of(resources).Pids, c.pidsLimit.Load()))
+	return nil
 }
 
 func (c *container) Pause(ctx context.Context) error {

@@ -24,6 +24,7 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/sandboxes"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
@@ -36,7 +37,7 @@ func New() backends.Backend { return NewWithDirs(backends.DefaultDirs()) }
 // The first call sets runsccmd's global Monitor to containerd's reaper.
 func NewWithDirs(dirs backends.Dirs) backends.Backend {
 	useReaper()
-	return &backend{stateDir: filepath.Join(dirs.Run, ".g")}
+	return &backend{stateDir: filepath.Join(dirs.Run, ".g"), cacheDir: filepath.Join(dirs.Run, ".runsc")}
 }
 
 // useReaper makes runsccmd get exit statuses from the reaper, which waits for every child of the shim.
@@ -46,6 +47,8 @@ type backend struct {
 	// stateDir holds a runsc root for each sandbox. The names are short, because the paths of Unix sockets start with
 	// them.
 	stateDir string
+	// cacheDir holds what is known about each runsc binary.
+	cacheDir string
 	// sandboxes are those that this process has created.
 	sandboxes sandboxes.Table[sandbox]
 }
@@ -92,6 +95,8 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 		initSpec: decision.Spec.Process,
 		anchors:  anchorsPin(decision),
 	}
+	c.firstPidsLimit = limits.Of(decision.Spec.Linux.Resources).Pids
+	c.pidsLimit.Store(c.firstPidsLimit)
 	if decision.Monitor.Needs(policy.EventExec) {
 		c.report = req.Report
 	}
@@ -99,7 +104,10 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	if err := setFlags(c.runsc.Config, req); err != nil {
 		return nil, err
 	}
+	b.protectInit(ctx, c.runsc)
 	spec := withNewUserNamespace(*decision.Spec)
+	spec.Linux.Resources = c.withHostPids(spec.Linux.Resources)
+	keepTmpOnRoot(spec)
 	failUntraceableCalls(spec, c.runsc.Config, decision)
 
 	if sandboxes.IsOwner(&c.inst) {

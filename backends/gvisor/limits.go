@@ -11,6 +11,7 @@ import (
 // EnforceLimits sets the sandbox's limits before it verifies them, because runsc sets none in a cgroup that already
 // existed.
 func (r *rootContainer) EnforceLimits(want limits.Limits) error {
+	want.Pids = r.hostPids(want.Pids)
 	if err := r.sandbox.cgroup.SetLimits(&r.inst, want); err != nil {
 		return err
 	}

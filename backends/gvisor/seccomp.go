@@ -10,16 +10,15 @@ import (
 )
 
 // failUntraceableCalls gives spec a seccomp profile that fails the system calls which would be events but have no trace
-// point, and adds the flag that makes runsc apply the profile.
+// point, on top of its own. It adds the flag without which an older runsc ignores every profile.
 func failUntraceableCalls(spec *specs.Spec, flags map[string]string, decision *policy.Decision) {
 	rules := untraceableCallRules(decision)
 	if len(rules) == 0 {
 		return
 	}
 
-	// runsc ignores the spec's own profile unless this annotation turns it on, so otherwise it must stay ignored.
 	profile := specs.LinuxSeccomp{DefaultAction: specs.ActAllow}
-	if spec.Linux.Seccomp != nil && spec.Annotations["dev.gvisor.flag.oci-seccomp"] != "" {
+	if spec.Linux.Seccomp != nil {
 		profile = *spec.Linux.Seccomp
 	}
 	// In gVisor, the first rule that matches wins.

@@ -12,7 +12,7 @@ import (
 // once for each container, so there it returns the share that gVisor's kernel accounts to this one.
 func (c *container) Stats(ctx context.Context) (proto.Message, error) {
 	if !c.inPod {
-		return c.sandbox.cgroup.Stats()
+		return c.hostStats(ctx)
 	}
 
 	stats, err := c.runsc.Stats(ctx, c.inst.ID)
