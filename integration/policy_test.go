@@ -39,7 +39,7 @@ func TestTheBuiltInPolicy(t *testing.T) {
 		},
 		{
 			mount(work + "/link"),
-			"[mount.protected]: " + work + "/link resolves to " + h.socket() + ", a runtime socket; mount a narrower path",
+			"[mount.protected]: " + work + "/link resolves to " + h.socket() + ", a runtime socket; remove the mount",
 		},
 		{
 			"--cwd=/proc/self/fd/7",

@@ -240,7 +240,7 @@ func TestARefusalIsOneSafeLine(t *testing.T) {
 		}
 	})
 	assert.Len(t, d.Violations, 100)
-	assert.Regexp(t, `^[ !#-~]+; mount a narrower path \| and 84 more; see the audit log$`, d.Refusal())
+	assert.Regexp(t, `^[ !#-~]+; mount a copy of the files that are needed \| and 84 more; see the audit log$`, d.Refusal())
 	assert.Less(t, len(d.Refusal()), 16<<10)
 }
 

@@ -75,10 +75,13 @@ func meantForBulkhead(key string) (nearest string, meant bool) {
 }
 
 func (a *admission) readBackendOverride(name string) {
-	switch _, known := a.policy.backends[name]; {
+	switch c, known := a.policy.backends[name]; {
 	case !known:
 		a.refuse("annotation.value", "%s=%s names no backend; %s", AnnotationBackend, name,
 			suggest.Fix(name, a.policy.backendNames()))
+	case !slices.Contains(a.profile.Backends, name) && c.Isolation < floorsOf(a.profile.Traits).isolation:
+		a.refuse("annotation.value", "%s=%s is weaker than the traits of profile %s allow; remove the annotation",
+			AnnotationBackend, name, a.profile.Name)
 	case !slices.Contains(a.profile.Backends, name):
 		a.refuse("annotation.value", "%s=%s is not one of the backends of profile %s (%s); "+
 			"remove the annotation, or add %[2]s to that profile in the policy",
@@ -114,6 +117,8 @@ func (a *admission) readEgressOverride(name string) {
 	}
 }
 
+const crioPrefix = "io.kubernetes.cri-o."
+
 // backendPrefixes are the prefixes of the annotations that are known to configure a runtime.
 var backendPrefixes = []string{
 	"dev.gvisor.", "io.katacontainers.", "org.systemd.property.", "run.oci.", "aws.firecracker.",
@@ -121,17 +126,16 @@ var backendPrefixes = []string{
 }
 
 func (a *admission) checkBackendAnnotations() {
-	var found []string
-	for key := range a.Spec.Annotations {
+	keysByFix := map[string][]string{}
+	for _, key := range slices.Sorted(maps.Keys(a.Spec.Annotations)) {
 		configuresBackend := slices.ContainsFunc(backendPrefixes, func(p string) bool { return strings.HasPrefix(key, p) })
 		if configuresBackend && !a.passesToBackend(key) {
-			found = append(found, key)
+			fix := a.backendAnnotationFix(key)
+			keysByFix[fix] = append(keysByFix[fix], key)
 		}
 	}
-	slices.Sort(found)
-	if len(found) > 0 {
-		a.refuse("annotation.backend", "%s would configure the backend; "+
-			"remove it, or list it in annotations.allow of profile %s", shortList(found), a.profile.Name)
+	for _, fix := range slices.Sorted(maps.Keys(keysByFix)) {
+		a.refuse("annotation.backend", "%s would configure the backend; %s", shortList(keysByFix[fix]), fix)
 	}
 }
 
@@ -141,7 +145,7 @@ func (a *admission) passesToBackend(key string) bool {
 	case strings.HasPrefix(key, criPrefix):
 		// gVisor trusts these to name the sandbox that a container joins, so only CRI may set them.
 		return a.PodID() != ""
-	case strings.HasPrefix(key, "io.kubernetes.cri-o."):
+	case strings.HasPrefix(key, crioPrefix):
 		return false
 	}
 	return strings.HasPrefix(key, "nerdctl/") || strings.HasPrefix(key, ownPrefix) || matchAny(a.profile.Annotations, key)

@@ -55,8 +55,8 @@ func (a *admission) checkHooks() {
 	}
 	for _, h := range a.hooks() {
 		if why := a.untrustedReason(h.Path, a.profile.Hooks, a.isClientHook(h)); why != "" {
-			a.refuse("hook.program", "the %s hook %s %s; remove it, or list it in hooks.allow of profile %s",
-				h.stage, h.Path, why, a.profile.Name)
+			a.refuse("hook.program", "the %s hook %s %s; remove it, %s",
+				h.stage, h.Path, why, a.untrustedProgramFix(h.Path, "hooks.allow"))
 		}
 		if isNerdctlHook(h) && !slices.Contains(a.profile.Hooks, h.Path) {
 			a.checkNerdctlHook(h)

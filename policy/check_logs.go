@@ -33,8 +33,8 @@ func (a *admission) checkLogger(uri *url.URL) {
 	query := uri.Query()
 	nerdctl := path.Base(uri.Path) == "nerdctl" && len(query) == 1 && query.Has(nerdctlLoggerKey)
 	if why := a.untrustedReason(uri.Path, a.profile.Loggers, nerdctl); why != "" {
-		a.refuse("log.uri", "the logger %s %s; use another log driver, or list it in loggers.allow of profile %s",
-			uri.Path, why, a.profile.Name)
+		a.refuse("log.uri", "the logger %s %s; use another log driver, %s",
+			uri.Path, why, a.untrustedProgramFix(uri.Path, "loggers.allow"))
 	} else if nerdctl {
 		a.checkNerdctlLogger(uri.Path, query.Get(nerdctlLoggerKey))
 	}

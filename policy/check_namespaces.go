@@ -15,7 +15,7 @@ var namespaceTypes = []specs.LinuxNamespaceType{
 // hostNamespaceFixes has a fix for each type of namespace that must not be shared with the host.
 // Ordinary containers do share its user, cgroup and time namespaces.
 var hostNamespaceFixes = map[specs.LinuxNamespaceType]string{
-	specs.NetworkNamespace: "drop --network host or hostNetwork, and publish ports instead",
+	specs.NetworkNamespace: "drop --network host or hostNetwork",
 	specs.PIDNamespace:     "drop --pid host or hostPID",
 	specs.IPCNamespace:     "drop --ipc host or hostIPC",
 	specs.UTSNamespace:     "drop --uts host or hostNetwork",
@@ -99,10 +99,15 @@ func (a *admission) isOwn(ns sharedNamespace) bool {
 
 func (a *admission) checkHostNamespaces() {
 	for _, ns := range a.shared {
-		if ns.Host {
-			a.refuse("namespace.host-"+string(ns.Type), "the container would share the host's %s namespace; %s",
-				string(ns.Type), hostNamespaceFixes[ns.Type])
+		if !ns.Host {
+			continue
 		}
+		fix := hostNamespaceFixes[ns.Type]
+		if ns.Type == specs.NetworkNamespace && a.decision.Egress != EgressNone {
+			fix += ", and publish ports instead"
+		}
+		a.refuse("namespace.host-"+string(ns.Type), "the container would share the host's %s namespace; %s",
+			string(ns.Type), fix)
 	}
 }
 
@@ -111,7 +116,8 @@ func (a *admission) checkJoinedNamespaces() {
 	for _, ns := range a.shared {
 		if !ns.Host && len(ns.Users) == 0 && (!ns.ofProcess() || a.canInspectNamespaces()) {
 			a.refuse("namespace.join", "the %s namespace %s is not that of a bulkhead container; "+
-				"run both under bulkhead with one profile", string(ns.Type), ns.Path)
+				"give the container its own, or run both under one profile with runc first and no traits",
+				string(ns.Type), ns.Path)
 		}
 	}
 }

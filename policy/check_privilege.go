@@ -60,9 +60,12 @@ func (a *admission) checkCapabilities() {
 	}
 	allowed := slices.Concat(defaultCapabilities, a.profile.Capabilities)
 	if extra := capabilitiesBeyond(a.process.Capabilities, allowed); len(extra) > 0 {
-		a.refuse("capability.dangerous", "the container asks for %s; "+
-			"drop --privileged and added capabilities, or list them in capabilities.allow of profile %s",
-			shortList(extra), a.profile.Name)
+		fix := "drop --privileged and added capabilities"
+		// The trait generated-code would drop them even if they were listed.
+		if !a.floors.leastPrivilege {
+			fix += ", or list them in capabilities.allow of profile " + a.profile.Name
+		}
+		a.refuse("capability.dangerous", "the container asks for %s; %s", shortList(extra), fix)
 	}
 }
 

@@ -155,10 +155,8 @@ func (a *admission) checkProtectedSources() {
 				"outside its mount point", b.named(), exposure)
 		case b.index == RootFS:
 			a.refuse("rootfs.protected", "the root %s%s; use an image, or a directory made for it", b.describe(), exposure)
-		case !b.readOnly && withinAny(path.Clean(b.written), safeReadOnlyMounts):
-			a.refuse("mount.protected", "%s%s; mount it read-only", b.named(), exposure)
 		default:
-			a.refuse("mount.protected", "%s%s; mount a narrower path", b.named(), exposure)
+			a.refuse("mount.protected", "%s%s; %s", b.named(), exposure, a.protectedSourceFix(b))
 		}
 	}
 }

@@ -12,6 +12,7 @@ func (a *admission) chooseBackend() {
 	names := a.candidateNames()
 	first := a.policy.backends[names[0]]
 
+	unsupported := false
 	for _, name := range names {
 		c := a.policy.backends[name]
 		reason := a.unsupportedProgram(c, len(names) == 1)
@@ -21,6 +22,7 @@ func (a *admission) chooseBackend() {
 		}
 		if reason == "" {
 			reason = a.unsupportedRequest(c)
+			unsupported = unsupported || reason != ""
 		}
 		if reason == "" && c.Isolation < first.Isolation {
 			reason = fmt.Sprintf("it is weaker than %s, so it is used only when %s=%s names it",
@@ -43,6 +45,10 @@ func (a *admission) chooseBackend() {
 	// Each reason has been shortened already. refuse would shorten the list again, and cut some of them out.
 	reasons := mapStrings(a.decision.PassedOver, func(p PassedOver) string { return "(" + p.Backend + ": " + p.Reason + ")" })
 	message := "no backend of profile " + a.profile.Name + " can run this " + strings.Join(reasons, " ")
+	// A backend that is only missing from the host is no reason to recommend another.
+	if unsupported {
+		message += a.otherBackendsFix(names)
+	}
 	a.verdict.Violations = append(a.verdict.Violations, Violation{Check: "backend.none", Message: oneLine(message)})
 }
 
@@ -80,7 +86,8 @@ func (a *admission) unsupportedOnHost(status BackendStatus) string {
 	}
 	if egress := a.decision.Egress; egress != EgressOpen && !slices.Contains(status.Egress, egress) {
 		modes := mapStrings(append([]EgressMode{EgressOpen}, status.Egress...), EgressMode.String)
-		return fmt.Sprintf("it cannot enforce egress %s; it has the modes %s", egress, shortList(modes))
+		return fmt.Sprintf("it cannot enforce egress %s, and has only the modes %s; use one of those, or another backend",
+			egress, shortList(modes))
 	}
 	hasGateway := slices.Contains(status.Egress, EgressPublic) || slices.Contains(status.Egress, EgressAllowlist)
 	if setting := a.decision.restriction(); a.decision.Egress == EgressOpen && setting != "" && !hasGateway {
@@ -88,7 +95,7 @@ func (a *admission) unsupportedOnHost(status BackendStatus) string {
 	}
 	for _, event := range a.profile.Monitor.Reported() {
 		if !slices.Contains(status.Events, event) {
-			return "it cannot report " + event + " events; remove them from monitor.events"
+			return "it cannot report " + event + " events; remove them from monitor.events and monitor.rules"
 		}
 	}
 	return ""

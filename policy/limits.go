@@ -167,7 +167,7 @@ func (a *admission) limitUpdate(r *specs.LinuxResources) *specs.LinuxResources {
 		change := c.lower(&lowered, limits)
 		if !agrees(asked, c.asked(&lowered)) && !agrees(asked, c.asked(&atCreate)) {
 			a.refuse("limits.ceiling", "the update raises %s above the limit of profile %s, which holds %s; "+
-				"ask for less, or raise limits.%[1]s", c.name, a.profile.Name, change)
+				"ask for less, or raise limits.%[1]s and start the container again", c.name, a.profile.Name, change)
 			continue
 		}
 		limited = lowered

@@ -128,9 +128,9 @@ func (r *MonitorRule) fixForUnenforceableDeny() string {
 	case r.Action != ActionDeny:
 		return ""
 	case r.Event == EventConnect || r.Event == EventEgress:
-		return "use network.allow, or the action kill"
+		return "replace the rule with network.allow, or use the action kill"
 	case r.Event == EventWrite:
-		return "make the root or the mount read-only, or use the action kill"
+		return "replace the rule with a read-only root or mount, or use the action kill"
 	case r.Event != EventExec || r.Files == nil || r.Args != nil || r.Count > 0 ||
 		slices.ContainsFunc(r.Files, func(f string) bool { return !path.IsAbs(f) || !isLiteral(f) }):
 		return "name programs by their full paths and nothing else, or use the action kill"

@@ -164,7 +164,7 @@ func (a *admission) finishNetwork() {
 	// No client's spec lists its published ports, so this is said whether or not it has any.
 	if a.emptyAllowList && !a.decision.Capabilities.modulesOnly() {
 		a.changed("gave it loopback alone, since the allow-list is empty, so no published port can be reached either; "+
-			"to connect it, add an entry to network.allow of profile %s", a.profile.Name)
+			"to connect it, add an entry to network.allow of profile %s and start it again", a.profile.Name)
 	}
 	n := &a.decision.Network
 	n.Watched = max(n.Watched, a.decision.Egress)

@@ -15,8 +15,11 @@ func (p *profile) networkWarnings() []string {
 			"set network.learn = true for one run", p.Name)
 	}
 	for _, key := range p.ignoredNetworkKeys() {
-		warn("network.%s has no effect in profile %s, where egress is %s; set network.egress to allowlist",
-			key, p.Name, p.declaredEgress())
+		fix := "set network.egress to allowlist"
+		if p.noneIfEmpty(EgressAllowlist) == EgressNone {
+			fix = "remove it, or " + fix + " and add an entry to network.allow"
+		}
+		warn("network.%s has no effect in profile %s, where egress is %s; %s", key, p.Name, p.declaredEgress(), fix)
 	}
 	if p.CAFile != "" && len(p.Secrets) == 0 && len(p.HTTP) == 0 {
 		warn("network.ca_file has no effect in profile %s, which has no secrets or http rules; remove it", p.Name)

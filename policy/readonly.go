@@ -148,14 +148,14 @@ func (a *admission) requireProtectedMounts(c candidate) string {
 		return ""
 	}
 	if !c.ProtectsMounts {
-		return "it cannot enforce mounts.readonly; use gvisor, or mount the directory read-only"
+		return "it cannot enforce mounts.readonly; mount the directory read-only"
 	}
 	if held := a.readOnlyBypassCapabilities(c.Isolation); held != "" {
-		return "it cannot enforce mounts.readonly against " + held + "; drop that, or use gvisor or firecracker"
+		return "it cannot enforce mounts.readonly against " + held + "; drop that"
 	}
 	// The default seccomp profile is what keeps a process from creating a mount namespace that lacks the mounts.
 	if c.Isolation == IsolationContainer && a.waives("harden.seccomp") {
-		return "it cannot enforce mounts.readonly while harden.seccomp is waived; remove the waiver, or use gvisor"
+		return "it cannot enforce mounts.readonly while harden.seccomp is waived; remove the waiver"
 	}
 	return ""
 }

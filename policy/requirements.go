@@ -12,6 +12,7 @@ import (
 
 // backendRequirements are all that a request can need from a backend, on any host. Each function says why the backend
 // cannot provide it, or returns "" if it can. No waiver applies to them. The first reason is the one that is reported.
+// Its fix must name no other backend: otherBackendsFix adds those that would do.
 var backendRequirements = []func(*admission, candidate) string{
 	(*admission).requireIsolation,
 	(*admission).requireCgroupLimits,
@@ -53,7 +54,7 @@ func (a *admission) requireCgroupLimits(c candidate) string {
 	inProfile := slices.ContainsFunc(ceilings, func(limit ceiling) bool { return limit.applies(a.profile.Limits) })
 	limited := inProfile || setsCgroupLimit(a.Spec.Linux.Resources)
 	if limited && !c.CgroupLimits {
-		return "it cannot enforce a limit on memory, CPU or PIDs; use gvisor, or remove the limit"
+		return "it cannot enforce a limit on memory, CPU or PIDs; remove the limit"
 	}
 	return ""
 }
@@ -68,16 +69,19 @@ func setsCgroupLimit(resources *specs.LinuxResources) bool {
 }
 
 func (a *admission) requireDiskLimit(c candidate) string {
-	enforced := c.DiskLimit || c.EphemeralDiskLimit && a.profile.Ephemeral
-	if a.profile.Limits.Disk > 0 && !enforced {
-		return "it cannot enforce limits.disk; use gvisor with an ephemeral rootfs, or remove the limit"
+	switch {
+	case a.profile.Limits.Disk <= 0 || c.DiskLimit || c.EphemeralDiskLimit && a.profile.Ephemeral:
+		return ""
+	case c.EphemeralDiskLimit:
+		return "it cannot enforce limits.disk on a root that is kept; " +
+			"remove the limit, or set rootfs = 'ephemeral', which discards the root's writes"
 	}
-	return ""
+	return "it cannot enforce limits.disk; remove the limit"
 }
 
 func (a *admission) requireSharedRootfs(c candidate) string {
 	if a.profile.SharedRootfs && !c.SharedRootfs {
-		return "it cannot share a running container's rootfs with the host; use gvisor, or set rootfs = 'persistent'"
+		return "it cannot share a running container's rootfs with the host; set rootfs = 'persistent'"
 	}
 	return ""
 }
@@ -89,13 +93,12 @@ func (a *admission) requireEgressEnforcement(c candidate) string {
 	if held == "" {
 		return ""
 	}
-	return fmt.Sprintf("it cannot enforce %s against %s; drop that, or use gvisor or firecracker",
-		a.decision.restriction(), held)
+	return fmt.Sprintf("it cannot enforce %s against %s; drop that", a.decision.restriction(), held)
 }
 
 func (a *admission) requireGPU(c candidate) string {
 	if !c.GPU && a.wantsGPU() {
-		return "it has no GPU; use gvisor"
+		return "it has no GPU; remove the GPU"
 	}
 	return ""
 }
@@ -106,7 +109,7 @@ func (a *admission) requireNamespaces(c candidate) string {
 			return fmt.Sprintf("it cannot share the host's %s namespace; give the container its own", ns.Type)
 		}
 		if !ns.Host && !c.SharedNamespaces {
-			return fmt.Sprintf("it cannot share the %s namespace of %s; put both in one pod, or use a profile with runc",
+			return fmt.Sprintf("it cannot share the %s namespace of %s; give the container its own, or put both in one pod",
 				ns.Type, ns.owner())
 		}
 	}
@@ -121,7 +124,7 @@ func (a *admission) requireDevices(c candidate) string {
 	}
 	for _, d := range a.Spec.Linux.Devices {
 		if isHostDevice(d) && (!c.GPU || !a.isGPU(d)) {
-			return "it cannot pass in the device " + d.Path + "; use a profile with runc"
+			return "it cannot pass in the device " + d.Path + "; remove the device"
 		}
 	}
 	return ""
@@ -134,7 +137,7 @@ func (a *admission) requireDeviceMounts(c candidate) string {
 	}
 	for _, b := range a.binds {
 		if b.Type&(fs.ModeNamedPipe|fs.ModeDevice) != 0 && !a.leftToMountCheck(b, c) && !a.isSafeMount(b) {
-			return "it cannot pass in the device or FIFO " + b.Path + "; use a file, or a profile with runc"
+			return "it cannot pass in the device or FIFO " + b.Path + "; use a file"
 		}
 	}
 	return ""
@@ -154,13 +157,13 @@ func (a *admission) requireDeviceSettings(c candidate) string {
 	}
 	linux := a.Spec.Linux
 	if opened := a.devicesOpenedBy(valueOr(linux.Resources, specs.LinuxResources{}).Devices); len(opened) > 0 {
-		return "it cannot apply a device rule that opens " + shortList(opened) + "; use a profile with runc"
+		return "it cannot apply a device rule that opens " + shortList(opened) + "; remove the rule"
 	}
 	if i := slices.IndexFunc(linux.Devices, a.bindsAnotherFile); i >= 0 {
-		return "it cannot pass in the device " + linux.Devices[i].Path + "; use a profile with runc"
+		return "it cannot pass in the device " + linux.Devices[i].Path + "; remove the device"
 	}
 	if names := slices.Sorted(maps.Keys(linux.NetDevices)); len(names) > 0 {
-		return "it cannot pass in the network interface " + shortList(names) + "; use a profile with runc"
+		return "it cannot pass in the network interface " + shortList(names) + "; attach it to a network instead"
 	}
 	return ""
 }
@@ -183,7 +186,8 @@ func (a *admission) requireUserNamespace(c candidate) string {
 		return ""
 	}
 	if mapsUserIDs(a.Spec) || !c.IgnoresHostKernelSettings && impliesIDMapping(a.Spec) {
-		return "it does not map user IDs, which its sandbox has no need of; drop hostUsers: false or the user namespace"
+		return "it does not map user IDs, which its sandbox has no need of; " +
+			"drop hostUsers: false, or the user namespace and any idmapped mount"
 	}
 	return ""
 }
@@ -219,7 +223,7 @@ func (a *admission) requireReadOnlyPaths(c candidate) string {
 	for _, p := range paths {
 		// A sandbox has its own /proc and /sys, which lead to nothing on the host.
 		if onHostKernel || !withinAny(path.Clean(p), []string{"/proc", "/sys"}) {
-			return "it does not apply the read-only path " + p + "; mount that path read-only, or use firecracker"
+			return "it does not apply the read-only path " + p + "; remove it, or replace it with a read-only mount"
 		}
 	}
 	return ""
@@ -233,7 +237,7 @@ func (a *admission) requireSockets(c candidate) string {
 	}
 	for _, b := range a.binds {
 		if b.Type == fs.ModeSocket && !a.leftToMountCheck(b, c) && !a.isGPUFile(b) {
-			return "it cannot pass in the socket " + b.Path + "; connect over TCP, or use a profile with runc"
+			return "it cannot pass in the socket " + b.Path + "; connect over TCP"
 		}
 	}
 	return ""

@@ -85,7 +85,8 @@ func (c *Container) recordVerdict(ctx context.Context, entry audit.Record, verdi
 	err := c.manager.audit.append(ctx, record, entry)
 	if err != nil && verdict.Admitted() {
 		verdict.Violations = []policy.Violation{policy.Violationf("audit.unwritable",
-			"the audit log cannot be written (%s); free some space, or change audit.path", err.Error())}
+			"the audit log cannot be written (%s); free some space, or change audit.path and start the container again",
+			err.Error())}
 	}
 
 	logger := log.G(ctx).WithFields(log.Fields{

@@ -78,8 +78,12 @@ func (c *Container) Update(ctx context.Context, data []byte) error {
 
 // RefuseCheckpoint writes the refusal of a Checkpoint to the audit log, and returns it.
 func (c *Container) RefuseCheckpoint(ctx context.Context) error {
-	violation := policy.Violationf("checkpoint", "bulkhead takes no checkpoint of %s, since a restore could not be "+
-		"checked; commit its files to an image instead", c.id)
+	fix := "stop it and commit its files to an image instead"
+	if c.plan.Ephemeral {
+		fix = "have it write its state to a mount instead"
+	}
+	violation := policy.Violationf("checkpoint",
+		"bulkhead takes no checkpoint of %s, since a restore could not be checked; %s", c.id, fix)
 	return c.refuse(ctx, audit.Record{Request: "checkpoint"}, violation)
 }
 
