@@ -133,12 +133,17 @@ var critestFailures = map[string][]string{
 		"should support safe sysctls",
 		"should support unsafe sysctls",
 		"mount with 'rshared' should support propagation from host to container and vice versa",
-		"should support non-recursive readonly mounts",
 		"runtime should support adding capability",
-		"runtime should support ReadonlyPaths",
 		"runtime should support NamespaceMode_POD",
 	},
 }
+
+// critestFloors are the fewest tests that each backend must pass, out of all 67. They keep a test that has come to be
+// skipped, or to fail on the stock shim too, from going unnoticed.
+var critestFloors = map[string]int{"runc": 66, "gvisor": 60}
+
+// critestShortCount is the number of tests in a short run.
+const critestShortCount = 29
 
 // critest returns the tests that pass and fail with a handler.
 func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []string) {
@@ -184,7 +189,11 @@ func TestCRIConformanceIsTheStockShims(t *testing.T) {
 	}
 	onBackends(t, func(t *testing.T, backend string) {
 		passed, failed := critest(t, d, "bulkhead-"+backend, focus)
-		require.NotEmpty(t, passed)
+		if testing.Short() {
+			assert.GreaterOrEqual(t, len(passed)+len(failed), critestShortCount, "tests were skipped")
+		} else {
+			assert.GreaterOrEqual(t, len(passed), critestFloors[backend])
+		}
 		assert.ElementsMatch(t, critestFailures[backend], slices.DeleteFunc(failed, func(name string) bool {
 			return slices.Contains(stockFails, name)
 		}))

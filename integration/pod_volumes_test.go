@@ -110,6 +110,7 @@ func TestAPodsVolumesAreOneFilesystemToItsContainers(t *testing.T) {
 }
 
 func TestEachMountOfAPodsVolumeKeepsItsOwnAccess(t *testing.T) {
+	builtInBackendsOnly(t)
 	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
 		pod := startKubeletPod(t, h)
 		volume := pod.emptyDir("work")
@@ -131,6 +132,7 @@ func TestEachMountOfAPodsVolumeKeepsItsOwnAccess(t *testing.T) {
 }
 
 func TestASubPathShowsItsPartOfAPodsVolume(t *testing.T) {
+	builtInBackendsOnly(t)
 	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
 		pod := startKubeletPod(t, h)
 		volume := pod.emptyDir("work")
@@ -151,7 +153,20 @@ func TestASubPathShowsItsPartOfAPodsVolume(t *testing.T) {
 	})
 }
 
+func TestAReadOnlySubPathFollowsWhatIsWrittenToAPodsVolume(t *testing.T) {
+	builtInBackendsOnly(t)
+	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
+		pod := startKubeletPod(t, h)
+		volume := pod.emptyDir("site")
+		reader := h.startIdle(pod.member, bind(pod.subPath(volume, "html"), "/html", "ro"))
+		assert.Equal(t, result{}, reader.exec("ls /html"))
+		require.Equal(t, result{}, pod.run("echo new >/site/html/page", bind(volume, "/site")))
+		assert.Equal(t, result{stdout: "page\n"}, reader.exec("ls /html"))
+	})
+}
+
 func TestAVolumeWithPropagationShowsWhatTheHostAdds(t *testing.T) {
+	builtInBackendsOnly(t)
 	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
 		if h.backend == "firecracker" {
 			t.Skip("a VM sees the host's changes only after its cache has expired")
@@ -166,6 +181,7 @@ func TestAVolumeWithPropagationShowsWhatTheHostAdds(t *testing.T) {
 }
 
 func TestAKilledShimLeavesNothingOfAPodsVolumes(t *testing.T) {
+	builtInBackendsOnly(t)
 	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
 		pod := startKubeletPod(t, h)
 		volume := pod.emptyDir("work")

@@ -79,6 +79,9 @@ func (p *Policy) Admit(r *Request) *Decision {
 	d.Spec = spec
 	d.Setuid = a.profile.Setuid && !a.floors.leastPrivilege
 	d.PodVolumes = a.podVolumes()
+	d.ReadOnlyInSpec = a.readOnlyPathMounts()
+	d.Submounts = a.writableSubmounts()
+	a.flagPodWideLimits(a.Spec.Linux.Resources)
 	a.finishNetwork()
 	if d.Capabilities.modulesOnly() {
 		a.finishModule()
@@ -131,6 +134,7 @@ func (d *Decision) AdmitUpdate(resources *specs.LinuxResources) (*specs.LinuxRes
 	if !verdict.Admitted() {
 		return nil, verdict
 	}
+	a.flagPodWideLimits(resources)
 	return updated, verdict
 }
 

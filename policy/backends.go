@@ -87,6 +87,15 @@ type Capabilities struct {
 	// InertSpecialFiles means that a bind-mounted socket, device or FIFO that it cannot pass in gives the workload no
 	// access to the host. One that the profile lets through by waiving mount.protected then does not rule it out.
 	InertSpecialFiles bool `json:"inert_special_files,omitempty"`
+	// ReadOnlyPathsAsMounts means that it gets the read-only paths outside /proc and /sys as [Decision.ExtraMounts]. That
+	// stands in for ReadOnlyPaths on a backend with a kernel of its own.
+	ReadOnlyPathsAsMounts bool `json:"read_only_paths_as_mounts,omitempty"`
+	// ReadOnlyIsRecursive means that a read-only bind mount always covers its submounts. In a pod, the backend gets those
+	// that must stay writable as [Decision.ExtraMounts].
+	ReadOnlyIsRecursive bool `json:"read_only_is_recursive,omitempty"`
+	// PodWideLimits means that it enforces a pod's limits on memory and CPU time, but not those of each container in it.
+	// The decision lists that among its changes.
+	PodWideLimits bool `json:"pod_wide_limits,omitempty"`
 }
 
 // modulesOnly reports whether the backend is a WebAssembly runtime and nothing else.
@@ -143,6 +152,9 @@ var builtinBackends = []Declaration{
 			PidsRlimit:            true,
 			SharedRootfs:          true,
 			InertSpecialFiles:     true,
+			ReadOnlyPathsAsMounts: true,
+			ReadOnlyIsRecursive:   true,
+			PodWideLimits:         true,
 		},
 	},
 	{

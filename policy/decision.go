@@ -138,6 +138,12 @@ type Decision struct {
 	PodVolumes []PodVolume
 	// ReadOnly has an element for each mount of Spec that mounts.readonly applies to.
 	ReadOnly []ReadOnlyPaths
+	// The paths in ReadOnlyInSpec must be made read-only, and Submounts must stay as they are on the host. The caller
+	// does both by filling in ExtraMounts. See [Capabilities.ReadOnlyPathsAsMounts] and [Capabilities.ReadOnlyIsRecursive].
+	ReadOnlyInSpec []string
+	Submounts      []Submount
+	// ExtraMounts are for the backend to mount among those of Spec.
+	ExtraMounts []ExtraMount
 	// GPU is whether the sandbox must be able to reach the host's GPUs.
 	GPU    bool
 	Limits Limits

@@ -44,6 +44,8 @@ type Plan struct {
 	SharedRootfs   bool         `json:"shared_rootfs,omitempty"`
 	Setuid         bool         `json:"setuid,omitempty"`
 	PodVolumes     []PodVolume  `json:"pod_volumes,omitempty"`
+	ReadOnlyInSpec []string     `json:"read_only_in_spec,omitempty"`
+	Submounts      []Submount   `json:"submounts,omitempty"`
 	GPU            bool         `json:"gpu"`
 	Limits         Limits       `json:"limits"`
 
@@ -110,6 +112,8 @@ func (d *Decision) Plan() (*Plan, error) {
 		Setuid:         d.Setuid,
 		PodVolumes:     d.PodVolumes,
 		ReadOnly:       d.ReadOnly,
+		ReadOnlyInSpec: d.ReadOnlyInSpec,
+		Submounts:      d.Submounts,
 		GPU:            d.GPU,
 		Limits:         d.Limits,
 		Request: PlanRequest{
@@ -150,6 +154,8 @@ func (p *Plan) Decision() *Decision {
 		Setuid:         c.Setuid,
 		PodVolumes:     c.PodVolumes,
 		ReadOnly:       c.ReadOnly,
+		ReadOnlyInSpec: c.ReadOnlyInSpec,
+		Submounts:      c.Submounts,
 		GPU:            c.GPU,
 		Limits:         c.Limits,
 		request:        c.Request.request(),

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
-	"path"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -221,8 +220,7 @@ func (a *admission) requireReadOnlyPaths(c candidate) string {
 		paths = slices.Concat(paths, defaultReadOnlyPaths) // hardenPaths would add these.
 	}
 	for _, p := range paths {
-		// A sandbox has its own /proc and /sys, which lead to nothing on the host.
-		if onHostKernel || !withinAny(path.Clean(p), []string{"/proc", "/sys"}) {
+		if onHostKernel || !isKernelPath(p) && !c.ReadOnlyPathsAsMounts {
 			return "it does not apply the read-only path " + p + "; remove it, or replace it with a read-only mount"
 		}
 	}

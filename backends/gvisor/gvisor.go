@@ -109,6 +109,9 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	spec.Linux.Resources = c.withHostPids(spec.Linux.Resources)
 	keepTmpOnRoot(spec)
 	failUntraceableCalls(spec, c.runsc.Config, decision)
+	if err := c.avoidSystemdOnV1(spec); err != nil {
+		return nil, err
+	}
 
 	if sandboxes.IsOwner(&c.inst) {
 		root, err := createRoot(ctx, c, req, spec)

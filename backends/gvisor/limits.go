@@ -12,7 +12,7 @@ import (
 // existed.
 func (r *rootContainer) EnforceLimits(want limits.Limits) error {
 	want.Pids = r.hostPids(want.Pids)
-	if err := r.sandbox.cgroup.SetLimits(&r.inst, want); err != nil {
+	if err := r.sandbox.cgroup.SetLimits(&r.inst, withinParentQuota(&r.inst, want)); err != nil {
 		return err
 	}
 	return r.sandbox.cgroup.VerifyLimits(want)

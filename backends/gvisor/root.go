@@ -13,7 +13,6 @@ import (
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
 	"github.com/bulkhead-runtime/bulkhead/internal/netns"
@@ -27,13 +26,17 @@ type rootContainer struct {
 // createRoot creates a new sandbox with c as its root container, and sets c.sandbox.
 func createRoot(ctx context.Context, c *container, req *backends.CreateRequest, spec *specs.Spec) (*rootContainer, error) {
 	var volumes *podVolumes
+	var ownLimits *specs.LinuxResources
 	var err error
 	if c.inPod {
+		if ownLimits, err = borrowPodLimits(&c.inst, spec); err != nil {
+			return nil, fmt.Errorf("read the pod's limits: %w", err)
+		}
 		if volumes, err = newPodVolumes(c.runsc.Root, spec, req.Decision.PodVolumes); err != nil {
 			return nil, err
 		}
 	}
-	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
+	if err := writeSpec(req, *spec); err != nil {
 		return nil, err
 	}
 
@@ -53,6 +56,11 @@ func createRoot(ctx context.Context, c *container, req *backends.CreateRequest, 
 	pidFile := filepath.Join(req.Bundle, "init.pid")
 	if err := c.runscCreate(ctx, req.Stdio, pidFile); err != nil {
 		return nil, err
+	}
+	if ownLimits != nil {
+		if err := c.runsc.Update(ctx, c.inst.ID, ownLimits); err != nil {
+			return nil, fmt.Errorf("restore the pause container's limits: %w", err)
+		}
 	}
 	pid, err := gorunc.ReadPidFile(pidFile)
 	if err != nil {

@@ -14,7 +14,6 @@ import (
 	"gvisor.dev/gvisor/pkg/shim/v1/runsccmd"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
 )
 
@@ -39,7 +38,8 @@ func createSubcontainer(
 	if err := c.sandbox.volumes.attach(ctx, c, spec, req.Decision.PodVolumes); err != nil {
 		return nil, err
 	}
-	if err := bundle.WriteSpec(req.Bundle, spec); err != nil {
+	fitQuotaToPod(&c.inst, spec)
+	if err := writeSpec(req, *spec); err != nil {
 		return nil, err
 	}
 	if err := c.runscCreate(ctx, backends.Stdio{}, ""); err != nil {

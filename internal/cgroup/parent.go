@@ -7,6 +7,7 @@ import (
 	"github.com/opencontainers/cgroups"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 )
 
 // Limited says which resources a cgroup has a limit on.
@@ -17,21 +18,35 @@ type Limited struct{ Memory, CPU bool }
 //
 // Under the kubelet, the parent is the pod's cgroup. That has a limit only if no container of the pod is without one.
 func ParentLimited(inst *backends.Instance) (Limited, error) {
+	parent, err := ParentLimits(inst)
+	return Limited{Memory: parent.Memory > 0, CPU: parent.CPUQuota > 0}, err
+}
+
+// ParentLimits returns the limits on memory and CPU time that ParentLimited finds. One that is not set is zero.
+func ParentLimits(inst *backends.Instance) (limits.Limits, error) {
 	manager, err := Manager(inst, &cgroups.Resources{})
 	if err != nil {
-		return Limited{}, err
+		return limits.Limits{}, err
 	}
-	hasLimit := func(controller, v1File, v2File string) bool {
-		file := v1File
-		if Unified() {
-			file = v2File
-		}
-		// In cpu.max, the period follows the quota.
-		limit, _, _ := strings.Cut(readFile(filepath.Dir(manager.Path(controller)), file), " ")
-		return parseLimit(limit) != unlimited
+	read := func(controller, file string) string { return readFile(filepath.Dir(manager.Path(controller)), file) }
+
+	var memory, quota, period string
+	if Unified() {
+		memory = read("memory", "memory.max")
+		quota, period, _ = strings.Cut(read("cpu", "cpu.max"), " ")
+	} else {
+		memory = read("memory", "memory.limit_in_bytes")
+		quota = read("cpu", "cpu.cfs_quota_us")
+		period = read("cpu", "cpu.cfs_period_us")
 	}
-	return Limited{
-		Memory: hasLimit("memory", "memory.limit_in_bytes", "memory.max"),
-		CPU:    hasLimit("cpu", "cpu.cfs_quota_us", "cpu.max"),
-	}, nil
+
+	var parent limits.Limits
+	if limit := parseLimit(memory); limit != unlimited {
+		parent.Memory = int64(limit)
+	}
+	if parseLimit(quota) != unlimited && parseLimit(period) != unlimited {
+		parent.CPUQuota = int64(parseLimit(quota))
+		parent.CPUPeriod = uint64(parseLimit(period))
+	}
+	return parent, nil
 }

@@ -1,14 +1,12 @@
 package cgroup
 
 import (
-	"cmp"
 	"errors"
 	"path/filepath"
 	"syscall"
 	"time"
 
 	"github.com/opencontainers/cgroups"
-	"github.com/opencontainers/cgroups/systemd"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 )
@@ -53,11 +51,11 @@ func ownedPath(cgroupsPath, id string, systemdDriver bool) (string, bool) {
 	if !ok || unit.name != id {
 		return "", false
 	}
-	slice, err := systemd.ExpandSlice(cmp.Or(unit.slice, "system.slice"))
+	dir, err := unit.dir()
 	if err != nil {
 		return "", false // No runtime can have created a cgroup with this name.
 	}
-	return filepath.Join("/", slice, unit.scope()), true
+	return dir, true
 }
 
 // purgeDir removes a cgroup's directory, and kills its processes for as long as they keep it busy.

@@ -46,6 +46,9 @@ func (r *Result) finishSpec(containerDir string) error {
 	if err := r.pinSources(containerDir); err != nil {
 		return err
 	}
+	if err := r.addExtraMounts(containerDir); err != nil {
+		return err
+	}
 	if err := r.pinAnchors(); err != nil {
 		return err
 	}

@@ -46,6 +46,37 @@ func (s *Source) StatInside(path string) (unix.Stat_t, error) {
 	return st, unix.Close(fd)
 }
 
+// OpenInside opens a directory or a regular file in the source as a source of its own, which the caller must close. It
+// follows no symlink, and returns fs.ErrInvalid for any other type of file.
+func (s *Source) OpenInside(path string) (*Source, error) {
+	fd, st, err := s.openInside(path)
+	if err != nil {
+		return nil, err
+	}
+	inner := &Source{fd: fd, mode: fileType(st.Mode), recursive: s.recursive}
+
+	var stx unix.Statx_t
+	err = unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stx)
+	inner.mountID = int(stx.Mnt_id) //nolint:gosec // A mount ID is an int.
+	switch {
+	case err != nil:
+	case !s.recursive && inner.mountID != s.mountID:
+		err = unix.EXDEV // That submount is no part of the source, and has not been checked.
+	case !inner.mode.IsDir() && !inner.mode.IsRegular():
+		err = fs.ErrInvalid
+	default:
+		return inner, nil
+	}
+	_ = inner.Close()
+	return nil, err
+}
+
+// IsMountRoot reports whether the source is the root of a mount.
+func (s *Source) IsMountRoot() bool {
+	var st unix.Statx_t
+	return unix.Statx(s.fd, "", unix.AT_EMPTY_PATH, 0, &st) == nil && st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+}
+
 // Entry returns the file type of a path in the source, and the target if it is a symlink.
 func (s *Source) Entry(path string) (policy.Entry, error) {
 	fd, st, err := s.openInside(path)

@@ -83,6 +83,13 @@ func (v *View) InRoot(p string) bool {
 	return l.order == 0
 }
 
+// Locate returns the mount that shows at a resolved path, and the path inside it. Mounts are numbered from 0 in the order of
+// the calls of Mount, and the root is -1.
+func (v *View) Locate(p string) (mount int, inner string) {
+	l, inner := v.layerOf(p)
+	return l.order - 1, inner
+}
+
 // ReadFile returns the content of a regular file. It fails if that is larger than limit.
 func (v *View) ReadFile(p string, limit int64) ([]byte, error) {
 	file, size, err := v.open(p, unix.S_IFREG)
