@@ -128,6 +128,11 @@ func TestEachMountOfAPodsVolumeKeepsItsOwnAccess(t *testing.T) {
 		assert.Contains(t, got.stderr, "Read-only file system")
 		assert.Contains(t, pod.run("ls /work", bind(volume, "/work"), asUser()).stderr, "Permission denied")
 		assert.Equal(t, result{}, pod.run("ls /work", bind(pod.emptyDir("other"), "/work")))
+
+		secrets := filepath.Dir(writeFile(t, t.TempDir()+"/token", "private\n"))
+		assert.Equal(t, result{stdout: "private\nprivate\n"}, pod.run("cat /work/secrets/token /work/token",
+			bind(volume, "/work"), bind(secrets, "/work/secrets", "ro"), bind(secrets+"/token", "/work/token", "ro")))
+		assert.Empty(t, reader.exec("cat /work/secrets/token /work/token").stdout)
 	})
 }
 

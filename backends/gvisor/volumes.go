@@ -180,9 +180,9 @@ func (p *podVolumes) masterFor(ctx context.Context, volume policy.PodVolume, mou
 		}
 	}
 
-	// A master would miss what is written through the other mount.
+	// A master would miss what is written through another mount. That is how a read-only subPath usually gets its files.
 	writesThere := func(other volumeMount) bool { return !other.readOnly && overlap(other.volume, volume) }
-	if slices.ContainsFunc(p.mounts, writesThere) {
+	if slices.ContainsFunc(p.mounts, writesThere) || volume.SubPath != "" && policy.ReadOnly(mount) {
 		return nil, nil //nolint:nilnil // As above.
 	}
 	if p.usedSlots == slotCount {
