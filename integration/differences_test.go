@@ -49,9 +49,13 @@ func everydayProbes(t *testing.T, placement string) (probes []everydayProbe) {
 
 	for _, name := range list("file") {
 		for _, place := range slices.Sorted(maps.Keys(probedDirectories)) {
-			if place != "volume" || placement == inAPod {
-				add(place+"/"+name, func(s *probedSandbox) string { return s.inApp.run(name, probedDirectories[place]+"/"+name, nil) })
+			// overlayfs has O_TMPFILE only since Linux 6.10, so there the result depends on the host.
+			onOverlay := place == "root" || place == "tmp"
+			if place == "volume" && placement == alone || name == "tmpfile" && onOverlay {
+				continue
 			}
+			dir := probedDirectories[place] + "/" + name
+			add(place+"/"+name, func(s *probedSandbox) string { return s.inApp.run(name, dir, nil) })
 		}
 	}
 	for _, name := range list("shared") {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"os/signal"
 	"runtime"
 	"strconv"
 	"strings"
@@ -24,6 +25,13 @@ var children = map[string]probe{
 	"listen": func() string { return outcomeOf(net.Listen("tcp4", "127.0.0.1:80")) },
 	"dial":   func() string { return outcomeOf(net.Dial("unix", os.Args[3])) },
 	"lock":   func() string { return outcome(tryLock(os.Args[3], must(os.OpenFile("file", os.O_RDWR, 0)))) },
+	"await-signal": func() string {
+		caught := make(chan os.Signal, 1)
+		signal.Notify(caught, unix.SIGINT, unix.SIGTSTP, unix.SIGHUP, unix.SIGWINCH)
+		fmt.Println("ready")
+		write("signal", (<-caught).String())
+		return ""
+	},
 	"seccomp": func() string {
 		runtime.LockOSThread()
 		filter := []unix.SockFilter{

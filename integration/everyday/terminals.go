@@ -35,34 +35,23 @@ var terminalProbes = map[string]probe{
 		p.press("\x04")
 		return strconv.Quote(receive(fd(p.terminal)))
 	}),
-	"terminal/interrupt": withPty(func(p pty) string {
-		cmd := p.start("echo ready; read line")
-		p.press("\x03")
-		return outcome(cmd.Wait())
-	}),
-	"terminal/suspend": withPty(func(p pty) string {
-		cmd := p.start("trap 'exit 20' TSTP; echo ready; for i in $(seq 100); do sleep 0.05 & wait; done")
-		p.press("\x1a")
-		return outcome(cmd.Wait())
-	}),
-	"terminal/resize": withPty(func(p pty) string {
-		cmd := p.start("trap 'stty size >size; exit' WINCH; echo ready; for i in $(seq 100); do sleep 0.05; done")
+	"terminal/interrupt": signalFrom(func(p pty) { p.press("\x03") }),
+	"terminal/suspend":   signalFrom(func(p pty) { p.press("\x1a") }),
+	"terminal/hangup":    signalFrom(func(p pty) { check(p.master.Close()) }),
+	"terminal/resize": signalFrom(func(p pty) {
 		check(unix.IoctlSetWinsize(fd(p.master), unix.TIOCSWINSZ, &unix.Winsize{Row: 30, Col: 100}))
-		check(cmd.Wait())
-		return read("size")
 	}),
-	"terminal/hangup": withPty(func(p pty) string {
-		cmd := p.start("echo ready; exec sleep 5")
-		check(p.master.Close())
-		return outcome(cmd.Wait())
+	"terminal/size": withPty(func(p pty) string {
+		check(unix.IoctlSetWinsize(fd(p.master), unix.TIOCSWINSZ, &unix.Winsize{Row: 30, Col: 100}))
+		return fmt.Sprint(*must(unix.IoctlGetWinsize(fd(p.terminal), unix.TIOCGWINSZ)))
 	}),
 	"terminal/dev-tty": withPty(func(p pty) string {
-		cmd := p.start("echo ready; echo prompt >/dev/tty; echo end")
+		cmd := p.start(sh("echo ready; echo prompt >/dev/tty; echo end"))
 		defer stop(cmd)
 		return strconv.Quote(p.readUntil("end"))
 	}),
 	"terminal/name": withPty(func(p pty) string {
-		cmd := p.start("echo ready; tty | tr -d 0-9; echo end")
+		cmd := p.start(sh("echo ready; tty | tr -d 0-9; echo end"))
 		defer stop(cmd)
 		return strconv.Quote(p.readUntil("end"))
 	}),
@@ -86,6 +75,16 @@ func withPty(use func(pty) string) probe {
 	}
 }
 
+// signalFrom returns a probe of which signal an action sends to the terminal's foreground process.
+func signalFrom(action func(pty)) probe {
+	return withPty(func(p pty) string {
+		cmd := p.start(child("await-signal"))
+		action(p)
+		check(cmd.Wait())
+		return read("signal")
+	})
+}
+
 func (p pty) press(keys string) { must(p.master.WriteString(keys)) }
 
 // readUntil reads the screen one byte at a time, so that it leaves what follows the text.
@@ -96,9 +95,8 @@ func (p pty) readUntil(text string) (screen string) {
 	return screen
 }
 
-// start runs a script in a session of the terminal, and waits for it to print ready.
-func (p pty) start(script string) *exec.Cmd {
-	cmd := sh(script)
+// start runs a command in a session of the terminal, and waits for it to print ready.
+func (p pty) start(cmd *exec.Cmd) *exec.Cmd {
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = p.terminal, p.terminal, p.terminal
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
 	check(cmd.Start())
