@@ -73,7 +73,7 @@ test: $(TEST_SETUP) ## Run the unit and integration tests; RUN=PATTERN and BACKE
 test-docker: $(TEST_SETUP) client-packages $(DOCKER_TOOLS) ## Run the tests that use nerdctl and Docker
 	integration/run-tests integration -suite=docker
 
-test-clients: $(TEST_SETUP) client-packages $(CLIENT_TOOLS) dist ## Run those, and the tests of Kubernetes and the packages
+test-clients: $(TEST_SETUP) client-packages $(CLIENT_TOOLS) $(TASK_TOOLS) dist ## Run those, and the tests of Kubernetes, the packages and the guides
 	integration/run-tests integration -suite=clients
 
 test-cri: $(TEST_SETUP) client-packages $(TOOLS)/critest ## Run critest, and compare with the stock runc shim

@@ -33,7 +33,7 @@ var (
 var suites = map[string][]string{
 	"":           nil,
 	"docker":     {"needClients"},
-	"clients":    {"needClients", "needKubernetes", "needPackages"},
+	"clients":    {"needClients", "needKubernetes", "needPackages", "needTaskTools"},
 	"cri":        {"needCritest"},
 	"faults":     {"injectsFaults"},
 	"soak":       {"soakTest"},
@@ -45,6 +45,12 @@ var suites = map[string][]string{
 func needClients(t *testing.T) {
 	t.Helper()
 	skipOutsideSuites(t, "needClients", "it needs nerdctl, Docker or CNI plugins; make test-docker runs it")
+}
+
+// needTaskTools marks a long test of a user's task with nerdctl or Docker, such as one that needs Compose or a Debian image.
+func needTaskTools(t *testing.T) {
+	t.Helper()
+	skipOutsideSuites(t, "needTaskTools", "it is a long task with nerdctl or Docker; make test-clients runs it")
 }
 
 // needKubernetes marks a test that uses a kubelet and an API server.

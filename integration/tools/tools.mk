@@ -15,6 +15,7 @@ TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 co
 	shimtest-testbin posixtest probe everyday goclient benchclient tool.wasm gotestsum release-e778ee0 python)
 DOCKER_TOOLS   := $(addprefix $(TOOLS)/,nerdctl dockerd)
 CLIENT_TOOLS   := $(DOCKER_TOOLS) $(TOOLS)/kubernetes
+TASK_TOOLS     := $(addprefix $(TOOLS)/,docker-compose debian-dev.tar debian-docker.tar)
 
 $(TOOLS)/runc $(GVISOR_HELPERS): | packages
 
@@ -99,6 +100,16 @@ $(TOOLS)/critest:
 
 $(TOOLS)/dockerd:
 	$(TOOL_SRC)/unpack-docker $(TOOLS)
+
+$(TOOLS)/docker-compose:
+	$(TOOL_SRC)/unpack-compose $@
+
+# These are two images: a developer's, and that of docs/docker-in-sandbox.md.
+$(TOOLS)/debian-dev.tar:
+	$(TOOL_SRC)/make-debian-image $@ ca-certificates git npm passwd python3-venv sudo
+
+$(TOOLS)/debian-docker.tar:
+	$(TOOL_SRC)/make-debian-image $@ ca-certificates docker.io docker-cli
 
 # Debian has no kubelet. Without micromamba, the Kubernetes tests are skipped.
 $(TOOLS)/kubernetes:
