@@ -174,9 +174,25 @@ func critest(t *testing.T, d *daemon, handler, focus string) (passed, failed []s
 	return passed, failed
 }
 
+// leaveRootCgroup runs the rest of a test in a cgroup, as a service manager runs containerd. CRI passes on swap limits only
+// if containerd's own cgroup has memory.swap.max, which the root of cgroup v2 lacks.
+func leaveRootCgroup(t *testing.T) {
+	if readFile("/proc/self/cgroup") != "0::/\n" || readFile("/sys/fs/cgroup/memory.swap.max") != "" {
+		return
+	}
+	const dir = "/sys/fs/cgroup/bulkhead-test-daemon"
+	writeFile(t, "/sys/fs/cgroup/cgroup.subtree_control", "+memory")
+	writeFile(t, dir+"/cgroup.procs", "0")
+	t.Cleanup(func() {
+		writeFile(t, "/sys/fs/cgroup/cgroup.procs", "0")
+		eventually(t, "containerd's cgroup to be empty", func() bool { return os.Remove(dir) == nil })
+	})
+}
+
 func TestCRIConformanceIsTheStockShims(t *testing.T) {
 	needCritest(t)
 	builtInBackendsOnly(t)
+	leaveRootCgroup(t)
 	d := criDaemon(t, `waive = ['mount.propagation', 'capability.dangerous', 'mount.sys-writable', 'mount.cgroup-writable',
 		'device.host', 'device.rule', 'harden.seccomp', 'harden.paths']`)
 	focus := "."
