@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -104,6 +105,28 @@ func BenchmarkLifecycle(b *testing.B) {
 		title := fmt.Sprintf("NewTask to Delete, p%d, ms", p)
 		times.show(title, p, "stock", "runc", "external", "wasm", "wasm-go")
 		times.show(title, p, "stock-runsc", "gvisor")
+	}
+}
+
+// BenchmarkReadOnlyPaths shows what the list of the coding agent's policy adds to a lifecycle with a mounted repository.
+func BenchmarkReadOnlyPaths(b *testing.B) {
+	list := regexp.MustCompile(`(?s)\nmounts.readonly = .*?\n]`).FindString(readFile("../contrib/policies/coding-agent.toml"))
+	require.NotEmpty(b, list)
+	repository := b.TempDir()
+	shell(b, "git init -q "+repository)
+
+	h := benchHost(b)
+	backends := []string{"runc", "gvisor"}
+	containers := map[string]*container{}
+	for _, backend := range backends {
+		for name, settings := range map[string]string{backend: "", backend + "+list": list} {
+			containers[name] = new(*h).withProfile(backend, settings).
+				newContainer(newID(), "", benchProgram("true"), bind(repository, "/work"))
+		}
+	}
+	times := timeInterleaved(b, containers)
+	for _, backend := range backends {
+		times.show("NewTask to Delete, p50, ms", 50, backend, backend+"+list")
 	}
 }
 

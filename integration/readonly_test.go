@@ -153,8 +153,8 @@ func TestReadOnlyPathsHoldAgainstLinksAndOtherMounts(t *testing.T) {
 }
 
 func TestGitWorksBesideReadOnlyPaths(t *testing.T) {
-	const work = `cd /work/clone
-		git config --global user.name test; git config --global user.email test@example.test
+	slowUnderEmulation(t)
+	const work = `git config --global user.name test; git config --global user.email test@example.test
 		git config --global branch.autoSetupMerge false
 		git status --short
 		git switch -qc feature
@@ -170,10 +170,18 @@ func TestGitWorksBesideReadOnlyPaths(t *testing.T) {
 		git clone -q /work/origin inside; git -C inside remote add more /work/origin; rm -rf inside`
 	onEachBackend(t, protectingProfile, func(t *testing.T, h *host) {
 		repository := newRepository(t)
-		got := h.run("", withHostPrograms(), oci.WithProcessArgs("sh", "-ec", work),
-			bind(repository, "/work/clone"), bind(repository+"/../origin", "/work/origin", "ro"))
-		assert.Equal(t, result{stdout: "ci/file\nfile\nnew\nrefused\n"}, got)
-		assert.Equal(t, "second\nfirst\n", shell(t, "cd "+repository+"; git status --short; git fsck --no-dangling; git log --format=%s"))
+		c := h.startIdle(withHostPrograms(), bind(repository, "/work/clone"), bind(repository+"/../origin", "/work/origin", "ro"))
+		output := ""
+		for step := range strings.Lines(work) {
+			got := c.exec("set -e; cd /work/clone; " + step)
+			require.Equal(t, result{stdout: got.stdout}, got, step)
+			output += got.stdout
+		}
+		assert.Equal(t, "ci/file\nfile\nnew\nrefused\n", output)
+
+		c.remove()
+		assert.Equal(t, "second\nfirst\n",
+			shell(t, "cd "+repository+"; git status --short; git fsck --no-dangling; git log --format=%s"))
 		assert.NotContains(t, describeTree(t, repository)["/ci"], "t", "a placeholder that is in use loses its sticky bit")
 	})
 }
@@ -217,7 +225,7 @@ func TestTheHostCanReplaceAReadOnlyPathAndItIsProtectedAgain(t *testing.T) {
 				git status --short; git add -A; git diff --cached --name-only
 				for i in $(seq 50); do git config test.count $i; done
 				git remote add by-the-host /nowhere
-				mv .git/hooks .git/old; cp -a .git/old .git/hooks; rm -r .git/old
+				cp -a .git/hooks .git/new; mv .git/hooks .git/old; mv -T .git/new .git/hooks; rm -r .git/old
 				rm -r .vscode; rmdir .mcp.json
 				echo by the host >ci/secrets/list/file`), name)
 			c.awaitCovers(repository, ".git/config", ".git/hooks", ".vscode", ".mcp.json")
