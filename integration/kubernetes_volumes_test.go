@@ -15,10 +15,13 @@ func socketAcrossARestart(t *testing.T, cli *client) {
 	// A visitor holds the locks for a moment, so the sidecar stays away until the server has them.
 	const server = `trap exit TERM; rm -f /disk/stop; echo -n x >>/disk/starts
 		for dir in /disk /memory /dev/shm; do /probe share $dir & done
-		until [ -e /disk/stop ]; do sleep 1; done; rm /disk/socket /memory/socket /dev/shm/socket; exit 1`
-	const sidecar = `trap exit TERM; while sleep 1; do
-		[ -S /disk/socket -a -S /memory/socket -a -S /dev/shm/socket ] || continue
-		echo "$(cat /disk/starts): $(/probe visit /disk), $(/probe visit /memory), $(/probe visit /dev/shm)"; done`
+		until [ -e /disk/stop ]; do sleep 2; done; rm /disk/socket /memory/socket /dev/shm/socket; exit 1`
+	// It also rests once it has reached a server, because each visit takes an emulated host several seconds.
+	const sidecar = `trap exit TERM; while sleep 2; do
+		[ -e /disk/starts ] && read starts </disk/starts
+		[ "$starts" != "$reached" -a -S /disk/socket -a -S /memory/socket -a -S /dev/shm/socket ] || continue
+		report="$starts: $(/probe visit /disk), $(/probe visit /memory), $(/probe visit /dev/shm)"; echo "$report"
+		case $report in *mmap,*mmap,*mmap) reached=$starts; esac; done`
 
 	pod := cli.podWithRestartPolicy("Always", "", `volumes: [{name: disk, emptyDir: {}},
 		{name: memory, emptyDir: {medium: Memory}}, {name: probe, hostPath: {path: '`+copyOfProbe(t)+`'}}],
