@@ -89,8 +89,8 @@ func TestReadOnlyPathsCannotBeChangedReplacedOrCreated(t *testing.T) {
 		assert.Contains(t, strings.Join(h.auditRecords(c.ID())[0].Changes, "\n"), "read-only in /work")
 
 		ordinary := []string{
-			"cat .git/config .git/hooks/pre-commit", "echo x >ci/secrets/other", "echo x >.git/new", "rm ci/secrets/other .git/new",
-			"find . >/dev/null", "tar cf /dev/null .", "grep -r first .",
+			"cat .git/config .git/hooks/pre-commit", "echo x >ci/secrets/other", "echo x >.git/new",
+			"rm ci/secrets/other .git/new", "find . >/dev/null", "tar cf /dev/null .", "grep -r first .",
 		}
 		assert.Equal(t, ordinary, c.succeeding(ordinary...))
 
@@ -170,7 +170,8 @@ func TestGitWorksBesideReadOnlyPaths(t *testing.T) {
 		git clone -q /work/origin inside; git -C inside remote add more /work/origin; rm -rf inside`
 	onEachBackend(t, protectingProfile, func(t *testing.T, h *host) {
 		repository := newRepository(t)
-		c := h.startIdle(withHostPrograms(), bind(repository, "/work/clone"), bind(repository+"/../origin", "/work/origin", "ro"))
+		c := h.startIdle(withHostPrograms(), bind(repository, "/work/clone"),
+			bind(repository+"/../origin", "/work/origin", "ro"))
 		output := ""
 		for step := range strings.Lines(work) {
 			got := c.exec("set -e; cd /work/clone; " + step)
@@ -331,7 +332,10 @@ func TestReadOnlyPathsHoldForAWasmModule(t *testing.T) {
 func TestAGlobInMountsAllowFollowsNoUsersSymlink(t *testing.T) {
 	notUnderEmulation(t, sameOnEveryHost)
 	dir := t.TempDir()
-	shell(t, "cd "+dir+"; mkdir -p real/one/project/src real/one/other real/two; ln -s real homes; ln -s ../one/other real/two/project")
+	shell(t, "cd "+dir+`
+		mkdir -p real/one/project/src real/one/other real/two
+		ln -s real homes
+		ln -s ../one/other real/two/project`)
 	h := newHost(t, sharedDaemon(t), "default").withProfile("runc", "mounts.allow = ['"+dir+"/homes/*/project']")
 	assert.Zero(t, h.run("true", bind(dir+"/homes/one/project", "/a"), bind(dir+"/real/one/project/src", "/b")).code)
 	for _, source := range []string{"/homes/one", "/homes/one/other", "/homes/two/project"} {

@@ -185,11 +185,12 @@ func (a *admission) protectMounts(mounts []specs.Mount) {
 			"use the default one", a.profile.Name, a.decision.Backend.Name)
 	}
 
+	isOverridden := func(option string) bool { return slices.Contains(overriddenOptions, option) }
 	var destinations []string
 	for _, r := range a.decision.ReadOnly {
 		m := &mounts[r.Mount]
-		kept := slices.DeleteFunc(slices.Clone(m.Options), func(o string) bool { return slices.Contains(overriddenOptions, o) })
-		m.Options = append(kept, "rbind", "rslave")
+		m.Options = slices.DeleteFunc(slices.Clone(m.Options), isOverridden)
+		m.Options = append(m.Options, "rbind", "rslave")
 		if len(r.Paths) > 0 {
 			destinations = append(destinations, m.Destination)
 		}

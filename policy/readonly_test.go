@@ -81,7 +81,8 @@ func TestOnlyWritableHostMountsAreProtected(t *testing.T) {
 
 func TestABackendThatCannotProtectAMountIsPassedOver(t *testing.T) {
 	const both = "backends = ['runc', 'gvisor']\nmounts.readonly = ['.mcp.json']\n"
-	const shim = "backends = ['other', 'gvisor']\nmounts.readonly = ['.mcp.json']\n[backends.other]\nshim = 'io.containerd.x.v2'\n"
+	const shim = "backends = ['other', 'gvisor']\nmounts.readonly = ['.mcp.json']\n" +
+		"[backends.other]\nshim = 'io.containerd.x.v2'\n"
 	project := hostDir("/srv/project", "/work")
 	for settings, want := range map[string]string{
 		both:                                "runc",

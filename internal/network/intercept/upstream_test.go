@@ -128,7 +128,8 @@ func TestTheClientIsToldWhenTheProxyClosesTheServersConnection(t *testing.T) {
 		_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
 	})
 	_, reader := f.sendRaw("DELETE / HTTP/1.1\r\nHost: " + host + "\r\nContent-Length: 2\r\n\r\n{}")
-	response := must(http.ReadResponse(reader, nil))
+	response, err := http.ReadResponse(reader, nil)
+	require.NoError(t, err)
 	defer response.Body.Close()
 	assert.True(t, response.Close, "the client would send its next request on a connection that is being closed")
 }

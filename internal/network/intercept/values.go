@@ -66,7 +66,7 @@ func (v *valueStore) masksWith(sent, basic []scrub.Text) func() *scrub.Set {
 		var forgotten []scrub.Text
 		base, forgotten = v.masksAndForgotten(sent)
 		combined = base
-		if texts := append(forgotten, basic...); len(texts) > 0 {
+		if texts := slices.Concat(forgotten, basic); len(texts) > 0 {
 			combined = base.With(texts...)
 		}
 		return combined

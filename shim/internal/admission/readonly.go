@@ -43,6 +43,7 @@ func fixForProtection(err error) string {
 }
 
 func (r *Result) protectedMounts() ([]readonly.Mount, error) {
+	isPrivate := func(option string) bool { return strings.HasSuffix(option, "private") }
 	var mounts []readonly.Mount
 	for _, paths := range r.ReadOnly {
 		source := r.sources[paths.Mount]
@@ -57,7 +58,7 @@ func (r *Result) protectedMounts() ([]readonly.Mount, error) {
 			Source:        source.FD(),
 			Names:         slices.Compact([]string{described.Path, described.Origin}),
 			Recursive:     slices.Contains(options, "rbind"),
-			Slave:         !slices.ContainsFunc(options, func(option string) bool { return strings.HasSuffix(option, "private") }),
+			Slave:         !slices.ContainsFunc(options, isPrivate),
 		})
 	}
 	return mounts, nil
