@@ -41,7 +41,7 @@ func writeExitProgram(path string) error {
 		ehdrSize, phdrSize             = 64, 56
 		address                        = 0x400000
 	)
-	size := uint64(ehdrSize + phdrSize + len(code.instructions)) //nolint:gosec // It is a small constant.
+	size := uint64(ehdrSize + phdrSize + len(code.instructions))
 	program, err := binary.Append(nil, binary.LittleEndian, elfHeaders{
 		Ident:   [16]byte{0x7f, 'E', 'L', 'F', 2, 1, 1}, // 64 bits, little-endian, version 1
 		Type:    etExec,

@@ -10,11 +10,17 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// writeSpec writes the spec that runsc gets, with the decision's extra mounts. Each of those directly follows the mount
-// that it is part of, because in the gofer it would hide the deeper mounts that came before it.
+// writeSpec writes the spec that runsc gets, with the decision's extra mounts.
 func writeSpec(req *backends.CreateRequest, spec specs.Spec) error {
+	spec.Mounts = orderMounts(spec.Mounts, req.Decision.ExtraMounts)
+	return bundle.WriteSpec(req.Bundle, &spec)
+}
+
+// orderMounts puts each extra mount directly after the mount that it is part of, because in the gofer it would hide the
+// deeper mounts that came before it.
+func orderMounts(inSpec []specs.Mount, extras []policy.ExtraMount) []specs.Mount {
 	extraAfter := func(index int) (mounts []specs.Mount) {
-		for _, extra := range req.Decision.ExtraMounts {
+		for _, extra := range extras {
 			if extra.After == index {
 				mounts = append(mounts, extra.Mount)
 			}
@@ -25,10 +31,14 @@ func writeSpec(req *backends.CreateRequest, spec specs.Spec) error {
 	}
 
 	mounts := extraAfter(policy.RootFS)
-	for i, mount := range spec.Mounts {
+	for i, mount := range inSpec {
+		// runsc mounts those with one destination in no fixed order, so a default /dev/shm could cover the pod's.
+		replaces := func(later specs.Mount) bool { return later.Destination == mount.Destination }
+		if mount.Type == "tmpfs" && slices.ContainsFunc(inSpec[i+1:], replaces) {
+			continue
+		}
 		mounts = append(mounts, mount)
 		mounts = append(mounts, extraAfter(i)...)
 	}
-	spec.Mounts = mounts
-	return bundle.WriteSpec(req.Bundle, &spec)
+	return mounts
 }
