@@ -43,8 +43,9 @@ func requirePodLimits(t *testing.T, h *host, path string, cgroupsPath func(id st
 	var dirs []string
 	for _, controller := range []string{"memory", "cpu"} {
 		hierarchy, cgroup := cgroupOfProcess(t, int(pause.Pid()), controller)
-		require.Contains(t, cgroup, path+"/")
-		dirs = append(dirs, hierarchy+cgroup[strings.Index(cgroup, path):])
+		_, name, inPodCgroup := strings.Cut(cgroup, path+"/")
+		require.True(t, inPodCgroup, "the sandbox is in %s", cgroup)
+		dirs = append(dirs, filepath.Join(hierarchy, path, name))
 	}
 
 	member := oci.Compose(inPod(pause), withCgroupMount, editSpec(func(s *specs.Spec) {

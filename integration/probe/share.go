@@ -133,7 +133,7 @@ func takeFcntlLock() error {
 	if err != nil {
 		return err
 	}
-	return unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}) //nolint:gosec // It is not negative.
+	return unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
 }
 
 func mapPage() ([]byte, error) {
