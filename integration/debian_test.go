@@ -46,7 +46,8 @@ var developersSteps = []struct{ script, stdout string }{
 	{"python3 -m venv .venv; .venv/bin/pip install -q -i https://site.test/simple tool; .venv/bin/pip freeze", "tool==1.0\n"},
 	{"npm install --no-audit --registry https://site.test/npm/ tool >&2; cat node_modules/tool/README", "installed\n"},
 	{`git pull -q https://site.test/git/repo; git switch -qc work; git add package.json
-		git -c user.name=dev -c user.email=dev@example.test commit -qm second; git gc -q; git log --format=%s`, "second\nfirst\n"},
+		git -c user.name=dev -c user.email=dev@example.test commit -qm second
+		git gc -q; git log --format=%s`, "second\nfirst\n"},
 }
 
 func TestAUserInstallsPackagesOnDebianAndCommitsThem(t *testing.T) {
@@ -69,8 +70,8 @@ func TestAUserInstallsPackagesOnDebianAndCommitsThem(t *testing.T) {
 
 			t.Cleanup(func() { cli.do("rm", "-f", name) })
 			cli.do(runOnBulkhead("-d", "--name", name, "--user", "1000:1000", "-v", repository+":/work", "-w", "/work",
-				"-v", ca+":/ca.pem:ro", "-e", "PIP_CERT=/ca.pem", "-e", "NODE_EXTRA_CA_CERTS=/ca.pem", "-e", "GIT_SSL_CAINFO=/ca.pem",
-				"-e", "HOME=/home/dev", "debian-dev", "sh", "-c", stoppable)...)
+				"-v", ca+":/ca.pem:ro", "-e", "PIP_CERT=/ca.pem", "-e", "NODE_EXTRA_CA_CERTS=/ca.pem",
+				"-e", "GIT_SSL_CAINFO=/ca.pem", "-e", "HOME=/home/dev", "debian-dev", "sh", "-c", stoppable)...)
 			cli.do("exec", "--user", "0:0", name, "sh", "-ec", addDeveloper)
 			for _, step := range developersSteps {
 				require.Equal(t, step.stdout, cli.do("exec", name, "sh", "-ec", step.script), step.script)

@@ -34,7 +34,8 @@ var (
 var backendTitles = map[string]string{"runc": "runc", "external": "runc", "gvisor": "gVisor", "firecracker": "Firecracker"}
 
 func readDifferences(t *testing.T) (rows []difference) {
-	_, table, found := strings.Cut(readFile(differencesPage), "| Backend | Difference | Workaround | Probes |\n|---|---|---|---|\n")
+	const header = "| Backend | Difference | Workaround | Probes |\n|---|---|---|---|\n"
+	_, table, found := strings.Cut(readFile(differencesPage), header)
 	require.True(t, found, "%s has no table", differencesPage)
 	table, _, _ = strings.Cut(table, "\n\n")
 	for line := range strings.Lines(table) {

@@ -22,7 +22,7 @@ var limitProbes = map[string]probe{
 	"limit/shm-size": func() string {
 		var fs unix.Statfs_t
 		check(unix.Statfs("/dev/shm", &fs))
-		return fmt.Sprint(int64(fs.Blocks)*fs.Bsize>>20, " MiB") //nolint:gosec // No filesystem is that large.
+		return fmt.Sprint(int64(fs.Blocks)*fs.Bsize>>20, " MiB")
 	},
 	"limit/reserve": func() string {
 		return outcome(unix.Munmap(must(unix.Mmap(-1, 0, 64<<30, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))))

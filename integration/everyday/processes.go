@@ -104,7 +104,7 @@ var processProbes = map[string]probe{
 	},
 	"rootfs/dev-full": func() string { return outcome(os.WriteFile("/dev/full", []byte("text"), 0)) },
 	"rootfs/mknod": func() string {
-		check(unix.Mknod("null", unix.S_IFCHR|0o666, int(unix.Mkdev(1, 3)))) //nolint:gosec // The number is small.
+		check(unix.Mknod("null", unix.S_IFCHR|0o666, int(unix.Mkdev(1, 3))))
 		return fmt.Sprintf("%o", stat("null").Mode&unix.S_IFMT)
 	},
 }
