@@ -21,6 +21,7 @@ func TestALargeFileInTmpDoesNotCountAsMemory(t *testing.T) {
 }
 
 func TestTmpIsPartOfTheRoot(t *testing.T) {
+	slowUnderEmulation(t)
 	aloneAndInAPod(t, "", func(t *testing.T, h *host, placement oci.SpecOpts) {
 		// Each start shows what the one before left: a file, and then no /tmp at all.
 		const script = `grep ' /tmp ' /proc/mounts
