@@ -31,3 +31,16 @@ func TestVersion1MessagesRoundTrip(t *testing.T) {
 	require.NoError(t, err)
 	require.JSONEq(t, string(stored), string(again))
 }
+
+func TestVolumeMessagesRoundTrip(t *testing.T) {
+	stored := readSample(t, "v1-volumes.json")
+	var messages struct {
+		Features         Features
+		Served, InMemory VolumeRequest
+		Run              RunRequest
+	}
+	require.NoError(t, json.Unmarshal(stored, &messages))
+	again, err := json.Marshal(messages)
+	require.NoError(t, err)
+	require.JSONEq(t, string(stored), string(again))
+}
