@@ -144,3 +144,9 @@ func TestAHostThatCannotBootSaysWhyAndTriesOnce(t *testing.T) {
 	}
 	assert.Equal(t, 1, strings.Count(readFile(dir+"/tries"), "tried"))
 }
+
+func TestAFileInTmpCanBeLargerThanAVMsMemoryLimit(t *testing.T) {
+	got := vmHost(t, "rootfs = 'ephemeral'").
+		run("dd if=/dev/zero of=/tmp/large bs=1M count=100 2>/dev/null; stat -c %s /tmp/large", withMemory(64*mib))
+	assert.Equal(t, result{stdout: fmt.Sprintln(100 * mib)}, got)
+}
