@@ -97,7 +97,8 @@ func backendRefusals(t *testing.T) map[string]refusal {
 			"connect over TCP": {generatedCode, nothing},
 		}, "runc"},
 		"a socket, with runc second": {attempt{"backends = ['gvisor', 'runc']", socket}, map[string]attempt{
-			"io.bulkhead.backend=runc": {"backends = ['gvisor', 'runc']", all(socket, annotate(policy.AnnotationBackend, "runc"))},
+			"io.bulkhead.backend=runc": {
+				"backends = ['gvisor', 'runc']", all(socket, annotate(policy.AnnotationBackend, "runc"))},
 		}, ""},
 		"a socket, with a backend named": {
 			attempt{runcFirst, all(socket, annotate(policy.AnnotationBackend, "gvisor"))}, map[string]attempt{
@@ -135,7 +136,8 @@ func backendRefusals(t *testing.T) map[string]refusal {
 		"denying a connection": {
 			attempt{rule("event = 'connect', action = 'deny', address = '10.0.0.1'"), nothing}, map[string]attempt{
 				"replace the rule with network.allow": {"network = { egress = 'allowlist', allow = ['a.test'] }", nothing},
-				"use the action kill":                 {rule("event = 'connect', action = 'kill', address = '10.0.0.1'"), nothing},
+				"use the action kill": {
+					rule("event = 'connect', action = 'kill', address = '10.0.0.1'"), nothing},
 			}, ""},
 		"denying a name": {attempt{rule("event = 'exec', action = 'deny', program = 'nc'"), nothing}, map[string]attempt{
 			"name programs by their full paths": {rule("event = 'exec', action = 'deny', program = '/bin/nc'"), nothing},
@@ -218,7 +220,7 @@ func checkRefusals() map[string]refusal {
 			"remove it, or list it in hooks.allow": {"hooks.allow = ['/opt/hook']", hookAt("/opt/hook")},
 		}, ""},
 		"a hook that others can change": {attempt{"", all(hookAt("/srv/hook"), rootOwnsOnlyOpt)}, map[string]attempt{
-			"install it where only root can change it": {"hooks.allow = ['/opt/hook']", all(hookAt("/opt/hook"), rootOwnsOnlyOpt)},
+			"install it where only root": {"hooks.allow = ['/opt/hook']", all(hookAt("/opt/hook"), rootOwnsOnlyOpt)},
 		}, "or list it"},
 		"a relative hook": {attempt{"", hookAt("hook")}, map[string]attempt{
 			"name it by its absolute path": {"hooks.allow = ['/opt/hook']", hookAt("/opt/hook")},

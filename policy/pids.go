@@ -22,18 +22,19 @@ func (a *admission) limitPidsInSandbox(spec *specs.Spec) {
 	}
 
 	asked := specs.POSIXRlimit{Type: rlimitNproc, Soft: math.MaxUint64, Hard: math.MaxUint64}
-	var others []specs.POSIXRlimit
+	var rlimits []specs.POSIXRlimit
 	for _, rlimit := range spec.Process.Rlimits {
 		if rlimit.Type == rlimitNproc {
 			asked = rlimit
 		} else {
-			others = append(others, rlimit)
+			rlimits = append(rlimits, rlimit)
 		}
 	}
 	most := uint64(limit) //nolint:gosec // It is positive.
 	lowered := specs.POSIXRlimit{Type: rlimitNproc, Soft: min(asked.Soft, most), Hard: min(asked.Hard, most)}
 	if lowered != asked {
-		spec.Process.Rlimits = append(others, lowered)
+		rlimits = append(rlimits, lowered)
+		spec.Process.Rlimits = rlimits
 		a.changed("lowered RLIMIT_NPROC to the pids limit of %d", limit)
 	}
 }

@@ -30,7 +30,8 @@ func TestSetuidIsTheSandboxsAndNoNewPrivilegesEachContainers(t *testing.T) {
 func TestASharedRootNeedsABackendThatCanServeIt(t *testing.T) {
 	const shims = "\n[backends.kata]\nshim = 'io.containerd.kata.v2'\nisolation = 'vm'" +
 		"\n[backends.crun]\nshim = 'io.containerd.crun.v1'\nisolation = 'container'"
-	for backend, serves := range map[string]bool{"runc": true, "gvisor": true, "crun": true, "firecracker": false, "kata": false} {
+	backends := map[string]bool{"runc": true, "gvisor": true, "crun": true, "firecracker": false, "kata": false}
+	for backend, serves := range backends {
 		d := admit(t, withProfile(t, "rootfs = 'shared'\nbackends = '"+backend+"'"+shims), "docker26-plain")
 		require.Equal(t, serves, d.Admitted(), backend)
 		if serves {
