@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -152,6 +153,33 @@ func TestReadOnlyPathsHoldAgainstLinksAndOtherMounts(t *testing.T) {
 	})
 }
 
+func TestReadOnlyPathsIncludeSubmodulesAndOutlastANewClone(t *testing.T) {
+	onEachBackend(t, protectingProfile, func(t *testing.T, h *host) {
+		repository := newRepository(t)
+		shell(t, "cd "+repository+`
+			git -c protocol.file.allow=always submodule add -q "$PWD/../origin" libs/one
+			git clone -q ../origin nested
+			mkdir -p .vscode/checkout/.git; echo shared >shared; ln shared .vscode/checkout/shared`)
+		before := describeTree(t, repository)
+		const status = "git status --short; git -C libs/one status --short; git submodule status"
+		statusBefore := shell(t, "cd "+repository+"; "+status)
+		c := h.startIdle(bind(repository, "/work"))
+
+		assert.Empty(t, c.succeeding(
+			"echo x >>.git/modules/libs/one/config", "echo x >.git/modules/libs/one/hooks/pre-commit",
+			"echo x >.git/modules/libs/one/commondir", "mv .git/modules/libs .git/old", "echo x >>libs/one/.git", "mv libs old"))
+		ordinary := []string{"echo shared >shared", "echo first >libs/one/file"}
+		assert.Equal(t, ordinary, c.succeeding(ordinary...))
+		assert.Equal(t, statusBefore, shell(t, "cd "+repository+"; "+status))
+
+		shell(t, "cd "+repository+"; mv nested ../away; sleep 0.5; mv ../away nested; git -C nested config user.name test")
+		c.awaitCovers(repository, "nested/.git/config")
+		assert.Empty(t, c.succeeding("echo x >>nested/.git/config", "mv nested old"))
+		c.remove()
+		assert.ElementsMatch(t, slices.Collect(maps.Keys(before)), slices.Collect(maps.Keys(describeTree(t, repository))))
+	})
+}
+
 func TestGitWorksBesideReadOnlyPaths(t *testing.T) {
 	slowUnderEmulation(t)
 	const work = `git config --global user.name test; git config --global user.email test@example.test
@@ -183,15 +211,19 @@ func TestGitWorksBesideReadOnlyPaths(t *testing.T) {
 		c.remove()
 		assert.Equal(t, "second\nfirst\n",
 			shell(t, "cd "+repository+"; git status --short; git fsck --no-dangling; git log --format=%s"))
-		assert.NotContains(t, describeTree(t, repository)["/ci"], "t", "a placeholder that is in use loses its sticky bit")
+		assert.NotContains(t, describeTree(t, repository)["/ci"], "u", "a placeholder that is in use loses its setuid bit")
 	})
 }
 
 func TestGitInitWorksAndLeavesTheHostNoConfiguration(t *testing.T) {
 	onEachBackend(t, protectingProfile, func(t *testing.T, h *host) {
 		dir := t.TempDir()
+		// The workload's user may write to the directory, and does not own it.
+		require.NoError(t, os.Chmod(dir, 0o777))
 		inSandbox := func(script string) result {
-			return h.run("", withHostPrograms(), bind(dir, "/work"), oci.WithProcessArgs("sh", "-ec", "cd /work; "+script))
+			script = "cd /work; export HOME=/tmp; git config --global safe.directory /work; " + script
+			return h.run("", withHostPrograms(), bind(dir, "/work"), oci.WithUIDGID(1000, 1000),
+				oci.WithProcessArgs("sh", "-ec", script))
 		}
 		assert.Equal(t, result{}, inSandbox("cp -rL . /tmp/copy; git init -qb main; git remote add origin /nowhere; "+
 			"touch run; chmod +x run; git add -A; "+gitAsTester+" commit -qm first"))
@@ -272,6 +304,8 @@ func TestPlaceholdersLastUntilTheLastContainerEndsInAnyWay(t *testing.T) {
 func TestAMountCanSupplyAReadOnlyPath(t *testing.T) {
 	onEachBackend(t, protectingProfile, func(t *testing.T, h *host) {
 		repository := newRepository(t)
+		// The owner's own directories must not be taken for placeholders.
+		shell(t, "cd "+repository+"; mkdir ci; find . -type d -exec chmod ug+s {} +")
 		before := describeTree(t, repository)
 		given := writeFile(t, t.TempDir()+"/given", "given\n")
 		got := h.run("cat /work/.mcp.json /work/.vscode/launch.json", bind(repository, "/work"),

@@ -24,8 +24,9 @@ const (
 var gitFiles = map[string]string{
 	"config":          "",
 	"config.worktree": "",
-	"commondir":       ".\n",
-	sandboxConfig:     "[core]\n[include]\n\tpath = hooks/" + fileModeSetting + "\n",
+	// libgit2 takes only a path that starts with ./ or ../ as relative.
+	"commondir":   "./\n",
+	sandboxConfig: "[core]\n[include]\n\tpath = hooks/" + fileModeSetting + "\n",
 }
 
 // sampleHooks are the files that git init copies from its template. It fails unless they exist or can be created.
@@ -82,7 +83,7 @@ func coverSource(n *node) string {
 }
 
 // provideSandboxConfig gives configLink a target, since some programs that walk a tree fail on a dangling symlink.
-func (s *placeholders) provideSandboxConfig(gitDir place) error {
+func (s *placeholders) provideSandboxConfig(gitDir treePath) error {
 	at := gitDir.child(sandboxConfig)
 	if err := s.create(at, false); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
@@ -95,13 +96,15 @@ func (s *placeholders) provideSandboxConfig(gitDir place) error {
 	return s.adopt(n)
 }
 
-// isGitFile reports whether git expects a file at a place, and not a directory.
-func isGitFile(at place) bool {
+// isGitFile reports whether git expects a file at a path, and not a directory.
+func isGitFile(at treePath) bool {
 	_, listed := gitFiles[path.Base(at.path)]
 	// The policy also takes a mount for a .git by its destination.
 	isGitMount := slices.Contains(at.tree.Paths, "commondir")
 	return listed && (isGitMount || strings.Contains(at.String(), ".git/"))
 }
+
+func isGitConfig(at treePath) bool { return path.Base(at.path) == "config" && isGitFile(at) }
 
 // placeholderContent returns the content of a placeholder file.
 func placeholderContent(hostPath string) string {

@@ -25,9 +25,9 @@ type mounter struct {
 	ns *mountns.Namespace
 	// anchors is the shared tmpfs at anchorsDir.
 	anchors  *opentree.Tree
-	anchored map[place]anchor
+	anchored map[treePath]anchor
 	lastSlot int
-	covered  map[place]cover
+	covered  map[treePath]cover
 }
 
 // anchor is two mounts at one name in anchorsDir. The first shows the file. The second, which is empty, hides it and
@@ -45,7 +45,7 @@ type cover struct {
 }
 
 func newMounter(ns *mountns.Namespace) (*mounter, error) {
-	m := &mounter{ns: ns, anchored: map[place]anchor{}, covered: map[place]cover{}}
+	m := &mounter{ns: ns, anchored: map[treePath]anchor{}, covered: map[treePath]cover{}}
 	err := ns.Do(func() error {
 		if err := makeFixedFiles(); err != nil {
 			return err
@@ -127,11 +127,11 @@ func mountFixedFile(path string, target *os.File) (uint64, error) {
 // anchor makes a file a mount point in each namespace that has the anchors.
 func (m *mounter) anchor(n *node) error {
 	err := m.ns.Do(func() error {
-		if old, exists := m.anchored[n.place]; exists {
+		if old, exists := m.anchored[n.treePath]; exists {
 			if old.file == n.id && old.isInPlace(m.anchors) {
 				return nil
 			}
-			if err := m.dropAnchor(n.place); err != nil {
+			if err := m.dropAnchor(n.treePath); err != nil {
 				return err
 			}
 		}
@@ -165,19 +165,19 @@ func (m *mounter) addAnchor(n *node) error {
 	if err := shown.AttachNew(filepath.Join(anchorsDir, slot)); err != nil {
 		return err
 	}
-	m.anchored[n.place] = anchor{slot: slot}
+	m.anchored[n.treePath] = anchor{slot: slot}
 
 	empty := emptyFile
 	if n.is(unix.S_IFDIR) {
 		empty = emptyDir
 	}
 	mountID, err := mountFixedFile(empty, shown.File())
-	m.anchored[n.place] = anchor{slot: slot, mountID: mountID, file: n.id}
+	m.anchored[n.treePath] = anchor{slot: slot, mountID: mountID, file: n.id}
 	return err
 }
 
 // dropAnchor must run in the namespace.
-func (m *mounter) dropAnchor(at place) error {
+func (m *mounter) dropAnchor(at treePath) error {
 	slot := filepath.Join(anchorsDir, m.anchored[at].slot)
 	delete(m.anchored, at)
 	if err := mounts.Detach(slot); err != nil {
@@ -187,7 +187,7 @@ func (m *mounter) dropAnchor(at place) error {
 }
 
 // dropAnchorsExcept removes the anchors of the paths that no longer lead to a protected one.
-func (m *mounter) dropAnchorsExcept(needed map[place]bool) error {
+func (m *mounter) dropAnchorsExcept(needed map[treePath]bool) error {
 	return m.ns.Do(func() error {
 		for at := range m.anchored {
 			if needed[at] {
@@ -220,7 +220,7 @@ func (m *mounter) cover(n *node, source string) (isNew bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	old := m.covered[n.place]
+	old := m.covered[n.treePath]
 	isNew = old.mountID != current.mountID
 	if !isNew && (old.source == "" || source != "") {
 		return false, nil
@@ -241,7 +241,7 @@ func (m *mounter) cover(n *node, source string) (isNew bool, err error) {
 	if err != nil {
 		return false, fmt.Errorf("cover %s: %w", n, err)
 	}
-	m.covered[n.place] = cover{mountID: mountID, source: source}
+	m.covered[n.treePath] = cover{mountID: mountID, source: source}
 	return isNew, nil
 }
 

@@ -27,25 +27,31 @@ type passResult struct {
 
 // pass is one attempt to bring the mounts in line with the host's files. It skips the mounts that are still in place.
 type pass struct {
-	*Guard
+	guard *Guard
 	passOptions
 	passResult
 	// covered has the paths that are read-only, and unsearched those of them that have not been searched for links.
-	covered    map[place]bool
-	unsearched []place
+	covered    map[treePath]bool
+	unsearched []treePath
 	// anchored has the paths that cannot be renamed or removed.
-	anchored map[place]bool
+	anchored map[treePath]bool
 	budget   *budget
 	// changed is set if a file was replaced during the pass.
 	changed bool
 }
 
-// protect makes passes until the host has left the paths alone for the length of one.
-func (g *Guard) protect(options passOptions) (passResult, error) {
+// reconcile makes passes until the host has left the paths alone for the length of one.
+func (g *Guard) reconcile(options passOptions) (passResult, error) {
 	const maxPasses = 20
 	var covers []Cover
 	for range maxPasses {
-		p := &pass{Guard: g, passOptions: options, covered: map[place]bool{}, anchored: map[place]bool{}, budget: newBudget()}
+		p := &pass{
+			guard:       g,
+			passOptions: options,
+			covered:     map[treePath]bool{},
+			anchored:    map[treePath]bool{},
+			budget:      newBudget(),
+		}
 		err := p.run()
 		covers = append(covers, p.covers...)
 		if err != nil || !p.changed {
@@ -67,32 +73,27 @@ func (p *pass) run() error {
 	}
 
 	// The named paths come before the slow search for links, since one of them may be writable at this moment.
-	var abandoned []wantedPath
-	for _, w := range p.wanted {
-		walk := &walk{pass: p, parentMustExist: w.matched}
+	for _, w := range p.guard.listed {
+		walk := &walk{pass: p, parentMustExist: w.matched, existingOnly: w.existing}
 		if !p.first {
 			walk.reason = reasonReplaced
 		}
 		if err := walk.follow(w.tree.Names[0], w.path); err != nil {
 			return err
 		}
-		if walk.lostParent && p.create {
-			abandoned = append(abandoned, w)
-		}
 	}
-	p.wanted = slices.DeleteFunc(p.wanted, func(w wantedPath) bool { return slices.Contains(abandoned, w) })
 
 	if err := p.coverLinked(); err != nil {
 		return err
 	}
-	return p.mounter.dropAnchorsExcept(p.anchored)
+	return p.guard.mounter.dropAnchorsExcept(p.anchored)
 }
 
 // makeMountPoints creates the missing mount points that the spec has in protected paths, where the runtime could not.
 func (p *pass) makeMountPoints() error {
-	for _, t := range p.trees {
+	for _, t := range p.guard.trees {
 		for _, point := range t.MountPoints {
-			isProtected := slices.ContainsFunc(p.wanted, func(w wantedPath) bool {
+			isProtected := slices.ContainsFunc(p.guard.listed, func(w listedPath) bool {
 				_, within := relativeTo(w.path, point.Path)
 				return w.tree == t && within
 			})
@@ -108,21 +109,21 @@ func (p *pass) makeMountPoints() error {
 	return nil
 }
 
-// placesOf returns where the container can reach a path of the host. One file can be in several of its mounts.
-func (p *pass) placesOf(hostPath string) []place {
-	var places []place
-	for _, t := range p.trees {
+// treePathsOf returns where the container can reach a path of the host. One file can be in several of its mounts.
+func (p *pass) treePathsOf(hostPath string) []treePath {
+	var paths []treePath
+	for _, t := range p.guard.trees {
 		for _, name := range t.Names {
 			if relative, within := relativeTo(name, hostPath); within {
-				places = append(places, place{t, relative})
+				paths = append(paths, treePath{t, relative})
 				break
 			}
 		}
 	}
-	return places
+	return paths
 }
 
-func (p *pass) isCovered(at place) bool {
+func (p *pass) isCovered(at treePath) bool {
 	for !p.covered[at] && !at.isRoot() {
 		at = at.parent()
 	}
@@ -131,35 +132,35 @@ func (p *pass) isCovered(at place) bool {
 
 // anchor keeps the workload from renaming or removing a file, and watches for the host to do so.
 func (p *pass) anchor(n *node) error {
-	if n.isRoot() || p.anchored[n.place] {
+	if n.isRoot() || p.anchored[n.treePath] {
 		return nil
 	}
 	if len(p.anchored) == maxAnchors {
 		return &LimitError{fmt.Sprintf("%s has more than %d paths to protect", n.tree.Names[0], maxAnchors)}
 	}
-	p.anchored[n.place] = true
-	if err := p.placeholders.adopt(n); err != nil {
+	p.anchored[n.treePath] = true
+	if err := p.guard.placeholders.adopt(n); err != nil {
 		return err
 	}
-	return p.mounter.anchor(n)
+	return p.guard.mounter.anchor(n)
 }
 
 // cover makes a file read-only in each mount that has it, and each mount that lies in it.
-func (p *pass) cover(at place, reason string) error {
+func (p *pass) cover(at treePath, reason string) error {
 	for _, name := range at.tree.Names {
 		hostPath := path.Join(name, at.path)
-		places := p.placesOf(hostPath)
-		for _, t := range p.trees {
+		paths := p.treePathsOf(hostPath)
+		for _, t := range p.guard.trees {
 			isInside := slices.ContainsFunc(t.Names, func(name string) bool {
 				_, within := relativeTo(hostPath, name)
 				return within
 			})
 			if isInside {
-				places = append(places, place{t, "."})
+				paths = append(paths, treePath{t, "."})
 			}
 		}
-		for _, alias := range places {
-			if err := p.coverPlace(alias, reason); err != nil {
+		for _, alias := range paths {
+			if err := p.coverInTree(alias, reason); err != nil {
 				return err
 			}
 		}
@@ -167,7 +168,7 @@ func (p *pass) cover(at place, reason string) error {
 	return nil
 }
 
-func (p *pass) coverPlace(at place, reason string) error {
+func (p *pass) coverInTree(at treePath, reason string) error {
 	if p.isCovered(at) {
 		return nil
 	}
@@ -189,17 +190,17 @@ func (p *pass) coverPlace(at place, reason string) error {
 	}
 	// The host may fill a placeholder, or add a symlink to a directory of hooks.
 	if n.is(unix.S_IFDIR) {
-		if err := p.watcher.watchAll(at); err != nil {
+		if err := p.guard.watcher.watchAll(at); err != nil {
 			return err
 		}
 	}
 	source := coverSource(n)
 	if source == configLink {
-		if err := p.placeholders.provideSandboxConfig(at.parent()); err != nil {
+		if err := p.guard.placeholders.provideSandboxConfig(at.parent()); err != nil {
 			return err
 		}
 	}
-	isNew, err := p.mounter.cover(n, source)
+	isNew, err := p.guard.mounter.cover(n, source)
 	if err != nil {
 		return err
 	}

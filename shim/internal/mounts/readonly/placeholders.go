@@ -20,11 +20,23 @@ import (
 // git or a mount needs a file there.
 //
 // Several containers can rely on one placeholder, and their shims know nothing of each other. So a placeholder is marked
-// by its sticky bit, which has no meaning on a file or in a directory that only its owner can write to. Each shim holds
-// a shared flock(2) on it, and the one that can then get an exclusive lock removes it.
+// by a mode bit that has no effect on it. Each shim holds a shared flock(2) on it, and the one that can then get an
+// exclusive lock removes it.
 
+// isMarked recognises a sticky file, and a setuid directory. mkdir(2) drops the setuid bit, so a new directory is at first
+// sticky and writable by its owner alone.
 func isMarked(st status) bool {
-	return st.mode&(unix.S_ISVTX|unix.S_IWGRP|unix.S_IWOTH) == unix.S_ISVTX && (st.is(unix.S_IFDIR) || st.is(unix.S_IFREG))
+	isSticky := st.mode&(unix.S_ISVTX|unix.S_IWGRP|unix.S_IWOTH) == unix.S_ISVTX
+	if st.is(unix.S_IFDIR) {
+		return isSticky || st.mode&unix.S_ISUID != 0
+	}
+	return isSticky && st.is(unix.S_IFREG)
+}
+
+// isPlaceholder is isMarked, except in a tree whose owner has made the directories setuid, as chmod -R ug+s does.
+func (n *node) isPlaceholder() bool {
+	isOwnersBit := n.tree.isSetuid && n.mode&unix.S_ISUID != 0
+	return isMarked(n.status) && !isOwnersBit
 }
 
 // openFlags open a placeholder for flock(2). O_NONBLOCK is for a FIFO that has taken its place.
@@ -42,7 +54,7 @@ func isUnused(file *os.File, st status) bool {
 }
 
 func isUnusedPlaceholder(n *node) bool {
-	if !isMarked(n.status) {
+	if !n.isPlaceholder() {
 		return false
 	}
 	file, err := n.open(openFlags)
@@ -58,7 +70,7 @@ type placeholders struct {
 	// record is a file with their paths on the host, each followed by a NUL.
 	record   string
 	recorded map[string]bool
-	locks    map[place]lock
+	locks    map[treePath]lock
 }
 
 type lock struct {
@@ -69,10 +81,10 @@ type lock struct {
 func recordPath(containerDir string) string { return filepath.Join(containerDir, "placeholders") }
 
 func newPlaceholders(containerDir string) *placeholders {
-	return &placeholders{record: recordPath(containerDir), recorded: map[string]bool{}, locks: map[place]lock{}}
+	return &placeholders{record: recordPath(containerDir), recorded: map[string]bool{}, locks: map[treePath]lock{}}
 }
 
-func (s *placeholders) addToRecord(at place) error {
+func (s *placeholders) addToRecord(at treePath) error {
 	if s.recorded[at.String()] {
 		return nil
 	}
@@ -86,7 +98,7 @@ func (s *placeholders) addToRecord(at place) error {
 }
 
 // create makes a placeholder that belongs to the owner of its directory.
-func (s *placeholders) create(at place, isDir bool) error {
+func (s *placeholders) create(at treePath, isDir bool) error {
 	if err := s.addToRecord(at); err != nil {
 		return err
 	}
@@ -100,7 +112,7 @@ func (s *placeholders) create(at place, isDir bool) error {
 	mode := uint32(unix.S_ISVTX | 0o644)
 	flags := unix.O_WRONLY
 	if isDir {
-		mode |= 0o111 | parent.mode&unix.S_ISGID
+		mode |= 0o111
 		flags = unix.O_RDONLY | unix.O_DIRECTORY
 		err = unix.Mkdirat(int(parent.file.Fd()), name, mode)
 	} else {
@@ -124,18 +136,22 @@ func (s *placeholders) create(at place, isDir bool) error {
 			return err
 		}
 	}
-	// Some filesystems store no owner. The mode is set again because the umask has applied to it.
-	_ = file.Chown(parent.uid, parent.gid)
+	_ = file.Chown(parent.uid, parent.gid) // Some filesystems store no owner.
+	if isDir && !at.tree.isSetuid {
+		// Whoever could have created the directory can then create files in it.
+		mode = unix.S_ISUID | parent.mode&(unix.S_ISGID|0o777)
+	}
+	// This also undoes the umask.
 	return os.NewSyscallError("fchmod", unix.Fchmod(int(file.Fd()), mode))
 }
 
 // adopt keeps other shims from removing a file, if it is a placeholder.
 func (s *placeholders) adopt(n *node) error {
-	old, isLocked := s.locks[n.place]
-	if !isMarked(n.status) || isLocked && old.id == n.id {
+	old, isLocked := s.locks[n.treePath]
+	if !n.isPlaceholder() || isLocked && old.id == n.id {
 		return nil
 	}
-	if err := s.addToRecord(n.place); err != nil {
+	if err := s.addToRecord(n.treePath); err != nil {
 		return err
 	}
 	file, err := n.open(openFlags)
@@ -147,7 +163,7 @@ func (s *placeholders) adopt(n *node) error {
 		return fmt.Errorf("lock the placeholder %s: %w", n, err)
 	}
 	_ = old.file.Close()
-	s.locks[n.place] = lock{file: file, id: n.id}
+	s.locks[n.treePath] = lock{file: file, id: n.id}
 	return nil
 }
 
@@ -165,7 +181,7 @@ func lockShared(file *os.File) (err error) {
 
 // removeAll removes the placeholders through their mounts, which finds them even if the host has moved a source.
 func (s *placeholders) removeAll() error {
-	deepestFirst := slices.SortedFunc(maps.Keys(s.locks), func(a, b place) int { return len(b.String()) - len(a.String()) })
+	deepestFirst := slices.SortedFunc(maps.Keys(s.locks), func(a, b treePath) int { return len(b.String()) - len(a.String()) })
 	for _, held := range s.locks {
 		_ = held.file.Close()
 	}
@@ -236,7 +252,7 @@ func removePlaceholder(dirFD int, name, hostPath string) (err error) {
 	case err != nil || !isMarked(st):
 		return err
 	case !isUnused(file, st):
-		return unix.Fchmod(fd, st.mode&0o7777&^unix.S_ISVTX)
+		return unix.Fchmod(fd, st.mode&0o7777&^(unix.S_ISVTX|unix.S_ISUID))
 	case st.is(unix.S_IFDIR):
 		return unix.Unlinkat(parentFD, name, unix.AT_REMOVEDIR)
 	default:

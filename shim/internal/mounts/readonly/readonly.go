@@ -45,11 +45,12 @@ type Mount struct {
 type Guard struct {
 	ns    *mountns.Namespace
 	trees []*tree
-	// wanted are the paths that the policy names, with its globs expanded.
-	wanted       []wantedPath
+	// listed are the paths that the policy names, with its globs expanded.
+	listed       []listedPath
 	mounter      *mounter
 	placeholders *placeholders
 	watcher      *watcher
+	links        linkCache
 	// found are the paths that New covered because a link leads to them.
 	found []Cover
 
@@ -71,6 +72,7 @@ func New(mounts []Mount, containerDir string) (*Guard, error) {
 		return nil, err
 	}
 	g := &Guard{ns: ns, placeholders: newPlaceholders(containerDir)}
+	g.links.inCovers = map[treePath]*coveredLinks{}
 	if err := g.setUp(mounts); err != nil {
 		return nil, errors.Join(err, g.Close())
 	}
@@ -95,14 +97,14 @@ func (g *Guard) setUp(mounts []Mount) (err error) {
 		}
 		g.trees = append(g.trees, t)
 
-		wanted, err := t.wantedPaths(budget)
+		listed, err := t.listedPaths(budget)
 		if err != nil {
 			return err
 		}
-		g.wanted = append(g.wanted, wanted...)
+		g.listed = append(g.listed, listed...)
 	}
 
-	result, err := g.protect(passOptions{first: true, create: true})
+	result, err := g.reconcile(passOptions{first: true, create: true})
 	g.found = result.covers
 	return err
 }

@@ -22,11 +22,17 @@ type tree struct {
 	files, view *opentree.Tree
 	// readOnly is set if the whole view is read-only.
 	readOnly bool
+	// isSetuid is set if the source has the setuid bit.
+	isSetuid bool
 }
 
 func newTree(ns *mountns.Namespace, m Mount, name string) (*tree, error) {
-	t := &tree{Mount: m}
-	var err error
+	var st unix.Stat_t
+	err := unix.Fstat(m.Source, &st)
+	if err != nil {
+		return nil, os.NewSyscallError("fstat", err)
+	}
+	t := &tree{Mount: m, isSetuid: st.Mode&unix.S_ISUID != 0}
 	t.files, err = m.cloneInto(ns, "files"+name)
 	if err != nil {
 		return nil, err
@@ -70,26 +76,26 @@ func (t *tree) close() {
 	_ = t.view.Close()
 }
 
-// place is a path in a tree. It is clean and relative, and has no symlink before its last name.
-type place struct {
+// treePath is a path in a tree. It is clean and relative, and has no symlink before its last name.
+type treePath struct {
 	tree *tree
 	path string
 }
 
 // String returns the path on the host.
-func (p place) String() string { return path.Join(p.tree.Names[0], p.path) }
+func (p treePath) String() string { return path.Join(p.tree.Names[0], p.path) }
 
-func (p place) isRoot() bool            { return p.path == "." }
-func (p place) parent() place           { return place{p.tree, path.Dir(p.path)} }
-func (p place) child(name string) place { return place{p.tree, path.Join(p.path, name)} }
+func (p treePath) isRoot() bool               { return p.path == "." }
+func (p treePath) parent() treePath           { return treePath{p.tree, path.Dir(p.path)} }
+func (p treePath) child(name string) treePath { return treePath{p.tree, path.Join(p.path, name)} }
 
 // open opens the host's file, beneath any cover.
-func (p place) open(flags int) (*os.File, error) { return p.openIn(p.tree.files, flags) }
+func (p treePath) open(flags int) (*os.File, error) { return p.openIn(p.tree.files, flags) }
 
 // openInView opens the file as the container sees it, with O_PATH.
-func (p place) openInView() (*os.File, error) { return p.openIn(p.tree.view, unix.O_PATH) }
+func (p treePath) openInView() (*os.File, error) { return p.openIn(p.tree.view, unix.O_PATH) }
 
-func (p place) openIn(root *opentree.Tree, flags int) (*os.File, error) {
+func (p treePath) openIn(root *opentree.Tree, flags int) (*os.File, error) {
 	rootFD := int(root.File().Fd())
 	var fd int
 	var err error
@@ -134,6 +140,7 @@ type status struct {
 	mode     uint32
 	links    uint32
 	uid, gid int
+	changed  unix.StatxTimestamp
 }
 
 type fileID struct{ device, inode uint64 }
@@ -154,17 +161,18 @@ func statAt(file *os.File, name string) (status, error) {
 		links:   st.Nlink,
 		uid:     int(st.Uid),
 		gid:     int(st.Gid),
+		changed: st.Ctime,
 	}, nil
 }
 
 // node is a file that is open with O_PATH.
 type node struct {
-	place
+	treePath
 	status
 	file *os.File
 }
 
-func (p place) openNode() (*node, error) {
+func (p treePath) openNode() (*node, error) {
 	file, err := p.open(unix.O_PATH)
 	if err != nil {
 		return nil, err
@@ -174,7 +182,15 @@ func (p place) openNode() (*node, error) {
 		_ = file.Close()
 		return nil, err
 	}
-	return &node{place: p, status: st, file: file}, nil
+	return &node{treePath: p, status: st, file: file}, nil
+}
+
+func (p treePath) exists() bool {
+	n, err := p.openNode()
+	if err == nil {
+		n.close()
+	}
+	return err == nil
 }
 
 func (n *node) close() { _ = n.file.Close() }
@@ -193,8 +209,8 @@ type budget struct{ left int }
 
 func newBudget() *budget { return &budget{left: maxEntries} }
 
-// eachEntry calls visit for each name in a directory. It does nothing if there is no directory at that place.
-func (b *budget) eachEntry(dir place, visit func(opened *os.File, name string) error) error {
+// eachEntry calls visit for each name in a directory. It does nothing if there is no directory at that path.
+func (b *budget) eachEntry(dir treePath, visit func(opened *os.File, name string) error) error {
 	opened, err := dir.open(unix.O_RDONLY | unix.O_DIRECTORY)
 	if isGone(err) {
 		return nil

@@ -17,8 +17,8 @@ type walk struct {
 	*pass
 	// reason is the Cover.Reason to report, if any.
 	reason string
-	// parentMustExist allows a placeholder only for the last name. lostParent is set if an earlier one is missing.
-	parentMustExist, lostParent bool
+	// parentMustExist allows a placeholder only for the last name, and existingOnly for none.
+	parentMustExist, existingOnly bool
 	// mountPoint is set for a walk that only creates one.
 	mountPoint *policy.MountPoint
 	// link is the symlink that the walk started from, if it did.
@@ -67,12 +67,12 @@ func (w *walk) pushSymlink(target string) bool {
 
 // step moves on to next. done is true if the walk cannot go further, and has nothing left to cover.
 func (w *walk) step(next string) (done bool, err error) {
-	places := w.placesOf(next)
-	if len(places) == 0 {
+	paths := w.treePathsOf(next)
+	if len(paths) == 0 {
 		return w.stepOutside(next), nil
 	}
 	// Only a mount that has the file's directory lets the workload replace the file.
-	at := places[max(0, slices.IndexFunc(places, func(p place) bool { return !p.isRoot() }))]
+	at := paths[max(0, slices.IndexFunc(paths, func(p treePath) bool { return !p.isRoot() }))]
 
 	n, err := w.openOrCreate(at)
 	if n == nil {
@@ -107,13 +107,13 @@ func (w *walk) stepOutside(next string) (done bool) {
 	return !errors.Is(err, unix.EINVAL)
 }
 
-// openOrCreate opens the file at a place, or a new placeholder. It returns nil if there is neither.
-func (w *walk) openOrCreate(at place) (*node, error) {
+// openOrCreate opens the file at a path, or a new placeholder. It returns nil if there is neither.
+func (w *walk) openOrCreate(at treePath) (*node, error) {
 	if at.isRoot() {
 		return at.openNode()
 	}
 	// The watch comes first, so that no change after the lookup goes unseen.
-	if err := w.watcher.watchName(at); err != nil {
+	if err := w.guard.watcher.watchName(at); err != nil {
 		return nil, err
 	}
 	n, err := at.openNode()
@@ -122,22 +122,20 @@ func (w *walk) openOrCreate(at place) (*node, error) {
 	}
 
 	isLast := len(w.rest) == 0
-	switch {
-	case w.isCovered(at.parent()):
-		return nil, nil //nolint:nilnil // The workload cannot create it.
-	case !w.create:
+	lacksParent := w.parentMustExist && !isLast && w.symlinks == 0
+	if w.existingOnly || lacksParent || w.isCovered(at.parent()) {
+		return nil, nil //nolint:nilnil // It needs no placeholder. The watch reports if it appears.
+	}
+	if !w.create {
 		w.incomplete = true
 		return nil, nil //nolint:nilnil // A later pass creates it.
-	case w.parentMustExist && !isLast && w.symlinks == 0:
-		w.lostParent = true
-		return nil, nil //nolint:nilnil // The glob no longer matches.
 	}
 
 	isDir := !isLast || !isGitFile(at)
 	if isLast && w.mountPoint != nil {
 		isDir = w.mountPoint.Dir
 	}
-	err = w.placeholders.create(at, isDir)
+	err = w.guard.placeholders.create(at, isDir)
 	if errors.Is(err, unix.EROFS) || isMissing(err) && at.parent().isRoot() {
 		return nil, nil //nolint:nilnil // Nothing can be created in a read-only filesystem, or in a removed directory.
 	}
@@ -149,17 +147,17 @@ func (w *walk) openOrCreate(at place) (*node, error) {
 
 // finish covers the file that the walk has ended at.
 func (w *walk) finish() error {
-	places := w.placesOf(w.dir)
+	paths := w.treePathsOf(w.dir)
 	// A symlink to a directory above itself stands for the workspace, and not for a protected file.
 	_, leadsAboveLink := relativeTo(w.dir, w.link)
-	if len(places) == 0 || w.mountPoint != nil || leadsAboveLink {
+	if len(paths) == 0 || w.mountPoint != nil || leadsAboveLink {
 		return nil
 	}
 	reason := w.reason
 	if reason == "" && w.symlinks > 0 {
 		reason = "made read-only, since a protected path leads to it through a symlink"
 	}
-	err := w.cover(places[0], reason)
+	err := w.cover(paths[0], reason)
 	if isGone(err) {
 		w.changed = true
 		return nil

@@ -34,21 +34,21 @@ func (g *Guard) Watch(covered func(Cover), failed func(error)) {
 		covered(c)
 	}
 	g.watching.Go(func() {
-		err := g.follow(covered)
+		err := g.reconcileOnChanges(covered)
 		if !g.watcher.closed.Load() {
 			failed(err)
 		}
 	})
 }
 
-func (g *Guard) follow(covered func(Cover)) error {
+func (g *Guard) reconcileOnChanges(covered func(Cover)) error {
 	var deadline time.Time
 	for {
 		expired, err := g.watcher.wait(deadline)
 		if err != nil {
 			return err
 		}
-		result, err := g.protect(passOptions{create: expired})
+		result, err := g.reconcile(passOptions{create: expired})
 		for _, c := range result.covers {
 			covered(c)
 		}
@@ -97,10 +97,10 @@ type SysctlError struct{ Name string }
 
 func (e *SysctlError) Error() string { return "the host has reached " + e.Name }
 
-func (w *watcher) watchName(at place) error { return w.watch(at.parent(), path.Base(at.path)) }
-func (w *watcher) watchAll(dir place) error { return w.watch(dir, anyName) }
+func (w *watcher) watchName(at treePath) error { return w.watch(at.parent(), path.Base(at.path)) }
+func (w *watcher) watchAll(dir treePath) error { return w.watch(dir, anyName) }
 
-func (w *watcher) watch(dir place, name string) error {
+func (w *watcher) watch(dir treePath, name string) error {
 	opened, err := dir.open(unix.O_PATH)
 	if err != nil {
 		return err

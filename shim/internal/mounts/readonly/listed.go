@@ -9,23 +9,25 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// wantedPath is a path that the policy names. It may have symlinks in it.
-type wantedPath struct {
+// listedPath is a path that the policy names. It may have symlinks in it.
+type listedPath struct {
 	tree *tree
 	path string
-	// matched is set if a glob led to the path. It is then protected only for as long as its parent exists.
+	// matched is set if a glob led to the path. It then gets a placeholder only if its parent exists.
 	matched bool
+	// existing is set if it never gets one.
+	existing bool
 }
 
-// wantedPaths expands the globs among the tree's paths.
+// listedPaths expands the globs among the tree's paths.
 //
 // They are expanded only once. A repository that the workload clones is its own, and git could not finish the clone if
 // its configuration became read-only half-way.
-func (t *tree) wantedPaths(budget *budget) ([]wantedPath, error) {
-	var wanted []wantedPath
+func (t *tree) listedPaths(budget *budget) ([]listedPath, error) {
+	var listed []listedPath
 	for _, entry := range t.Paths {
 		if !policy.IsPathGlob(entry) {
-			wanted = append(wanted, wantedPath{tree: t, path: entry})
+			listed = append(listed, listedPath{tree: t, path: entry})
 			continue
 		}
 		matches, err := t.expand(entry, budget)
@@ -33,10 +35,20 @@ func (t *tree) wantedPaths(budget *budget) ([]wantedPath, error) {
 			return nil, err
 		}
 		for _, match := range matches {
-			wanted = append(wanted, wantedPath{tree: t, path: match, matched: true})
+			listed = append(listed, listedPath{tree: t, path: match, matched: true})
 		}
 	}
-	return wanted, nil
+
+	for _, l := range slices.Clone(listed) {
+		if config := (treePath{t, l.path}); isGitConfig(config) {
+			submodules, err := submodulePaths(config.parent(), budget)
+			if err != nil {
+				return nil, err
+			}
+			listed = append(listed, submodules...)
+		}
+	}
+	return listed, nil
 }
 
 // expand replaces each name of a glob that has a wildcard with the existing names that match it.
@@ -49,7 +61,7 @@ func (t *tree) expand(glob string, budget *budget) ([]string, error) {
 				longer = append(longer, path.Join(dir, pattern))
 				continue
 			}
-			err := budget.eachEntry(place{t, dir}, func(_ *os.File, name string) error {
+			err := budget.eachEntry(treePath{t, dir}, func(_ *os.File, name string) error {
 				if matched, _ := path.Match(pattern, name); matched {
 					longer = append(longer, path.Join(dir, name))
 				}
@@ -67,7 +79,7 @@ func (t *tree) expand(glob string, budget *budget) ([]string, error) {
 
 // mayHaveDir reports false if nothing is at a path. A symlink on the way counts as something.
 func (t *tree) mayHaveDir(dir string) bool {
-	n, err := place{t, dir}.openNode()
+	n, err := treePath{t, dir}.openNode()
 	if err == nil {
 		n.close()
 	}
