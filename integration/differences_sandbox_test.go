@@ -53,7 +53,7 @@ func newProber(t testing.TB) (p *prober, stdin, stdout *os.File) {
 func (p *prober) run(name, dir string, askPeer func(action string) string) string {
 	for request := name + " " + dir; ; {
 		must(fmt.Fprintln(p.requests, request))
-		require.NoError(p.t, p.answers.SetReadDeadline(time.Now().Add(waitTimeout)))
+		require.NoError(p.t, p.answers.SetReadDeadline(time.Now().Add(waitTimeout*time.Duration(scaled(1, 5)))))
 		line, err := p.lines.ReadString('\n')
 		if err == io.EOF {
 			return containerEnded
