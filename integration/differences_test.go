@@ -105,6 +105,7 @@ func (s *probedSandbox) runProbes(probes []everydayProbe) map[string]string {
 	for _, probe := range probes {
 		results[probe.name] = probe.run(s)
 		if results[probe.name] == containerEnded {
+			s.Logf("%s ended the container with code %d: %.300s", probe.name, s.app.wait(), s.app.stderr.String())
 			s.app.remove()
 			s.app, s.inApp = s.startProber(s.appSpec)
 		}

@@ -57,13 +57,6 @@ var children = map[string]probe{
 		started.Wait()
 		return "started"
 	},
-	"allocate": func() string {
-		memory := mapAnonymous(must(strconv.Atoi(os.Args[3])) << 20)
-		for i := 0; i < len(memory); i += os.Getpagesize() {
-			memory[i] = 1
-		}
-		return "allocated"
-	},
 }
 
 func child(args ...string) *exec.Cmd {

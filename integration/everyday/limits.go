@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -40,8 +41,8 @@ var limitProbes = map[string]probe{
 	},
 	"limit/threads-within": func() string { return output(child("threads", "100")) },
 	"limit/threads-beyond": func() string { return output(child("threads", "300")) },
-	"limit/memory-within":  func() string { return output(child("allocate", "64")) },
-	"limit/memory-beyond":  func() string { return output(child("allocate", "300")) },
+	"limit/memory-within":  func() string { return output(allocate("64M")) },
+	"limit/memory-beyond":  func() string { return output(allocate("300M")) },
 }
 
 // firstOf reads the first of the files that exists, as a language's runtime does to support both cgroup versions.
@@ -54,6 +55,7 @@ func firstOf(paths ...string) string {
 	panic(fmt.Sprint("none of ", paths))
 }
 
-func mapAnonymous(size int) []byte {
-	return must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+// allocate returns a command that fills a buffer in one system call, which is quick in an emulated host too.
+func allocate(size string) *exec.Cmd {
+	return exec.Command("/bin/dd", "if=/dev/zero", "of=/dev/null", "count=1", "bs="+size)
 }

@@ -15,8 +15,10 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -43,7 +45,25 @@ func main() {
 	}
 }
 
+// reserveThreads leaves Go's runtime with idle threads. It would crash if it needed a new one while a probe's child has
+// used up the container's pids limit.
+func reserveThreads(count int) {
+	var locked, done sync.WaitGroup
+	locked.Add(count)
+	for range count {
+		done.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			locked.Done()
+			locked.Wait()
+		})
+	}
+	done.Wait()
+}
+
 func serve() {
+	runtime.GOMAXPROCS(2)
+	reserveThreads(10)
 	all := merge(groups["file"], groups["shared"], groups["system"], peerActions)
 	for requests.Scan() {
 		name, dir, _ := strings.Cut(requests.Text(), " ")
