@@ -78,6 +78,10 @@ type Capabilities struct {
 	// PidsRlimit means that its own kernel enforces the limit on PIDs, as the spec's RLIMIT_NPROC. An update then
 	// cannot raise the limit above its first value.
 	PidsRlimit bool `json:"pids_rlimit,omitempty"`
+	// SkipsStartHook means that, in spite of ContainerHooks, it does not run a startContainer hook.
+	SkipsStartHook bool `json:"skips_start_hook,omitempty"`
+	// SkipsMaskedPaths means that it does not apply linux.maskedPaths. That matters only outside /proc and /sys.
+	SkipsMaskedPaths bool `json:"skips_masked_paths,omitempty"`
 	// LoopbackForHostNetwork means that a container that asks for the host's network gets only a loopback interface.
 	// The decision lists that among its changes.
 	LoopbackForHostNetwork bool `json:"loopback_for_host_network,omitempty"`
@@ -147,6 +151,8 @@ var builtinBackends = []Declaration{
 			ContainerHooks:        true,
 			UserNamespaces:        true,
 			HostNamespaces:        true,
+			SkipsStartHook:        true,
+			SkipsMaskedPaths:      true,
 			EphemeralDiskLimit:    true,
 			SetuidOnRequest:       true,
 			PidsRlimit:            true,

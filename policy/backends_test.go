@@ -172,6 +172,17 @@ func TestABackendIsGivenOnlyWhatItDeclares(t *testing.T) {
 	}
 }
 
+func TestGVisorIsPassedOverForWhatRunscWouldSkip(t *testing.T) {
+	p := withProfile(t, "backends = ['gvisor']\nhooks.allow = ['/opt/hook']")
+	program := specs.Hook{Path: "/opt/hook"}
+	masks := func(path string) change { return linux(func(l *specs.Linux) { l.MaskedPaths = []string{path} }) }
+
+	assert.Contains(t, admit(t, p, "ctr-plain", hook("startContainer", program)).Refusal(), "cannot run the startContainer hook")
+	assert.Contains(t, admit(t, p, "ctr-plain", masks("/etc/shadow")).Refusal(), "does not apply the masked path /etc/shadow")
+	assert.Empty(t, admit(t, p, "ctr-plain", hook("createContainer", program), masks("/proc/kcore"),
+		mount("bind", "/dev/null", "/etc/shadow"), mount("tmpfs", "tmpfs", "/root")).Violations)
+}
+
 func TestAnExecAndAnUpdateNeedTheCapabilityToo(t *testing.T) {
 	exec := &policy.ExecRequest{Process: &specs.Process{Args: []string{"id"}, Cwd: "/"}}
 	update := &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Allow: true, Type: "b", Access: "r"}}}

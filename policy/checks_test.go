@@ -49,6 +49,7 @@ func hook(stage string, h specs.Hook) change {
 			"prestart":        {Prestart: []specs.Hook{h}},
 			"createRuntime":   {CreateRuntime: []specs.Hook{h}},
 			"createContainer": {CreateContainer: []specs.Hook{h}},
+			"startContainer":  {StartContainer: []specs.Hook{h}},
 			"poststop":        {Poststop: []specs.Hook{h}},
 		}[stage]
 	}

@@ -27,6 +27,7 @@ var backendRequirements = []func(*admission, candidate) string{
 	(*admission).requireHooks,
 	(*admission).requireUserNamespace,
 	(*admission).requireReadOnlyPaths,
+	(*admission).requireMaskedPaths,
 	(*admission).requireProtectedMounts,
 	(*admission).requireSockets,
 }
@@ -170,7 +171,7 @@ func (a *admission) requireDeviceSettings(c candidate) string {
 func (a *admission) requireHooks(c candidate) string {
 	for _, h := range a.hooks() {
 		inContainer := h.stage == stageCreateContainer || h.stage == stageStartContainer
-		if inContainer && !c.ContainerHooks {
+		if inContainer && !c.ContainerHooks || h.stage == stageStartContainer && c.SkipsStartHook {
 			return "it cannot run the " + h.stage + " hook " + h.Path + " inside its sandbox; remove the hook"
 		}
 		if !inContainer && !c.RuntimeHooks {
@@ -222,6 +223,18 @@ func (a *admission) requireReadOnlyPaths(c candidate) string {
 	for _, p := range paths {
 		if onHostKernel || !isKernelPath(p) && !c.ReadOnlyPathsAsMounts {
 			return "it does not apply the read-only path " + p + "; remove it, or replace it with a read-only mount"
+		}
+	}
+	return ""
+}
+
+func (a *admission) requireMaskedPaths(c candidate) string {
+	if !c.SkipsMaskedPaths {
+		return ""
+	}
+	for _, p := range a.Spec.Linux.MaskedPaths {
+		if !isKernelPath(p) {
+			return "it does not apply the masked path " + p + "; mount an empty tmpfs or /dev/null there instead"
 		}
 	}
 	return ""
