@@ -53,7 +53,8 @@ func TestRegulatedDataGetsAJailedKernelOfItsOwn(t *testing.T) {
 
 	files := fmt.Sprint("/proc/", c.hostProcess("bulkhead-files"))
 	assert.Regexp(t, `CapEff:\t000000008000001b\n(?s:.*)NoNewPrivs:\t1`, readFile(files+"/status"))
-	for _, name := range dirNames(t, files+"/root") {
+	assert.Equal(t, []string{"fd"}, dirNames(t, files+"/root"))
+	for _, name := range dirNames(t, files+"/root/fd") {
 		_, err := strconv.Atoi(name)
 		assert.NoError(t, err, "the file server's root has its descriptors alone")
 	}
