@@ -41,7 +41,8 @@ func (p *pass) coverLinked() error {
 		maps.Copy(linked, links.linked)
 
 		for link, target := range links.symlinks {
-			walk := &walk{pass: p, link: link.String(), reason: "made read-only, since the symlink " + link.String() + " leads to it"}
+			reason := "made read-only, since the symlink " + link.String() + " leads to it"
+			walk := &walk{pass: p, link: link.String(), reason: reason}
 			if err := walk.follow(link.parent().String(), target); err != nil {
 				return err
 			}
