@@ -158,6 +158,54 @@ func TestASubPathShowsItsPartOfAPodsVolume(t *testing.T) {
 	})
 }
 
+func TestASubPathIsSharedWhenTheKubeletsDirectoryIsABindMount(t *testing.T) {
+	builtInBackendsOnly(t)
+	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
+		pod := startKubeletPod(t, h)
+		root := t.TempDir()
+		mountForTest(t, t.TempDir(), root, "", syscall.MS_BIND, "")
+		pod.dir = root + "/pods/uid-" + pod.pause.ID()
+
+		for _, volume := range []string{pod.emptyDir("disk"), pod.memoryEmptyDir("memory")} {
+			pod.serve(bind(pod.subPath(volume, "run"), "/part"), "/part")
+			assert.Equal(t, result{stdout: oneFilesystem + "\n"},
+				pod.run("/probe visit /part", bind(pod.subPath(volume, "run"), "/part")), volume)
+		}
+	})
+}
+
+func TestAVolumeAndItsSubPathAgreeWithinOneContainer(t *testing.T) {
+	builtInBackendsOnly(t)
+	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
+		pod := startKubeletPod(t, h)
+		volume := pod.emptyDir("work")
+		const script = "cd /all/out; ls; exec 3>>log; echo one >&3; echo two >>/out/log; echo three >&3; touch /out/new; ls; cat log"
+		assert.Equal(t, result{stdout: "log\nnew\none\ntwo\nthree\n"},
+			pod.run(script, bind(volume, "/all"), bind(pod.subPath(volume, "out"), "/out")))
+
+		// The first mount's noexec must not hold for the later ones.
+		programs := pod.emptyDir("programs")
+		require.Equal(t, result{}, pod.run("cp /bin/busybox /work/echo", bind(programs, "/work", "noexec")))
+		assert.Equal(t, result{stdout: "ran\n"}, pod.run("/work/echo ran", bind(programs, "/work")))
+	})
+}
+
+func TestPropagationOnEveryMountKeepsAllAppendsToAPodsVolume(t *testing.T) {
+	builtInBackendsOnly(t)
+	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
+		pod := startKubeletPod(t, h)
+		volume := pod.emptyDir("logs")
+		const appendAroundTheOther = "exec 3>>/logs/app/log; echo one >&3; echo ready; " +
+			"until grep -q two /logs/app/log; do sleep 0.1; done; echo three >&3"
+		part := bind(pod.subPath(volume, "app"), "/log", "rslave")
+		first := h.newContainer(newID(), appendAroundTheOther, pod.member, bind(volume, "/logs", "rslave")).start(nil)
+		first.awaitOutput("ready")
+		require.Equal(t, result{}, pod.run("echo two >>/log/log", part))
+		require.Zero(t, first.finish().code)
+		assert.Equal(t, "one\ntwo\nthree\n", readFile(volume+"/app/log"))
+	})
+}
+
 func TestAReadOnlySubPathFollowsWhatIsWrittenToAPodsVolume(t *testing.T) {
 	builtInBackendsOnly(t)
 	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {

@@ -55,6 +55,16 @@ func TestSetuidProgramsWorkUnlessNoNewPrivilegesIsSet(t *testing.T) {
 	})
 }
 
+func TestSetuidProgramsStayOffInAHostMountThatIsNosuid(t *testing.T) {
+	onEachBackend(t, "setuid = true", func(t *testing.T, h *host) {
+		dir := t.TempDir()
+		mountForTest(t, "tmpfs", dir, "tmpfs", syscall.MS_NOSUID, "")
+		c := h.startWithSetuidProbe(oci.WithNewPrivileges, bind(dir, "/work"))
+		require.Zero(t, c.exec("cp /probe /work/setuid; chmod 4755 /work/setuid").code)
+		assert.Equal(t, result{stdout: "1000\n"}, c.execAsUser("/work/setuid show euid", false))
+	})
+}
+
 func TestSetuidProgramsStayOffOnGVisorUnlessAskedFor(t *testing.T) {
 	needBackend(t, "gvisor")
 	notUnderEmulation(t, sameOnEveryHost)

@@ -11,6 +11,9 @@ const PodShm = "/dev/shm"
 // emptyDirs is where the kubelet keeps a pod's emptyDir volumes, below the pod's directory.
 const emptyDirs = "volumes/kubernetes.io~empty-dir"
 
+// subPathMounts is where it bind-mounts a subPath of any volume, at VOLUME/CONTAINER/INDEX.
+const subPathMounts = "volume-subpaths"
+
 // PodVolume is a bind mount of one of a pod's emptyDir volumes, or of its /dev/shm. Sockets, FIFOs, locks and inotify
 // must work there between the pod's containers, so a backend with a kernel of its own has to mount it only once.
 type PodVolume struct {
@@ -34,7 +37,7 @@ func (a *admission) podVolumes() []PodVolume {
 		if !a.clientOwns(b) {
 			continue
 		}
-		name, subPath := b.podVolume()
+		name, subPath := a.podVolumeOf(b)
 		if name == "" {
 			continue
 		}
@@ -47,17 +50,25 @@ func (a *admission) podVolumes() []PodVolume {
 	return volumes
 }
 
-// podVolume returns the name of the volume that b shows and the path within it, or "" if b is some other file of the pod.
-func (b bind) podVolume() (name, subPath string) {
+// podVolumeOf returns the name of the volume that b shows and the path within it, or "" if b is some other file of the pod.
+func (a *admission) podVolumeOf(b bind) (name, subPath string) {
 	if b.Path == path.Join(b.own.Path, "shm") {
 		return PodShm, ""
 	}
-	// For a subPath, the kubelet hands over a bind mount of its own, whose origin is in the volume.
-	for _, p := range []string{b.Path, b.Origin} {
-		if rest, found := strings.CutPrefix(p, path.Join(b.own.Path, emptyDirs)+"/"); found {
-			name, subPath, _ = strings.Cut(rest, "/")
-			return name, subPath
-		}
+	if rest, found := strings.CutPrefix(b.Path, path.Join(b.own.Path, emptyDirs)+"/"); found {
+		name, subPath, _ = strings.Cut(rest, "/")
+		return name, subPath
 	}
-	return "", ""
+
+	// The two are compared by their places on the filesystem, because the kubelet's directory may itself be a bind mount.
+	rest, found := strings.CutPrefix(b.Path, path.Join(b.own.Path, subPathMounts)+"/")
+	if !found {
+		return "", ""
+	}
+	name, _, _ = strings.Cut(rest, "/")
+	volume := a.host.Locate(path.Join(b.own.Path, emptyDirs, name))
+	if !b.in(volume) {
+		return "", ""
+	}
+	return name, strings.TrimPrefix(b.Inner[len(volume.Inner):], "/")
 }

@@ -108,6 +108,11 @@ func (b *backend) Create(ctx context.Context, req *backends.CreateRequest) (back
 	spec := withNewUserNamespace(*decision.Spec)
 	spec.Linux.Resources = c.withHostPids(spec.Linux.Resources)
 	keepTmpOnRoot(spec)
+	if decision.Setuid {
+		if err := inheritNosuid(spec); err != nil {
+			return nil, err
+		}
+	}
 	failUntraceableCalls(spec, c.runsc.Config, decision)
 	if err := c.avoidSystemdOnV1(spec); err != nil {
 		return nil, err

@@ -131,8 +131,9 @@ func (h *holder) writeBundle(member *specs.Spec) error {
 	for source, bind := range h.binds {
 		bind.Source = source
 		bind.Destination = path.Join(holderVolumes, filepath.Base(source))
-		// The master is writable for the sake of later containers. Each view has its own flags.
-		bind.Options = slices.DeleteFunc(slices.Clone(bind.Options), func(o string) bool { return o == "ro" || o == "rro" })
+		// The master allows writes and programs for the sake of later containers. Each view has its own flags.
+		isViewFlag := func(option string) bool { return option == "ro" || option == "rro" || option == "noexec" }
+		bind.Options = slices.DeleteFunc(slices.Clone(bind.Options), isViewFlag)
 		spec.Mounts = append(spec.Mounts, bind)
 		dirs = append(dirs, root+bind.Destination)
 	}

@@ -1,9 +1,11 @@
 package gvisor
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/internal/bundle"
@@ -41,4 +43,23 @@ func orderMounts(inSpec []specs.Mount, extras []policy.ExtraMount) []specs.Mount
 		mounts = append(mounts, extraAfter(i)...)
 	}
 	return mounts
+}
+
+// inheritNosuid makes each bind mount nosuid if its source is. On Linux a bind mount inherits that flag, but gVisor's
+// kernel knows only the options in the spec.
+func inheritNosuid(spec *specs.Spec) error {
+	spec.Mounts = slices.Clone(spec.Mounts)
+	for i, mount := range spec.Mounts {
+		if !policy.IsBind(mount) {
+			continue
+		}
+		var source unix.Statfs_t
+		if err := unix.Statfs(mount.Source, &source); err != nil {
+			return fmt.Errorf("read the flags of the mount at %s: %w", mount.Destination, err)
+		}
+		if source.Flags&unix.ST_NOSUID != 0 {
+			spec.Mounts[i].Options = append(slices.Clone(mount.Options), "nosuid")
+		}
+	}
+	return nil
 }

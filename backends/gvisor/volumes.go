@@ -1,7 +1,6 @@
 package gvisor
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -59,7 +58,7 @@ type master struct {
 	// holder is the ID of the container whose gofer serves it. It is empty for /dev/shm.
 	holder string
 	// stale is set once the directory can have changed by way of another mount. gVisor takes a master's top directory and
-	// its open files to be changed by nobody else.
+	// its open files to be changed by nobody else, so an append can overwrite such a change. runsc cannot be told otherwise.
 	stale bool
 }
 
@@ -138,20 +137,22 @@ func (p *podVolumes) attach(ctx context.Context, c *container, spec *specs.Spec,
 		return err
 	}
 
-	// If the container mounts both a directory and a part of it, the directory is the one to be shared.
-	volumes = slices.SortedStableFunc(slices.Values(volumes), func(a, b policy.PodVolume) int {
-		return cmp.Compare(len(a.SubPath), len(b.SubPath))
-	})
 	spec.Mounts = slices.Clone(spec.Mounts)
+	own := make([]volumeMount, len(volumes))
+	for i, volume := range volumes {
+		own[i] = volumeMount{container: c.inst.ID, volume: volume, readOnly: policy.ReadOnly(spec.Mounts[volume.Mount])}
+	}
+
 	holder := newHolder(p.dir, p.usedSlots)
-	for _, volume := range volumes {
+	for i, volume := range volumes {
 		mount := &spec.Mounts[volume.Mount]
-		m, err := p.masterFor(ctx, volume, *mount, holder)
+		m, err := p.masterFor(ctx, volume, *mount, own, holder)
 		if err != nil {
 			p.dropMastersOf(holder.id)
 			return err
 		}
-		p.addMount(volumeMount{container: c.inst.ID, volume: volume, readOnly: policy.ReadOnly(*mount), master: m})
+		own[i].master = m
+		p.addMount(ctx, own[i])
 		if m != nil {
 			*mount = viewOf(m, *mount)
 		}
@@ -165,8 +166,10 @@ func (p *podVolumes) attach(ctx context.Context, c *container, spec *specs.Spec,
 }
 
 // masterFor returns the master that a mount is to be a view of, or nil if it must stay an ordinary bind mount. It leaves
-// the mounting of a new master to holder.
-func (p *podVolumes) masterFor(ctx context.Context, volume policy.PodVolume, mount specs.Mount, h *holder) (*master, error) {
+// the mounting of a new master to h. own has all the mounts of the pod's volumes in the same container.
+func (p *podVolumes) masterFor(
+	ctx context.Context, volume policy.PodVolume, mount specs.Mount, own []volumeMount, h *holder,
+) (*master, error) {
 	pinned, err := os.Stat(mount.Source)
 	if err != nil {
 		return nil, err
@@ -182,7 +185,9 @@ func (p *podVolumes) masterFor(ctx context.Context, volume policy.PodVolume, mou
 
 	// A master would miss what is written through another mount. That is how a read-only subPath usually gets its files.
 	writesThere := func(other volumeMount) bool { return !other.readOnly && overlap(other.volume, volume) }
-	if slices.ContainsFunc(p.mounts, writesThere) || volume.SubPath != "" && policy.ReadOnly(mount) {
+	writesBeside := func(other volumeMount) bool { return writesThere(other) && other.volume.SubPath != volume.SubPath }
+	isReadOnlyPart := volume.SubPath != "" && policy.ReadOnly(mount)
+	if slices.ContainsFunc(p.mounts, writesThere) || slices.ContainsFunc(own, writesBeside) || isReadOnlyPart {
 		return nil, nil //nolint:nilnil // As above.
 	}
 	if p.usedSlots == slotCount {
@@ -212,13 +217,22 @@ func overlap(a, b policy.PodVolume) bool {
 
 // addMount records a mount. Even a read-only one makes the masters around it stale, since the kubelet may have created
 // its subPath.
-func (p *podVolumes) addMount(mount volumeMount) {
+func (p *podVolumes) addMount(ctx context.Context, mount volumeMount) {
 	p.mounts = append(p.mounts, mount)
 	for _, m := range p.masters {
-		if m != mount.master && m.holder != "" && overlap(m.volume, mount.volume) {
-			m.stale = true
+		if m == mount.master || m.holder == "" || !overlap(m.volume, mount.volume) {
+			continue
+		}
+		m.stale = true
+		if !mount.readOnly && p.isInUse(m) {
+			log.G(ctx).Warnf("the pod's other containers can miss or overwrite what %s writes to the volume %s; "+
+				"set mountPropagation: HostToContainer on every mount of that volume", mount.container, m.volume.Name)
 		}
 	}
+}
+
+func (p *podVolumes) isInUse(m *master) bool {
+	return slices.ContainsFunc(p.mounts, func(mount volumeMount) bool { return mount.master == m })
 }
 
 // viewOf returns a mount that gVisor turns into a view of m, with the flags of the given bind mount.
@@ -236,7 +250,7 @@ func viewOf(m *master, bind specs.Mount) specs.Mount {
 // It deletes the holders that are then left with nothing to serve.
 func (p *podVolumes) dropStaleMasters(ctx context.Context, c *container) error {
 	for _, m := range slices.Clone(p.masters) {
-		if !m.stale || slices.ContainsFunc(p.mounts, func(mount volumeMount) bool { return mount.master == m }) {
+		if !m.stale || p.isInUse(m) {
 			continue
 		}
 		p.masters = slices.DeleteFunc(p.masters, func(other *master) bool { return other == m })

@@ -26,7 +26,7 @@ func TestAWorkloadsAnnotationsDoNotAlterTheHints(t *testing.T) {
 func TestAPodThatHasUsedItsSlotsGetsOrdinaryMounts(t *testing.T) {
 	p := &podVolumes{dir: "/run/root/pod"}
 	masterFor := func(name, dir string) *master {
-		m, err := p.masterFor(t.Context(), policy.PodVolume{Name: name}, specs.Mount{Source: dir}, newHolder(p.dir, 0))
+		m, err := p.masterFor(t.Context(), policy.PodVolume{Name: name}, specs.Mount{Source: dir}, nil, newHolder(p.dir, 0))
 		require.NoError(t, err)
 		return m
 	}
