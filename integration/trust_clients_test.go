@@ -196,6 +196,7 @@ func TestRootsCanStillBeAddedInARunningContainer(t *testing.T) {
 // TestAClientThatChoosesItsOwnRootsHasARemedy runs those in docs/trust.md. Only the file that it is given has the stand-in
 // APIs' CA.
 func TestAClientThatChoosesItsOwnRootsHasARemedy(t *testing.T) {
+	builtInBackendsOnly(t)
 	notUnderEmulation(t, pythonIsSlow)
 	api := newFakeInternet(t).api
 	api.mux.HandleFunc("/own/info/refs", func(w http.ResponseWriter, _ *http.Request) {
