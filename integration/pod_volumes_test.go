@@ -179,7 +179,8 @@ func TestAVolumeAndItsSubPathAgreeWithinOneContainer(t *testing.T) {
 	onEachBackendIn(t, "k8s.io", "", func(t *testing.T, h *host) {
 		pod := startKubeletPod(t, h)
 		volume := pod.emptyDir("work")
-		const script = "cd /all/out; ls; exec 3>>log; echo one >&3; echo two >>/out/log; echo three >&3; touch /out/new; ls; cat log"
+		const script = "cd /all/out; ls; exec 3>>log; echo one >&3; echo two >>/out/log; echo three >&3; " +
+			"touch /out/new; ls; cat log"
 		assert.Equal(t, result{stdout: "log\nnew\none\ntwo\nthree\n"},
 			pod.run(script, bind(volume, "/all"), bind(pod.subPath(volume, "out"), "/out")))
 
