@@ -64,8 +64,7 @@ func setsCgroupLimit(resources *specs.LinuxResources) bool {
 	r := valueOr(resources, specs.LinuxResources{})
 	memory := valueOr(r.Memory, specs.LinuxMemory{}).Limit
 	cpu := valueOr(r.CPU, specs.LinuxCPU{}).Quota
-	pids := valueOr(r.Pids, specs.LinuxPids{}).Limit
-	return valueOr(memory, 0) > 0 || valueOr(cpu, 0) > 0 || valueOr(pids, 0) > 0 || len(r.Unified) > 0
+	return valueOr(memory, 0) > 0 || valueOr(cpu, 0) > 0 || pidsLimit(resources) > 0 || len(r.Unified) > 0
 }
 
 func (a *admission) requireDiskLimit(c candidate) string {

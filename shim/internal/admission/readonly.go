@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
 	"github.com/bulkhead-runtime/bulkhead/internal/anchors"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts/readonly"
@@ -79,15 +77,10 @@ func (r *Result) pinProtected(index int) error {
 
 	mount.Source = pin
 	if readOnly {
-		makeReadOnly(mount)
+		// With the option rw, runc would make a read-only source writable again.
+		mount.Options = withAccess(mount.Options, "ro")
 	}
 	return nil
-}
-
-// makeReadOnly also removes the option rw, with which runc would make a read-only source writable again.
-func makeReadOnly(mount *specs.Mount) {
-	mount.Options = slices.DeleteFunc(slices.Clone(mount.Options), func(option string) bool { return option == "rw" })
-	mount.Options = append(mount.Options, "ro")
 }
 
 // pinAnchors adds the guard's anchors to the spec, as its last mount.

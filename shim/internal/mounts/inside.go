@@ -21,7 +21,7 @@ func (s *Source) openInside(path string) (fd int, st unix.Stat_t, err error) {
 		// The source need not be a directory, in which case openat2 would fail.
 		fd, err = unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
 	} else {
-		fd, err = openat2(s.fd, path, &unix.OpenHow{
+		fd, err = Openat2(s.fd, path, &unix.OpenHow{
 			Flags:   unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC,
 			Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_SYMLINKS,
 		})
@@ -92,7 +92,7 @@ func (s *Source) Entry(path string) (policy.Entry, error) {
 
 	entry := policy.Entry{Mode: fileType(st.Mode)}
 	if entry.Mode == fs.ModeSymlink {
-		entry.Target, err = readlinkat(fd, "")
+		entry.Target, err = Readlinkat(fd, "")
 	}
 	return entry, err
 }
@@ -113,7 +113,7 @@ func (s *Source) openForReading(path string, fileType uint32) (file *os.File, si
 	}
 
 	// With O_NONBLOCK, the call does not wait for the holder of a lease.
-	file, err = os.OpenFile(procFDPath(pathFD), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	file, err = os.OpenFile(ProcFDPath(pathFD), os.O_RDONLY|unix.O_NONBLOCK, 0)
 	return file, st.Size, err
 }
 
@@ -135,7 +135,7 @@ func (s *Source) readHeader(path string) []byte {
 		return nil
 	}
 
-	fd, err := unix.Open(procFDPath(pathFD), unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	fd, err := unix.Open(ProcFDPath(pathFD), unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil
 	}

@@ -71,5 +71,5 @@ func OpenFIFO(resolved string, flag int) (*os.File, error) {
 	if fifo.mode != fs.ModeNamedPipe {
 		return nil, fmt.Errorf("%s is not a FIFO; name a file as file://%[1]s", resolved)
 	}
-	return os.OpenFile(procFDPath(fifo.fd), flag|unix.O_NONBLOCK, 0)
+	return os.OpenFile(ProcFDPath(fifo.fd), flag|unix.O_NONBLOCK, 0)
 }

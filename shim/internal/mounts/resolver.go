@@ -194,7 +194,7 @@ func (r *Resolver) readlink(p string) readlinkResult {
 	case slices.Contains(remoteFilesystems, mainType(r.table.mountOf(p).FSType)):
 		result.err = unix.EINVAL
 	default:
-		result.target, result.err = readlinkat(unix.AT_FDCWD, p)
+		result.target, result.err = Readlinkat(unix.AT_FDCWD, p)
 	}
 
 	if r.links == nil {

@@ -51,9 +51,9 @@ func OpenProcessProgram(pid int) (*Source, error) {
 func openSource(path string, resolve uint64) (*Source, error) {
 	// O_PATH triggers an automount only together with O_DIRECTORY, so that is tried first.
 	const flags = unix.O_PATH | unix.O_CLOEXEC
-	fd, err := openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: flags | unix.O_DIRECTORY, Resolve: resolve})
+	fd, err := Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: flags | unix.O_DIRECTORY, Resolve: resolve})
 	if errors.Is(err, unix.ENOTDIR) {
-		fd, err = openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: flags, Resolve: resolve})
+		fd, err = Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: flags, Resolve: resolve})
 	}
 	if err != nil {
 		return nil, err
@@ -75,7 +75,7 @@ func (s *Source) Close() error { return unix.Close(s.fd) }
 func (s *Source) FD() int { return s.fd }
 
 // Stat describes the source itself.
-func (s *Source) Stat() (fs.FileInfo, error) { return os.Stat(procFDPath(s.fd)) }
+func (s *Source) Stat() (fs.FileInfo, error) { return os.Stat(ProcFDPath(s.fd)) }
 
 // ReadOnly reports whether the source's mount or filesystem is read-only.
 func (s *Source) ReadOnly() bool {
@@ -88,12 +88,12 @@ func (s *Source) OpenFile() (*os.File, error) {
 	if !s.mode.IsRegular() {
 		return nil, fs.ErrInvalid
 	}
-	return os.Open(procFDPath(s.fd))
+	return os.Open(ProcFDPath(s.fd))
 }
 
 // Path returns the source's current path, which has no symlink in it.
 func (s *Source) Path() (string, error) {
-	p, err := readlinkat(unix.AT_FDCWD, procFDPath(s.fd))
+	p, err := Readlinkat(unix.AT_FDCWD, ProcFDPath(s.fd))
 	if err != nil {
 		return "", err
 	}
@@ -101,9 +101,9 @@ func (s *Source) Path() (string, error) {
 	return strings.TrimSuffix(p, " (deleted)"), nil
 }
 
-// openat2 retries on EINTR, and on the EAGAIN that the kernel returns when a concurrent rename or mount anywhere on the
+// Openat2 retries on EINTR, and on the EAGAIN that the kernel returns when a concurrent rename or mount anywhere on the
 // host keeps it from proving that the lookup stayed within its root.
-func openat2(dir int, path string, how *unix.OpenHow) (fd int, err error) {
+func Openat2(dir int, path string, how *unix.OpenHow) (fd int, err error) {
 	const maxAttempts = 100
 	for range maxAttempts {
 		fd, err = unix.Openat2(dir, path, how)
@@ -114,7 +114,8 @@ func openat2(dir int, path string, how *unix.OpenHow) (fd int, err error) {
 	return fd, err
 }
 
-func readlinkat(dir int, path string) (string, error) {
+// Readlinkat returns the target of a symlink. With an empty path, dir is an O_PATH descriptor of the symlink itself.
+func Readlinkat(dir int, path string) (string, error) {
 	var buf [unix.PathMax]byte
 	size, err := unix.Readlinkat(dir, path, buf[:])
 	if err != nil {
@@ -123,8 +124,8 @@ func readlinkat(dir int, path string) (string, error) {
 	return string(buf[:size]), nil
 }
 
-// procFDPath returns the magic link through which an O_PATH descriptor can be reopened.
-func procFDPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+// ProcFDPath returns the magic link through which an O_PATH descriptor can be reopened.
+func ProcFDPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // fileType converts the S_IFMT bits of st_mode.
 func fileType(mode uint32) fs.FileMode {

@@ -157,19 +157,12 @@ func openBeneath(root int, path string) (int, error) {
 
 // bind mounts an open file or directory at target, until the container is removed.
 func (m *mounts) bind(fd int, target string) error {
-	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil {
-		return err
-	}
-	if err := makeMountPoint(target, !isDir(&st)); err != nil {
-		return err
-	}
 	tree, err := opentree.CloneFD(fd, false)
 	if err != nil {
 		return err
 	}
 	defer tree.Close()
-	if err := tree.Attach(target); err != nil {
+	if err := tree.AttachNew(target); err != nil {
 		return err
 	}
 	m.mounted = append(m.mounted, target)

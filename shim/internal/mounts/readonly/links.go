@@ -62,19 +62,21 @@ func (p *pass) coverLinked() error {
 }
 
 func (p *pass) linksIn(top treePath) (*coveredLinks, error) {
-	n, err := top.openNode()
+	topStatus, err := top.stat()
 	if err != nil {
 		return &coveredLinks{}, ignoreGone(err)
 	}
-	n.close()
-	if cached := p.guard.links.inCovers[top]; cached != nil && cached.top == n.status {
+	if cached := p.guard.links.inCovers[top]; cached != nil && cached.top == topStatus {
 		return cached, nil
 	}
 
-	links := &coveredLinks{top: n.status, symlinks: map[treePath]string{}, linked: map[fileID]treePath{}}
+	links := &coveredLinks{top: topStatus, symlinks: map[treePath]string{}, linked: map[fileID]treePath{}}
 	// Agents keep whole checkouts among their settings, and pnpm fills those with links. No program takes them for settings.
-	isCheckout := func(dir treePath) bool { return dir != top && dir.child(".git").exists() }
-	err = p.search(top, n.status, isCheckout, func(at treePath, st status) error {
+	isCheckout := func(dir treePath) bool {
+		_, err := dir.child(".git").stat()
+		return dir != top && err == nil
+	}
+	err = p.search(top, topStatus, isCheckout, func(at treePath, st status) error {
 		if st.is(unix.S_IFREG) && st.links > 1 {
 			links.linked[st.id] = at
 		}

@@ -79,9 +79,6 @@ func (t *tree) expand(glob string, budget *budget) ([]string, error) {
 
 // mayHaveDir reports false if nothing is at a path. A symlink on the way counts as something.
 func (t *tree) mayHaveDir(dir string) bool {
-	n, err := treePath{t, dir}.openNode()
-	if err == nil {
-		n.close()
-	}
-	return err == nil || !isMissing(err)
+	_, err := treePath{t, dir}.stat()
+	return !isMissing(err)
 }

@@ -165,7 +165,6 @@ func (m *mounter) addAnchor(n *node) error {
 	if err := shown.AttachNew(filepath.Join(anchorsDir, slot)); err != nil {
 		return err
 	}
-	m.anchored[n.treePath] = anchor{slot: slot}
 
 	empty := emptyFile
 	if n.is(unix.S_IFDIR) {

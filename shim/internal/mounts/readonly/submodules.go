@@ -6,12 +6,16 @@ import (
 	"path"
 	"regexp"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
 
-// coreWorktree finds where a submodule is checked out, in its configuration as git writes it.
-var coreWorktree = regexp.MustCompile(`(?m)^\tworktree = "?(\.\./[^"\n]+)"?$`)
+// coreWorktree finds where a submodule is checked out, in its configuration as git writes it. It is compiled on first
+// use, since most shims never need it.
+var coreWorktree = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(?m)^\tworktree = "?(\.\./[^"\n]+)"?$`)
+})
 
 // submodulePaths returns what must be protected of the submodules of a git directory, at any depth. git status runs git
 // in each of them, so their configuration is as good as the repository's own.
@@ -50,15 +54,11 @@ func submodulePaths(gitDir treePath, budget *budget) ([]listedPath, error) {
 
 // worktreeOf returns the path from a submodule's git directory to its files, or "" if it is not checked out.
 func worktreeOf(gitDir treePath) string {
-	n, err := gitDir.child("config").openNode()
-	if err != nil {
+	at := gitDir.child("config")
+	if st, err := at.stat(); err != nil || !st.is(unix.S_IFREG) {
 		return ""
 	}
-	n.close()
-	if !n.is(unix.S_IFREG) {
-		return ""
-	}
-	file, err := n.open(openFlags)
+	file, err := at.open(openFlags)
 	if err != nil {
 		return ""
 	}
@@ -66,7 +66,7 @@ func worktreeOf(gitDir treePath) string {
 
 	const maxConfig = 64 << 10
 	config, _ := io.ReadAll(io.LimitReader(file, maxConfig))
-	if match := coreWorktree.FindSubmatch(config); match != nil {
+	if match := coreWorktree().FindSubmatch(config); match != nil {
 		return string(match[1])
 	}
 	return ""

@@ -13,6 +13,7 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/internal/mountns"
 	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
 // tree is one Mount, cloned twice into the guard's namespace.
@@ -117,12 +118,7 @@ func openNoSymlinks(dirFD int, name string, flags int) (int, error) {
 		Flags:   uint64(flags | unix.O_NOFOLLOW | unix.O_CLOEXEC), //nolint:gosec // Flags are not negative.
 		Resolve: unix.RESOLVE_NO_SYMLINKS,
 	}
-	for {
-		fd, err := unix.Openat2(dirFD, name, how)
-		if !errors.Is(err, unix.EINTR) {
-			return fd, err
-		}
-	}
+	return mounts.Openat2(dirFD, name, how)
 }
 
 func isMissing(err error) bool { return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) }
@@ -185,23 +181,24 @@ func (p treePath) openNode() (*node, error) {
 	return &node{treePath: p, status: st, file: file}, nil
 }
 
-func (p treePath) exists() bool {
+// stat describes the host's file, and follows no symlink.
+func (p treePath) stat() (status, error) {
 	n, err := p.openNode()
-	if err == nil {
-		n.close()
+	if err != nil {
+		return status{}, err
 	}
-	return err == nil
+	n.close()
+	return n.status, nil
 }
 
 func (n *node) close() { _ = n.file.Close() }
 
 func (n *node) readLink() (string, error) {
-	var target [unix.PathMax]byte
-	size, err := unix.Readlinkat(int(n.file.Fd()), "", target[:])
+	target, err := mounts.Readlinkat(int(n.file.Fd()), "")
 	if err != nil {
 		return "", &fs.PathError{Op: "readlink", Path: n.String(), Err: err}
 	}
-	return string(target[:size]), nil
+	return target, nil
 }
 
 // budget is how many more directory entries may be read.

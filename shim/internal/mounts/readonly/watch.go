@@ -7,11 +7,12 @@ import (
 	"fmt"
 	"os"
 	"path"
-	"strconv"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
 const (
@@ -115,7 +116,7 @@ func (w *watcher) watch(dir treePath, name string) error {
 	const events = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE
 	var descriptor int
 	closedErr := raw.Control(func(fd uintptr) {
-		descriptor, err = unix.InotifyAddWatch(int(fd), "/proc/self/fd/"+strconv.Itoa(int(opened.Fd())), events)
+		descriptor, err = unix.InotifyAddWatch(int(fd), mounts.ProcFDPath(int(opened.Fd())), events)
 	})
 	if errors.Is(err, unix.ENOSPC) {
 		return &SysctlError{Name: "fs.inotify.max_user_watches"}
