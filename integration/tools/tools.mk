@@ -13,6 +13,7 @@ GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gviso
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
 TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian runc-debian \
 	shimtest-testbin posixtest probe everyday goclient otlpreceiver benchclient tool.wasm gotestsum release-e778ee0 python)
+TEST_TOOLS     += $(addprefix $(TOOLS)/,deno mcp-server.tar)
 DOCKER_TOOLS   := $(addprefix $(TOOLS)/,nerdctl dockerd prometheus promtool)
 CLIENT_TOOLS   := $(DOCKER_TOOLS) $(TOOLS)/kubernetes $(TOOLS)/helm
 TASK_TOOLS     := $(addprefix $(TOOLS)/,docker-compose debian-dev.tar debian-docker.tar)
@@ -82,6 +83,17 @@ $(TOOLS)/demoserver: $(wildcard integration/demoserver/*.go integration/standin/
 
 $(TOOLS)/tool.wasm: integration/tool/main.go
 	GOOS=wasip1 GOARCH=wasm go -C integration build -trimpath -o $(CURDIR)/$@ ./tool
+
+# The v8 backend's engine comes from its makers' npm package.
+$(TOOLS)/deno: $(TOOL_SRC)/deno/package-lock.json | test-packages
+	$(TOOL_SRC)/unpack-npm $(TOOL_SRC)/deno $@.npm
+	install $@.npm/node_modules/@deno/*/deno $@
+	rm -rf $@.npm
+
+# The image has a TypeScript MCP server and its packages, and nothing else. The tests run the client in bin/tools/mcp-server.
+$(TOOLS)/mcp-server.tar: $(wildcard $(TOOL_SRC)/mcp-server/*) integration/mkimage | test-packages
+	$(TOOL_SRC)/unpack-npm $(TOOL_SRC)/mcp-server $(TOOLS)/mcp-server/app
+	integration/mkimage -n example.test/mcp-server:1 -e /app/server.ts -r $(TOOLS)/mcp-server $@
 
 $(TOOLS)/posixtest: go.mod
 	CGO_ENABLED=0 go test -trimpath -vet=off -c -o $@ github.com/hanwen/go-fuse/v2/posixtest
