@@ -164,7 +164,7 @@ generate: ## Compile the eBPF programs again
 tools: $(TEST_TOOLS) ## Build containerd, runc, runsc and the other programs that the tests use into bin/tools
 
 # This uses little CPU, so .ci/run runs it beside the first compile.
-downloads: packages test-packages client-packages $(addprefix $(TOOLS)/,containerd-debian runc-debian dockerd python deno)
+downloads: packages test-packages client-packages $(addprefix $(TOOLS)/,containerd-debian runc-debian dockerd python deno libwasmtime.so)
 	for module in integration contrib/image $(dir $(wildcard $(TOOL_SRC)/*/go.mod)); do go -C $$module mod download || exit; done
 
 # runc needs a C compiler and libseccomp, and the test image is made from busybox.
