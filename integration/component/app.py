@@ -9,6 +9,7 @@ import hashlib
 import os
 import socket
 import sys
+import time
 from string import Template
 from urllib.parse import urlsplit
 
@@ -155,6 +156,9 @@ class Run(exports.Run):
                 say("ready")
                 while True:
                     pass
+            case "idle":
+                say("ready")
+                time.sleep(24 * 60 * 60)
             case "exit":
                 wasi_exit.exit_with_code(int(argument))
             case "trap":
