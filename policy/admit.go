@@ -89,8 +89,8 @@ func (p *Policy) Admit(r *Request) *Decision {
 	a.flagUnreachableGPUSockets()
 	a.flagPlatform()
 	a.finishNetwork()
-	if d.Capabilities.modulesOnly() {
-		a.finishModule()
+	if d.Capabilities.isEngine() && !a.isPause() {
+		d.Module = a.programName()
 	}
 	return d
 }

@@ -10,6 +10,8 @@ const (
 	GVisor      = "gvisor"
 	Firecracker = "firecracker"
 	Wasm        = "wasm"
+	V8          = "v8"
+	Component   = "component"
 )
 
 // Capabilities says which parts of a spec a backend can serve. It has nothing to do with Linux capabilities.
@@ -21,6 +23,10 @@ type Capabilities struct {
 	LinuxPrograms bool `json:"linux_programs,omitempty"`
 	// WasmModules means that it runs WASI preview 1 modules. A backend that runs only those has no network.
 	WasmModules bool `json:"wasm_modules,omitempty"`
+	// WasmComponents means that it runs WASI 0.2 components.
+	WasmComponents bool `json:"wasm_components,omitempty"`
+	// Scripts means that it runs JavaScript and TypeScript files that have no #! line.
+	Scripts bool `json:"scripts,omitempty"`
 	// Exec means that it can start more processes in a running container.
 	Exec bool `json:"exec,omitempty"`
 
@@ -82,6 +88,15 @@ type Capabilities struct {
 	// CachesPodMounts.
 	CachesMounts    bool `json:"caches_mounts,omitempty"`
 	CachesPodMounts bool `json:"caches_pod_mounts,omitempty"`
+	// AllowListOnly means that a workload has a network only if its profile has an allow-list. Otherwise the backend
+	// keeps it from opening a socket, so it needs no gateway.
+	AllowListOnly bool `json:"allow_list_only,omitempty"`
+	// HostKernel means that a workload's engine is an ordinary process of the host, with the host's mounts and network
+	// stack. [IsolationContainer] implies that.
+	HostKernel bool `json:"host_kernel,omitempty"`
+	// OwnSeccompFilter means that the backend's own filter takes the place of the spec's seccomp and AppArmor profiles.
+	// The decision lists that among its changes.
+	OwnSeccompFilter bool `json:"own_seccomp_filter,omitempty"`
 	// SetuidOnRequest means that it ignores setuid and setgid bits unless [Decision.Setuid] is set.
 	SetuidOnRequest bool `json:"setuid_on_request,omitempty"`
 	// PidsRlimit means that its own kernel enforces the limit on PIDs, as the spec's RLIMIT_NPROC. An update then
@@ -114,8 +129,15 @@ type Capabilities struct {
 	PodWideLimits bool `json:"pod_wide_limits,omitempty"`
 }
 
-// modulesOnly reports whether the backend is a WebAssembly runtime and nothing else.
-func (c Capabilities) modulesOnly() bool { return c.WasmModules && !c.LinuxPrograms }
+// isEngine reports whether the backend interprets or compiles its programs, and runs no Linux executable.
+func (c Capabilities) isEngine() bool {
+	return !c.LinuxPrograms && (c.WasmModules || c.WasmComponents || c.Scripts)
+}
+
+// modulesOnly reports whether the backend runs WASI preview 1 modules and nothing else.
+func (c Capabilities) modulesOnly() bool {
+	return c.WasmModules && !c.LinuxPrograms && !c.WasmComponents && !c.Scripts
+}
 
 // Declaration introduces a backend to [ParseWith] and [DefaultWith].
 type Declaration struct {
@@ -216,6 +238,41 @@ var builtinBackends = []Declaration{
 			InertSpecialFiles:         true,
 		},
 	},
+	{
+		Name:      V8,
+		Isolation: IsolationContainer,
+		Capabilities: Capabilities{
+			Scripts:                   true,
+			AllowListOnly:             true,
+			OwnSeccompFilter:          true,
+			SharedRootfs:              true,
+			ProtectsMounts:            true,
+			CgroupLimits:              true,
+			RuntimeHooks:              true,
+			HostNamespaces:            true,
+			ReadOnlyPaths:             true,
+			IgnoresHostKernelSettings: true,
+			IgnoresSELinuxLabel:       true,
+		},
+	},
+	{
+		Name:      Component,
+		Isolation: IsolationSandbox,
+		Capabilities: Capabilities{
+			WasmComponents:            true,
+			AllowListOnly:             true,
+			HostKernel:                true,
+			OwnSeccompFilter:          true,
+			SharedRootfs:              true,
+			ProtectsMounts:            true,
+			CgroupLimits:              true,
+			RuntimeHooks:              true,
+			HostNamespaces:            true,
+			ReadOnlyPaths:             true,
+			IgnoresHostKernelSettings: true,
+			IgnoresSELinuxLabel:       true,
+		},
+	},
 }
 
 // externalShimCapabilities are those of a backend that a policy defines with "shim". The other shim receives the
@@ -248,6 +305,10 @@ func capabilitiesOfShim(isolation Isolation) Capabilities {
 // defaultBackends returns the backends of a profile that lists none, in order of preference.
 func defaultBackends() []string { return []string{GVisor, Firecracker, Wasm} }
 
-func isBuiltinBackend(name string) bool {
-	return slices.ContainsFunc(builtinBackends, func(d Declaration) bool { return d.Name == name })
+// reservedNames counts the first rows of builtinBackends, whose names a policy may not give to a shim of its own. It
+// cannot grow, since a released policy may have used any other name.
+const reservedNames = 4
+
+func isReservedName(name string) bool {
+	return slices.ContainsFunc(builtinBackends[:reservedNames], func(d Declaration) bool { return d.Name == name })
 }

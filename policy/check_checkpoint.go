@@ -33,7 +33,7 @@ func (p *Policy) checkpointWarnings(warn warnFunc, prof *profile) {
 
 	isolation := floorsOf(prof.Traits).isolation
 	usable := slices.DeleteFunc(slices.Clone(prof.Backends), func(name string) bool {
-		return p.backends[name].Isolation < isolation || p.backends[name].modulesOnly()
+		return p.backends[name].Isolation < isolation || p.backends[name].isEngine()
 	})
 	switch first := slices.IndexFunc(usable, func(name string) bool { return p.backends[name].Checkpoints }); {
 	case first < 0:

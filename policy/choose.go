@@ -10,14 +10,16 @@ import (
 // this host. It records why each earlier one was passed over.
 func (a *admission) chooseBackend() {
 	names := a.candidateNames()
-	first := a.policy.backends[names[0]]
+	first := a.firstChoice(names)
 
 	unsupported := false
+	var otherEngines []PassedOver
 	for _, name := range names {
 		c := a.policy.backends[name]
 		reason := a.unsupportedProgram(c, len(names) == 1)
-		if reason != "" && c.modulesOnly() && len(names) > 1 {
-			// A profile lists a WebAssembly runtime for its modules. Reporting it for each Linux program would be noise.
+		if reason != "" && c.isEngine() && len(names) > 1 {
+			// A profile lists an engine for its own kind of program. Reporting it for each other program would be noise.
+			otherEngines = append(otherEngines, PassedOver{Backend: name, Reason: oneLine(shorten(reason))})
 			continue
 		}
 		if reason == "" {
@@ -42,6 +44,9 @@ func (a *admission) chooseBackend() {
 		a.decision.PassedOver = append(a.decision.PassedOver, PassedOver{Backend: name, Reason: oneLine(shorten(reason))})
 	}
 
+	if len(a.decision.PassedOver) == 0 {
+		a.decision.PassedOver = otherEngines
+	}
 	// Each reason has been shortened already. refuse would shorten the list again, and cut some of them out.
 	reasons := mapStrings(a.decision.PassedOver, func(p PassedOver) string { return "(" + p.Backend + ": " + p.Reason + ")" })
 	message := "no backend of profile " + a.profile.Name + " can run this " + strings.Join(reasons, " ")
@@ -50,6 +55,18 @@ func (a *admission) chooseBackend() {
 		message += a.otherBackendsFix(names)
 	}
 	a.verdict.Violations = append(a.verdict.Violations, Violation{Check: "backend.none", Message: oneLine(message)})
+}
+
+// firstChoice returns the backend that no fallback may be weaker than. An engine for scripts or components counts only
+// for its own programs, or listing it first would lower the bar for all others.
+func (a *admission) firstChoice(names []string) candidate {
+	for _, name := range names {
+		c := a.policy.backends[name]
+		if !c.isEngine() || c.WasmModules || a.unsupportedProgram(c, false) == "" {
+			return c
+		}
+	}
+	return a.policy.backends[names[0]]
 }
 
 // candidateNames returns the backends to try, in order: the pod's, the one that an annotation names, or the profile's.

@@ -117,8 +117,8 @@ type Decision struct {
 	// Spec is what the backend must run. It shares unchanged parts with the
 	// request's, and is nil unless the request is admitted.
 	Spec *specs.Spec
-	// Module is the WebAssembly module that the wasm backend is to run, by its
-	// path in the container. It is empty for a pod's pause container.
+	// Module is the WebAssembly module, the component or the script that the backend is to run, by its path in the
+	// container. It is empty for a Linux program, and for a pod's pause container.
 	Module string
 	// DefaultSeccomp asks the caller to give Spec a default seccomp profile,
 	// which depends on the host's kernel.
@@ -162,6 +162,12 @@ type Decision struct {
 	request    *Request
 	protected  []ProtectedPath
 	gpuDevices []DeviceNumber
+}
+
+// OnHostKernel reports whether the workload, or its engine, is an ordinary process of the host, with the host's mounts
+// and network stack.
+func (d *Decision) OnHostKernel() bool {
+	return d.Backend.Isolation == IsolationContainer || d.Capabilities.HostKernel
 }
 
 // Fingerprint is equal for containers that have the same profile, backend, traits and egress mode, and may therefore

@@ -26,6 +26,8 @@ type Host struct {
 	Interpreter func(mount int, path string) string
 	// Module reports whether a file in that source is a WebAssembly module.
 	Module func(mount int, path string) bool
+	// Header returns the first 8 or more bytes of a file in that source, or all of a shorter one.
+	Header func(mount int, path string) []byte
 	// Locate resolves a path of the host, which need not exist.
 	Locate func(path string) Location
 	// Links returns the symlinks that Locate follows for a path, and the directories that it leaves by "..". Whoever can
@@ -204,6 +206,9 @@ func (h *Host) withDefaults(r *Request) *Host {
 	}
 	if c.Module == nil {
 		c.Module = func(int, string) bool { return false }
+	}
+	if c.Header == nil {
+		c.Header = func(int, string) []byte { return nil }
 	}
 	if c.Program == nil {
 		c.Program = func(p string) (Program, error) { return Program{Path: path.Clean(p), RootOnly: true}, nil }

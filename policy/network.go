@@ -96,9 +96,36 @@ func (p *profile) network(floor, requested EgressMode) (EgressMode, Network) {
 	}
 }
 
-// moduleNetwork returns the settings of a WebAssembly module, which has no network. It keeps the secrets, so that the
-// module gets placeholders in place of their values.
-func moduleNetwork(secrets []Secret) Network { return Network{Watched: EgressNone, Secrets: secrets} }
+// noNetwork returns the settings of a workload whose backend gives it no network. It keeps the secrets, so that the
+// workload gets placeholders in place of their values.
+func noNetwork(secrets []Secret) Network { return Network{Watched: EgressNone, Secrets: secrets} }
+
+// hasAllowList reports whether a container whose traffic is checked by the given mode has a list that allows something.
+func (p *profile) hasAllowList(watched EgressMode) bool { return p.noneIfEmpty(watched) == EgressAllowlist }
+
+// backendWithholdsNetwork reports whether the chosen backend gives the container no network, whatever its egress mode is.
+func (a *admission) backendWithholdsNetwork() bool {
+	d := a.decision
+	if d.Capabilities.AllowListOnly {
+		// The host's network namespace can have no gateway.
+		return !a.profile.hasAllowList(max(d.Network.Watched, d.Egress)) || d.HostNetwork
+	}
+	return d.Capabilities.modulesOnly()
+}
+
+// withholdNetwork completes a decision for which backendWithholdsNetwork is true.
+func (a *admission) withholdNetwork() {
+	d := a.decision
+	if d.Capabilities.AllowListOnly && (d.Egress != EgressNone || a.emptyAllowList) {
+		fix := "set network.egress = 'allowlist' and list its servers in network.allow of profile " + a.profile.Name
+		if d.HostNetwork {
+			fix = "give it a network namespace of its own, and an allow-list"
+		}
+		a.changed("gave it no network, since %s has one only behind an allow-list; to connect it, %s", d.Backend.Name, fix)
+	}
+	d.Egress = EgressNone
+	d.Network = noNetwork(d.Network.Secrets)
+}
 
 // noneIfEmpty turns an allow-list that allows nothing into the mode none.
 func (p *profile) noneIfEmpty(mode EgressMode) EgressMode {
@@ -150,7 +177,7 @@ func (a *admission) finishLearning() {
 	d := a.decision
 	d.Network.Learn = d.Network.Learn && d.Egress == EgressPublic
 	switch {
-	case !a.profile.Learn || d.Capabilities.modulesOnly():
+	case !a.profile.Learn:
 	case d.Network.Learn:
 		a.changed("left egress public in place of allowlist (network.learn)")
 	default:
@@ -160,9 +187,13 @@ func (a *admission) finishLearning() {
 
 // finishNetwork adds what depends on the container's pod, namespaces and files.
 func (a *admission) finishNetwork() {
+	if a.backendWithholdsNetwork() {
+		a.withholdNetwork()
+		return
+	}
 	a.finishLearning()
 	// No client's spec lists its published ports, so this is said whether or not it has any.
-	if a.emptyAllowList && !a.decision.Capabilities.modulesOnly() {
+	if a.emptyAllowList {
 		a.changed("gave it loopback alone, since the allow-list is empty, so no published port can be reached either; "+
 			"to connect it, add an entry to network.allow of profile %s and start it again", a.profile.Name)
 	}

@@ -120,7 +120,7 @@ func (d *decoder) rules(n *node) {
 func (d *decoder) backend(name string, n *node) {
 	_, known := d.policy.backends[name]
 	namesShim := slices.ContainsFunc(n.Children, func(field *node) bool { return foldKey(field.Key) == "shim" })
-	if isBuiltinBackend(name) || known && !namesShim {
+	if isReservedName(name) || known && !namesShim {
 		d.knownBackend(name, n)
 	} else {
 		d.externalShim(name, n)

@@ -1,13 +1,55 @@
 package policy
 
-import "cmp"
+import (
+	"bytes"
+	"cmp"
+	"path"
+	"slices"
+	"strings"
+)
+
+// programFormat is a kind of program that Linux cannot run by itself.
+type programFormat struct {
+	// noun is what a message calls a program of this format.
+	noun string
+	// mismatch finishes a sentence about a program that is not of this format.
+	mismatch string
+	// servedBy reports whether a backend declares this format.
+	servedBy func(Capabilities) bool
+}
+
+var (
+	moduleFormat = &programFormat{
+		noun:     "WebAssembly module",
+		mismatch: "is not a WASI preview 1 module; build it as one",
+		servedBy: func(c Capabilities) bool { return c.WasmModules },
+	}
+	componentFormat = &programFormat{
+		noun:     "WebAssembly component",
+		mismatch: "is not a WASI 0.2 component; build it as one",
+		servedBy: func(c Capabilities) bool { return c.WasmComponents },
+	}
+	scriptFormat = &programFormat{
+		noun:     "script",
+		mismatch: "is not a JavaScript or TypeScript file with no #! line; make such a file the entrypoint",
+		servedBy: func(c Capabilities) bool { return c.Scripts },
+	}
+	programFormats = []*programFormat{moduleFormat, componentFormat, scriptFormat}
+)
+
+// componentMagic is WebAssembly's magic number, with the version and the layer that mark a component.
+const componentMagic = "\x00asm\x0d\x00\x01\x00"
+
+var scriptExtensions = []string{".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx"}
 
 // program is the file that the container's init would run.
 type program struct {
 	// path is empty if there is no such file.
 	path string
-	// isModule is whether the file is a WebAssembly module.
-	isModule bool
+	// format is nil for a Linux program.
+	format *programFormat
+	// executable is whether the file has an execute bit.
+	executable bool
 }
 
 func (a *admission) findProgram() program {
@@ -20,11 +62,28 @@ func (a *admission) findProgram() program {
 		}
 		entry, _, err := a.files.entry(file.path)
 		if err == nil && entry.Mode.IsRegular() {
-			mount, inner := a.files.layerOf(file.path)
-			return program{path: file.path, isModule: a.host.Module(mount, inner)}
+			return program{path: file.path, format: a.formatOf(file.path), executable: entry.Mode&0o111 != 0}
 		}
 	}
 	return program{}
+}
+
+// formatOf returns the format of a file in the container, or nil if the file is left to Linux.
+func (a *admission) formatOf(file string) *programFormat {
+	mount, inner := a.files.layerOf(file)
+	if a.host.Module(mount, inner) {
+		return moduleFormat
+	}
+
+	header := a.host.Header(mount, inner)
+	isLinuxProgram := bytes.HasPrefix(header, []byte("\x7fELF")) || bytes.HasPrefix(header, []byte("#!"))
+	switch {
+	case bytes.HasPrefix(header, []byte(componentMagic)):
+		return componentFormat
+	case !isLinuxProgram && slices.Contains(scriptExtensions, path.Ext(file)):
+		return scriptFormat
+	}
+	return nil
 }
 
 // programName returns the program's resolved path, or the name that the spec gives if there is no such file.
@@ -33,36 +92,58 @@ func (a *admission) programName() string { return cmp.Or(a.program.path, a.proce
 // unsupportedProgram says why the backend cannot run a program of this format, or returns "" if it can.
 // onlyCandidate is whether there is no other backend to try.
 func (a *admission) unsupportedProgram(c candidate, onlyCandidate bool) string {
-	if !c.LinuxPrograms && !c.WasmModules {
+	if !c.LinuxPrograms && !c.isEngine() {
 		return "it runs neither Linux programs nor WebAssembly modules; use another backend"
 	}
 
-	if a.program.isModule {
-		if c.WasmModules {
+	if format := a.program.format; format != nil {
+		if format.servedBy(c.Capabilities) || a.mayRunUndeclaredFormat(c) {
 			return ""
 		}
-		fix := "use wasm"
-		if a.Pod != nil {
-			fix = "set " + AnnotationBackend + "=wasm on the pod"
-		}
-		return "it cannot run the WebAssembly module " + a.program.path + "; " + fix
+		return "it cannot run the " + format.noun + " " + a.program.path + "; " + a.formatFix(format)
 	}
 
 	if c.LinuxPrograms {
 		return ""
 	}
-	// A WebAssembly runtime stands in for a pod's pause program, and reports a missing module by itself.
+	// An engine stands in for a pod's pause program, and reports a missing program by itself.
 	if onlyCandidate && (a.isPause() || a.program.path == "") {
 		return ""
 	}
-	return a.programName() + " is not a WASI preview 1 module; build it as one, or use gvisor or firecracker"
+	if a.isPause() {
+		return "a pod has one backend, which is chosen before its containers are known; set " +
+			AnnotationBackend + "=" + c.Name + " on the pod"
+	}
+	served := slices.IndexFunc(programFormats, func(f *programFormat) bool { return f.servedBy(c.Capabilities) })
+	return a.programName() + " " + programFormats[served].mismatch + ", or use gvisor or firecracker"
 }
 
-// finishModule completes a decision for a WebAssembly runtime. WASI preview 1 cannot open a socket.
-func (a *admission) finishModule() {
-	a.decision.Egress = EgressNone
-	a.decision.Network = moduleNetwork(a.decision.Network.Secrets)
-	if !a.isPause() {
-		a.decision.Module = a.programName()
+// mayRunUndeclaredFormat reports whether a backend for Linux programs is left to try a script or a component.
+func (a *admission) mayRunUndeclaredFormat(c candidate) bool {
+	format := a.program.format
+	if !c.LinuxPrograms || format == moduleFormat {
+		return false
 	}
+	// Another shim refuses by itself what it cannot run, and the host may have a binfmt_misc handler for an executable file.
+	mayRun := c.WasmModules || c.Isolation == IsolationContainer && a.program.executable
+	servesIt := func(name string) bool { return format.servedBy(a.policy.backends[name].Capabilities) }
+	return mayRun && !slices.ContainsFunc(a.candidateNames(), servesIt)
+}
+
+// formatFix says how to get a program to the backend for its format.
+func (a *admission) formatFix(format *programFormat) string {
+	servesIt := func(d Declaration) bool { return format.servedBy(d.Capabilities) }
+	backend := builtinBackends[slices.IndexFunc(builtinBackends, servesIt)].Name
+
+	var steps []string
+	if !slices.Contains(a.profile.Backends, backend) && format != moduleFormat {
+		steps = append(steps, "put "+backend+" first in the backends of profile "+a.profile.Name)
+	}
+	if a.Pod != nil {
+		steps = append(steps, "set "+AnnotationBackend+"="+backend+" on the pod")
+	}
+	if len(steps) == 0 {
+		return "use " + backend
+	}
+	return strings.Join(steps, ", and ")
 }

@@ -150,6 +150,9 @@ func (a *admission) requireProtectedMounts(c candidate) string {
 	if !c.ProtectsMounts {
 		return "it cannot enforce mounts.readonly; mount the directory read-only"
 	}
+	if c.isEngine() {
+		return "" // Its workload has neither those capabilities nor a system call that mounts.
+	}
 	if held := a.readOnlyBypassCapabilities(c.Isolation); held != "" {
 		return "it cannot enforce mounts.readonly against " + held + "; drop that"
 	}

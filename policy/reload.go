@@ -33,9 +33,9 @@ func (p *Policy) Reload(plan *Plan) (Reloaded, error) {
 	}
 	request := plan.Request.request()
 	result := Reloaded{Skipped: p.notReloadable(prof, plan, request)}
-	if plan.Capabilities.modulesOnly() {
+	if plan.Capabilities.isEngine() && plan.Egress == EgressNone {
 		result.Egress = EgressNone
-		result.Network = moduleNetwork(deepcopy.Of(prof.Secrets))
+		result.Network = noNetwork(deepcopy.Of(prof.Secrets))
 		return result, nil
 	}
 

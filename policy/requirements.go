@@ -89,8 +89,9 @@ func (a *admission) requireSharedRootfs(c candidate) string {
 func (a *admission) requireMonitorRules(candidate) string { return a.unenforceableRule }
 
 func (a *admission) requireEgressEnforcement(c candidate) string {
+	// An engine gives its workload none of those capabilities.
 	held := a.egressBypassCapabilities(c.Isolation)
-	if held == "" {
+	if held == "" || c.isEngine() {
 		return ""
 	}
 	return fmt.Sprintf("it cannot enforce %s against %s; drop that", a.decision.restriction(), held)
@@ -263,7 +264,7 @@ func (a *admission) checkExecSupported() {
 	program := a.process.Args[0]
 	switch capabilities := a.decision.Capabilities; {
 	case capabilities.Exec:
-	case capabilities.modulesOnly():
+	case capabilities.isEngine() && !capabilities.Scripts:
 		a.refuse("exec.wasm", "%s cannot be started beside a WebAssembly module, which is its container's only process; "+
 			"run it as a container of its own", program)
 	default:

@@ -21,7 +21,9 @@ func (a *admission) tighten() *specs.Spec {
 	spec.Hooks = a.isolateHooks()
 	spec.Linux.Resources = a.limit(spec.Linux.Resources)
 	a.limitPidsInSandbox(&spec)
-	if a.decision.Backend.Isolation == IsolationContainer {
+	if a.decision.Capabilities.OwnSeccompFilter {
+		a.dropSecurityProfiles(&spec)
+	} else if a.decision.Backend.Isolation == IsolationContainer {
 		a.hardenSeccomp(&spec)
 		a.hardenPaths(spec.Linux)
 	}
@@ -43,10 +45,22 @@ func (a *admission) tighten() *specs.Spec {
 	return &spec
 }
 
+// dropSecurityProfiles removes the profiles that were written for a Linux program, and not for the backend's engine.
+func (a *admission) dropSecurityProfiles(spec *specs.Spec) {
+	if spec.Linux.Seccomp != nil {
+		spec.Linux.Seccomp = nil
+		a.changed("replaced its seccomp profile with the filter of %s", a.decision.Backend.Name)
+	}
+	if profile := spec.Process.ApparmorProfile; profile != "" {
+		spec.Process.ApparmorProfile = ""
+		a.changed("replaced its AppArmor profile %s with the jail of %s", profile, a.decision.Backend.Name)
+	}
+}
+
 // getsSandboxCA reports whether the shim will add the sandbox's CA to the container, once it has been admitted.
 func (a *admission) getsSandboxCA() bool {
 	d := a.decision
-	return d.Network.Intercepts() && d.Egress != EgressNone && !d.Capabilities.modulesOnly() && !a.isPause()
+	return d.Network.Intercepts() && d.Egress != EgressNone && !a.backendWithholdsNetwork() && !a.isPause()
 }
 
 // tightenProcess applies the trait generated-code: no_new_privs, and only codeCapabilities.

@@ -20,7 +20,7 @@ type Namespace struct {
 
 // TakesOverLinks reports whether a sandbox connects a network stack of its own to the links of its namespace.
 func TakesOverLinks(d *policy.Decision) bool {
-	ownStack := d.Backend.Isolation != policy.IsolationContainer && d.Capabilities.LinuxPrograms
+	ownStack := !d.OnHostKernel() && d.Capabilities.LinuxPrograms
 	// The PID that an external shim reports may not be in the container's network namespace.
 	return ownStack && d.Backend.Shim == "" && !d.HostNetwork && d.Egress != policy.EgressNone
 }

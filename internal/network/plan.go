@@ -26,7 +26,10 @@ func canHaveGateway(d *policy.Decision) bool {
 	case d.Backend.Shim != "":
 		// The PID that an external shim reports may not be in the container's network namespace.
 		return false
-	case d.Backend.Isolation == policy.IsolationContainer:
+	case d.Capabilities.AllowListOnly:
+		// Without a network, the workload cannot open a socket.
+		return d.Egress != policy.EgressNone
+	case d.OnHostKernel():
 		return d.Network.Watched != policy.EgressOpen
 	default:
 		// A backend with its own network stack enforces the mode none by giving the sandbox no interface.
@@ -52,7 +55,7 @@ func Plan(d *policy.Decision, pid int, conf ResolvConf, found Namespace) *Config
 	return &Config{
 		Enforced:    d.Egress,
 		Network:     d.Network,
-		SharedStack: d.Backend.Isolation == policy.IsolationContainer,
+		SharedStack: d.OnHostKernel(),
 		Docker:      docker,
 		Count:       d.Monitor.Needs(policy.EventEgress),
 		Conf:        conf,

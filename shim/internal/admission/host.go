@@ -53,6 +53,12 @@ func (a *Admitter) host(resolver *mounts.Resolver, sources map[int]*mounts.Sourc
 			source := sources[mount]
 			return source != nil && source.IsModule(path)
 		},
+		Header: func(mount int, path string) []byte {
+			if source := sources[mount]; source != nil {
+				return source.Header(path)
+			}
+			return nil
+		},
 		Interpreter: func(mount int, path string) string {
 			if source := sources[mount]; source != nil {
 				return source.Interpreter(path)

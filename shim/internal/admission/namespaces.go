@@ -138,7 +138,7 @@ func (r *Result) pinNamespace(containerDir string, nsType specs.LinuxNamespaceTy
 	// A container inside its pod's gVisor sandbox or VM joins no namespace of the host, and runsc recognises the pod's
 	// namespaces by exactly these paths.
 	inPod := r.namespaces.belongsToPod(ns, name)
-	if inPod && r.Backend.Isolation != policy.IsolationContainer {
+	if inPod && !r.OnHostKernel() {
 		return mounts.NamespaceLink(r.namespaces.pause.Pid, name), nil
 	}
 

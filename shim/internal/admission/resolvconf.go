@@ -67,7 +67,7 @@ func (r *Result) openResolvConf(containerDir string) (conf ResolvConf, err error
 		return conf, nil
 	}
 	filtered := r.Network.Watched != policy.EgressOpen
-	ownStack := r.Backend.Isolation != policy.IsolationContainer
+	ownStack := !r.OnHostKernel()
 	if !filtered && !ownStack {
 		return conf, nil
 	}

@@ -67,7 +67,8 @@ func (r *Result) trustDestination(view *mounts.View) (string, error) {
 		return trust.Dir, nil
 	}
 	// gVisor's gofer makes each mount point in the root on the host, even one that a tmpfs will cover.
-	if r.Backend.Isolation != policy.IsolationSandbox || !r.sources[policy.RootFS].ReadOnly() {
+	hasGofer := r.Backend.Isolation == policy.IsolationSandbox && !r.OnHostKernel()
+	if !hasGofer || !r.sources[policy.RootFS].ReadOnly() {
 		return trust.FallbackDir, nil
 	}
 	for _, dir := range spareDirs {

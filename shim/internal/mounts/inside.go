@@ -123,8 +123,8 @@ func (s *Source) isOnSameMount(fd int) bool {
 	return err == nil && int(st.Mnt_id) == s.mountID //nolint:gosec // A mount ID is an int.
 }
 
-// readHeader returns the bytes from which execve(2) detects a file's format, or nil if they cannot be read.
-func (s *Source) readHeader(path string) []byte {
+// Header returns the bytes from which execve(2) detects a file's format, or nil if they cannot be read.
+func (s *Source) Header(path string) []byte {
 	pathFD, st, err := s.openInside(path)
 	if err != nil {
 		return nil
@@ -153,12 +153,12 @@ func (s *Source) readHeader(path string) []byte {
 // IsModule reports whether a file in the source is a WebAssembly core module. It is false for a component.
 func (s *Source) IsModule(path string) bool {
 	const magicAndVersion = "\x00asm\x01\x00\x00\x00"
-	return bytes.HasPrefix(s.readHeader(path), []byte(magicAndVersion))
+	return bytes.HasPrefix(s.Header(path), []byte(magicAndVersion))
 }
 
 // Interpreter returns the program on the #! line of a script in the source, or "" if the file is not a script.
 func (s *Source) Interpreter(path string) string {
-	line, isScript := bytes.CutPrefix(s.readHeader(path), []byte("#!"))
+	line, isScript := bytes.CutPrefix(s.Header(path), []byte("#!"))
 	if !isScript {
 		return ""
 	}

@@ -25,7 +25,7 @@ func (c *Container) planProxyCgroup() (sidecar cgroup.Sidecar, memoryLimit int64
 	defer c.limitsMu.Unlock()
 
 	record := c.Record()
-	hostKernel := c.plan.Backend.Isolation == policy.IsolationContainer
+	hostKernel := c.prepared.OnHostKernel()
 	_, builtIn := c.handle.(limits.Enforcer)
 	sidecar, memoryLimit, err = c.manager.config.Host.PlanProxyCgroup(cgroup.SidecarRequest{
 		Instance:   record.Instance,

@@ -13,7 +13,7 @@ import (
 // needsAuthority reports whether an admitted container can meet a certificate that its sandbox's proxy has made.
 func (c *Container) needsAuthority(decision *policy.Decision) bool {
 	isPause := c.record.Pod == c.id
-	hasNetwork := decision.Egress != policy.EgressNone && decision.Module == ""
+	hasNetwork := decision.Egress != policy.EgressNone
 	return c.sandbox.egress.rules().Keys != nil && hasNetwork && !isPause
 }
 
