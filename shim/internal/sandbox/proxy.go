@@ -10,7 +10,6 @@ import (
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/network/egress"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
-	"github.com/bulkhead-runtime/bulkhead/policy"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/state"
 )
 
