@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/solo"
 	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
@@ -35,7 +36,7 @@ func sampleConfig(t *testing.T) *protocol.Config {
 		Instance: backends.Instance{Bundle: "/run/containerd/io.containerd.runtime.v2.task/default/tool"},
 		Decision: &policy.Decision{Spec: &spec, Module: "/tool.wasm"},
 	}
-	config, err := runnerConfig(req, New().(backend).cache.dir)
+	config, err := runnerConfig(req, New().(backend).cache.Dir)
 	require.NoError(t, err)
 	return config
 }
@@ -74,12 +75,12 @@ func TestReportsOfEveryReleaseDecodeWhole(t *testing.T) {
 
 func TestRecordKeepsItsFormat(t *testing.T) {
 	for _, release := range releases {
-		runner, err := readRecord(filepath.Join("testdata", release))
+		runner, err := solo.ReadRecord(filepath.Join("testdata", release))
 		require.NoError(t, err, release)
 		require.Equal(t, proc.Identity{Pid: 1610, Started: 189491}, runner, release)
 
 		bundle := t.TempDir()
-		require.NoError(t, writeRecord(bundle, runner))
+		require.NoError(t, solo.WriteRecord(bundle, runner))
 		written, err := os.ReadFile(filepath.Join(bundle, "wasm.json"))
 		require.NoError(t, err)
 		require.Equal(t, string(readSample(t, release, "wasm.json")), string(written), release)

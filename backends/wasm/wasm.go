@@ -4,21 +4,20 @@ package wasm
 
 import (
 	"context"
-	"errors"
 	"os/exec"
 	"path/filepath"
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
-	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/solo"
 	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
-	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
+	"github.com/bulkhead-runtime/bulkhead/internal/codecache"
 	"github.com/bulkhead-runtime/bulkhead/internal/helper"
 	"github.com/bulkhead-runtime/bulkhead/internal/network"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
 type backend struct {
-	cache codeCache
+	cache codecache.Cache
 }
 
 // New returns the wasm backend, with the default directories.
@@ -28,7 +27,7 @@ func New() backends.Backend {
 
 // NewWithDirs returns the wasm backend, which keeps compiled modules under dirs.Cache.
 func NewWithDirs(dirs backends.Dirs) backends.Backend {
-	return backend{cache: codeCache{dir: filepath.Join(dirs.Cache, "wasm")}}
+	return backend{cache: codecache.Cache{Dir: filepath.Join(dirs.Cache, "wasm")}}
 }
 
 func (backend) Name() string { return policy.Wasm }
@@ -53,39 +52,19 @@ func findRunner(settings policy.Backend) (string, error) {
 }
 
 func (b backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
-	if err := oci.SavePoststop(req.Bundle, req.ID, req.Decision.Spec); err != nil {
-		return nil, err
-	}
-	c, err := startRunner(req)
+	load := func(r *runner) error { return b.loadModule(ctx, req, r) }
+	c, err := solo.Create(ctx, req, protocol.Runner, solo.Options{Path: req.Program, Compiles: true}, load)
 	if err != nil {
-		return nil, err
-	}
-	if err := c.prepare(ctx, b.cache); err != nil {
-		c.abort(ctx)
-		return nil, err
-	}
-	if err := oci.RunCreateHooks(ctx, req, c.Pid()); err != nil {
-		c.abort(ctx)
 		return nil, err
 	}
 	return c, nil
 }
 
 func (backend) Destroy(ctx context.Context, inst *backends.Instance) error {
-	if runner, err := readRecord(inst.Bundle); err == nil {
-		cgroup.Thaw(runner)
-		runner.Kill()
-	}
-	oci.RunPoststop(ctx, inst.Bundle)
-
-	// The record is lost if the bundle is already gone, so Purge also kills whatever is still in the cgroup.
-	// Remove is tried even if Purge fails.
-	purgeErr := cgroup.Purge(cgroup.Path(inst), inst.ID, inst.SystemdCgroup)
-	removeErr := cgroup.Remove(inst)
-	return errors.Join(purgeErr, removeErr)
+	return solo.Destroy(ctx, inst)
 }
 
 // StaleCacheDirs implements [backends.CacheSweeper].
 func (b backend) StaleCacheDirs() []string {
-	return b.cache.staleDrafts()
+	return b.cache.StaleDrafts()
 }

@@ -5,14 +5,16 @@ package main
 import (
 	"os"
 
+	"github.com/bulkhead-runtime/bulkhead/backends/component"
 	"github.com/bulkhead-runtime/bulkhead/backends/external"
 	"github.com/bulkhead-runtime/bulkhead/backends/firecracker"
 	"github.com/bulkhead-runtime/bulkhead/backends/gvisor"
 	"github.com/bulkhead-runtime/bulkhead/backends/runc"
+	v8 "github.com/bulkhead-runtime/bulkhead/backends/v8"
 	"github.com/bulkhead-runtime/bulkhead/backends/wasm"
 	"github.com/bulkhead-runtime/bulkhead/shim/cli"
 )
 
 func main() {
-	os.Exit(cli.Main(runc.New(), gvisor.New(), firecracker.New(), wasm.New(), external.New()))
+	os.Exit(cli.Main(runc.New(), gvisor.New(), firecracker.New(), wasm.New(), v8.New(), component.New(), external.New()))
 }

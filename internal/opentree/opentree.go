@@ -89,6 +89,14 @@ func (t *Tree) Restrict(extra Restrictions) error {
 	return t.setAttr(attr)
 }
 
+// RestrictToCode makes the mounts read-only, nosuid and nodev, and lets their files be executed even if the source is noexec.
+func (t *Tree) RestrictToCode() error {
+	return t.setAttr(&unix.MountAttr{
+		Attr_set: unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV,
+		Attr_clr: unix.MOUNT_ATTR_NOEXEC,
+	})
+}
+
 // SetReadOnly makes every mount in the tree read-only.
 func (t *Tree) SetReadOnly() error {
 	return t.setAttr(&unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})

@@ -1,36 +1,23 @@
 package runner
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"slices"
-	"syscall"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
+	"github.com/bulkhead-runtime/bulkhead/internal/rootfs"
 )
 
-// The jail's root is a tmpfs with these two directories and protocol.OutputDir.
-const (
-	// containerDir is the container's root.
-	containerDir = "/container"
-	// cachedDir is this module's cache entry, read-only. It is absent if the cache has none.
-	cachedDir = "/cached"
-)
+// cachedDir is this module's cache entry, read-only. It is absent if the cache has none.
+// The jail's root is a tmpfs with this directory, rootfs.ContainerDir and protocol.OutputDir.
+const cachedDir = "/cached"
 
 // nobody is the runner's user and group for everything but access to files, where it is the spec's user.
 const nobody = 65534
-
-// moduleRlimits are the rlimits that are meaningful for a module. The others would only constrain the engine.
-var moduleRlimits = map[string]int{
-	"RLIMIT_NOFILE": unix.RLIMIT_NOFILE,
-	"RLIMIT_FSIZE":  unix.RLIMIT_FSIZE,
-	"RLIMIT_CPU":    unix.RLIMIT_CPU,
-}
 
 // enterJail is the first of two stages of confinement, and comes before the module is parsed. Afterwards the runner can
 // do only two things that the module must not: reach the compiled code, and call chroot.
@@ -40,7 +27,7 @@ func enterJail(config *protocol.Config, cacheEntry string) error {
 		return err
 	}
 	process := config.Process
-	if err := setRlimits(process.Rlimits); err != nil {
+	if err := jail.SetRlimits(process.Rlimits); err != nil {
 		return err
 	}
 	confined := jail.Jail{
@@ -64,7 +51,7 @@ func enterContainer(process *specs.Process) error {
 	}
 	unix.Umask(int(umask))
 
-	if err := chroot(containerDir); err != nil {
+	if err := rootfs.Chroot(rootfs.ContainerDir); err != nil {
 		return err
 	}
 	return jail.KeepCapabilities(moduleCapabilities(process)...)
@@ -73,32 +60,9 @@ func enterContainer(process *specs.Process) error {
 // addCodeDirs adds cachedDir and protocol.OutputDir to the jail's tmpfs.
 func addCodeDirs(jailRoot, cacheEntry string) error {
 	// Without a usable entry, the module is compiled again.
-	cached, err := cloneMount(cacheEntry, false, true)
-	if err == nil {
-		if err := os.Mkdir(jailRoot+cachedDir, 0o755); err != nil {
-			return err
-		}
-		if err := attach(cached, jailRoot+cachedDir); err != nil {
-			return err
-		}
-	}
+	_ = rootfs.BindReadOnly(cacheEntry, jailRoot+cachedDir)
 	// The compiler writes here as the spec's user.
 	return os.Mkdir(jailRoot+protocol.OutputDir, 0o777)
-}
-
-func setRlimits(rlimits []specs.POSIXRlimit) error {
-	for _, rlimit := range rlimits {
-		resource, ok := moduleRlimits[rlimit.Type]
-		if !ok {
-			continue
-		}
-		err := syscall.Setrlimit(resource, &syscall.Rlimit{Cur: rlimit.Soft, Max: rlimit.Hard})
-		// A host that is itself a container may not be allowed to raise a limit. The lower limit then stands.
-		if err != nil && !errors.Is(err, unix.EPERM) {
-			return fmt.Errorf("set %s: %w", rlimit.Type, err)
-		}
-	}
-	return nil
 }
 
 // moduleCapabilities returns the capabilities that the module keeps. CAP_DAC_OVERRIDE lets a container's root use a

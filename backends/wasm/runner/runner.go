@@ -9,21 +9,16 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"runtime/debug"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
+	"github.com/bulkhead-runtime/bulkhead/internal/rootfs"
 )
-
-// maxModuleSize bounds the file that is read into memory.
-const maxModuleSize = 512 << 20
 
 type shimConn = ipc.Conn[protocol.Config, protocol.Report]
 
@@ -87,13 +82,19 @@ func pause() {
 // load mounts the container's files, reports the module's digest, enters the jail, and compiles the module.
 // For a pause container it returns an empty module.
 func load(config *protocol.Config, shim *shimConn) (*module, error) {
-	binary, err := setUpRootfs(config)
+	file, err := rootfs.Mount(config.Files, config.Process.Cwd, config.Module)
 	if err != nil {
 		return nil, err
 	}
 
+	var binary []byte
 	var digest, cacheEntry string
 	if config.Module != "" {
+		binary, err = rootfs.ReadProgram(file)
+		_ = file.Close()
+		if err != nil {
+			return nil, err
+		}
 		sum := sha256.Sum256(binary)
 		digest = hex.EncodeToString(sum[:])
 		cacheEntry = filepath.Join(config.Cache, digest)
@@ -113,25 +114,4 @@ func load(config *protocol.Config, shim *shimConn) (*module, error) {
 		return nil, fmt.Errorf("%s is not a WASI preview 1 command: %w", config.Module, err)
 	}
 	return m, nil
-}
-
-func readModule(path string) ([]byte, error) {
-	// O_NONBLOCK keeps a FIFO at this path from blocking the open.
-	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if err != nil {
-		// Clients match on this wording, which is runc's, to choose their exit codes.
-		return nil, fmt.Errorf("exec: %q: %w", path, errors.Unwrap(err))
-	}
-	defer file.Close()
-
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if !info.Mode().IsRegular() || info.Size() > maxModuleSize {
-		return nil, fmt.Errorf("%s is not a file of at most %d MiB", path, maxModuleSize>>20)
-	}
-	binary := make([]byte, info.Size())
-	_, err = io.ReadFull(file, binary)
-	return binary, err
 }

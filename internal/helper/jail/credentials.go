@@ -71,11 +71,37 @@ func setFilesystemIDs(ids IDs, keep []int) error {
 // KeepCapabilities makes the given CAP_* constants the only effective and permitted capabilities of every thread, and
 // clears the inheritable set. A helper can call it after Enter to drop more, if its filter allows capset.
 func KeepCapabilities(capabilities ...int) error {
+	return setCapabilities(capabilities, false)
+}
+
+// execSecurebits are SECBIT_NOROOT and SECBIT_NO_SETUID_FIXUP, each with its lock. Without the second, access(2) would
+// ignore the capabilities of a user other than root.
+const execSecurebits = 0b1111
+
+// raiseAmbient makes permitted capabilities survive execve.
+func raiseAmbient(capabilities []int) error {
+	if err := setCapabilities(capabilities, true); err != nil {
+		return err
+	}
+	for _, capability := range capabilities {
+		_, _, errno := syscall.AllThreadsSyscall6(unix.SYS_PRCTL,
+			unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, uintptr(capability), 0, 0, 0)
+		if errno != 0 {
+			return os.NewSyscallError("prctl", errno)
+		}
+	}
+	return nil
+}
+
+func setCapabilities(capabilities []int, inheritable bool) error {
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var sets [2]unix.CapUserData // Each element holds 32 capabilities.
 	for _, capability := range capabilities {
 		sets[capability/32].Effective |= 1 << (capability % 32)
 		sets[capability/32].Permitted |= 1 << (capability % 32)
+		if inheritable {
+			sets[capability/32].Inheritable |= 1 << (capability % 32)
+		}
 	}
 	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET,
 		uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&sets)), 0) //nolint:gosec // capset takes pointers.

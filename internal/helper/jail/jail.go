@@ -26,6 +26,8 @@ type Jail struct {
 	DieWithParent bool
 	// Capabilities lists the CAP_* constants that stay effective and permitted. All others are dropped.
 	Capabilities []int
+	// KeepOnExec passes Capabilities on to a program that the helper executes, as ambient capabilities. User must not be root.
+	KeepOnExec bool
 	// Syscalls, if set, lists the SYS_* constants that a seccomp filter allows. The filter also allows clone, but only
 	// to create a thread. Every other system call fails with ENOSYS.
 	Syscalls []int
@@ -37,6 +39,15 @@ type Jail struct {
 type Restriction struct {
 	Syscall       int
 	FirstArgument Range
+	// Others must all hold too.
+	Others []Argument
+}
+
+// Argument is a condition on an argument of type int: it equals Value, once the bits in Ignore are cleared.
+type Argument struct {
+	// Index counts from 0.
+	Index         uint32
+	Value, Ignore uint32
 }
 
 // Range includes both of its ends.
@@ -54,6 +65,11 @@ func (j Jail) Enter() error {
 	if err := allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1); err != nil {
 		return fmt.Errorf("set no_new_privs: %w", err)
 	}
+	if j.KeepOnExec {
+		if err := allThreads(unix.SYS_PRCTL, unix.PR_SET_SECUREBITS, execSecurebits); err != nil {
+			return fmt.Errorf("set the securebits: %w", err)
+		}
+	}
 	if j.User != nil {
 		if err := j.User.become(j.Capabilities); err != nil {
 			return fmt.Errorf("change the user: %w", err)
@@ -66,6 +82,11 @@ func (j Jail) Enter() error {
 	}
 	if err := KeepCapabilities(j.Capabilities...); err != nil {
 		return fmt.Errorf("drop capabilities: %w", err)
+	}
+	if j.KeepOnExec {
+		if err := raiseAmbient(j.Capabilities); err != nil {
+			return fmt.Errorf("raise the ambient capabilities: %w", err)
+		}
 	}
 	// The filter comes last, so that it need not allow the calls above.
 	if j.Syscalls != nil {

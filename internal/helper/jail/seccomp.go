@@ -2,6 +2,7 @@ package jail
 
 import (
 	"fmt"
+	"slices"
 	"unsafe"
 
 	seccomp "github.com/elastic/go-seccomp-bpf"
@@ -69,28 +70,35 @@ func assembleFilter(syscalls []int, restricted []Restriction) ([]bpf.Instruction
 // compares that with the number of the next system call that has conditions.
 func (r Restriction) assemble(auditArch uint32) []bpf.Instruction {
 	// These are offsets in struct seccomp_data on a little-endian CPU.
-	const number, arch, argumentLow, argumentHigh = 0, 4, 16, 20
-	tests := []struct {
-		offset uint32
-		test   bpf.JumpTest
-		value  uint32
-	}{
-		{arch, bpf.JumpEqual, auditArch},
-		{number, bpf.JumpEqual, uint32(r.Syscall)}, //nolint:gosec // It is a small number.
-		{argumentHigh, bpf.JumpEqual, 0},
-		{argumentLow, bpf.JumpGreaterOrEqual, r.FirstArgument.Min},
-		{argumentLow, bpf.JumpLessOrEqual, r.FirstArgument.Max},
+	const number, arch, argumentLow, argumentHigh, argumentSize = 0, 4, 16, 20, 8
+	type test struct {
+		offset        uint32
+		jump          bpf.JumpTest
+		value, ignore uint32
+	}
+	tests := []test{
+		{offset: arch, jump: bpf.JumpEqual, value: auditArch},
+		{offset: number, jump: bpf.JumpEqual, value: uint32(r.Syscall)}, //nolint:gosec // It is a small number.
+		{offset: argumentHigh, jump: bpf.JumpEqual, value: 0},
+		{offset: argumentLow, jump: bpf.JumpGreaterOrEqual, value: r.FirstArgument.Min},
+		{offset: argumentLow, jump: bpf.JumpLessOrEqual, value: r.FirstArgument.Max},
+	}
+	for _, other := range r.Others {
+		offset := argumentLow + argumentSize*other.Index
+		tests = append(tests, test{offset: offset, jump: bpf.JumpEqual, value: other.Value, ignore: other.Ignore})
 	}
 
-	var program []bpf.Instruction
-	for i, t := range tests {
-		rest := 2*(len(tests)-1-i) + 1
-		program = append(program,
-			bpf.LoadAbsolute{Off: t.offset, Size: 4},
-			bpf.JumpIf{Cond: t.test, Val: t.value, SkipFalse: uint8(rest)}, //nolint:gosec // It is below 10.
-		)
+	// The program is built from its end, because each failed test jumps over all that follows it.
+	program := []bpf.Instruction{bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW}}
+	for _, t := range slices.Backward(tests) {
+		step := []bpf.Instruction{bpf.LoadAbsolute{Off: t.offset, Size: 4}}
+		if t.ignore != 0 {
+			step = append(step, bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: ^t.ignore})
+		}
+		step = append(step, bpf.JumpIf{Cond: t.jump, Val: t.value, SkipFalse: uint8(len(program))}) //nolint:gosec // It is short.
+		program = append(step, program...)
 	}
-	return append(program, bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW})
+	return program
 }
 
 func returnErrno(errno unix.Errno) bpf.Instruction {

@@ -43,7 +43,7 @@ func (o Options) runTrial(ctx context.Context, t trial) ([]policy.Violation, err
 	defer os.RemoveAll(bundle) // Recursive removal is safe, because nothing is ever mounted in this bundle.
 
 	id := filepath.Base(bundle)
-	if err := t.writeBundle(bundle, id, workload.executable); err != nil {
+	if err := t.writeBundle(bundle, id, workload); err != nil {
 		return nil, err
 	}
 	request, err := createRequest(bundle, id)

@@ -22,6 +22,8 @@ import (
 // binaries are installed in PREFIX/bin in this order. The front is last, so containerd never finds it without the rest.
 var binaries = []string{
 	"bulkhead",
+	"bulkhead-component",
+	"bulkhead-engine",
 	"bulkhead-files",
 	"bulkhead-gateway",
 	"bulkhead-vmm",

@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/ipc"
+	"github.com/bulkhead-runtime/bulkhead/internal/rootfs/rootspec"
 )
 
 // Runner is the protocol of bulkhead-wasm. It uses a socket because stdio belongs to the module.
@@ -26,27 +27,9 @@ type Config struct {
 	// Module is the module's path in the container. If it is empty, the runner stands in for a pod's pause container.
 	Module  string
 	Process *specs.Process
-	Root    specs.Root
-	// Mounts are in the spec's order.
-	Mounts        []Mount
-	MaskedPaths   []string
-	ReadonlyPaths []string
-	// Scratch is a host directory that the runner may mount over, in its own mount namespace.
-	Scratch string
+	rootspec.Files
 	// Cache is the host directory that holds compiled code, in a subdirectory for each Digest.
 	Cache string
-}
-
-// Mount is a bind mount, or a tmpfs if Source is empty.
-type Mount struct {
-	Source      string
-	Destination string
-	Recursive   bool
-	ReadOnly    bool
-	// Slave is true if the mount is to receive the mounts that are later made beneath its source.
-	Slave bool `json:",omitempty"`
-	// Options are the filesystem options of a tmpfs, such as size=1m.
-	Options []string
 }
 
 // Report is either of the runner's two reports.

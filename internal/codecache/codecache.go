@@ -1,4 +1,5 @@
-package wasm
+// Package codecache keeps the machine code that WebAssembly engines have compiled.
+package codecache
 
 import (
 	"errors"
@@ -8,8 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"time"
-
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 )
 
 const (
@@ -23,50 +22,23 @@ const (
 	maxDraftAge = time.Minute
 )
 
-// codeCache holds compiled modules, in a subdirectory for each module's SHA-256. All shims share it, without a lock.
-type codeCache struct {
-	// dir is by default below a protected path, so that no container can mount it.
-	dir string
+// Cache holds compiled modules, in a subdirectory for each digest. All shims share it, without a lock.
+type Cache struct {
+	// Dir is by default below a protected path, so that no container can mount it.
+	Dir string
 }
 
-// collect moves the code that a runner has compiled from its jail into the cache. The module must not have run yet.
-func (c codeCache) collect(runnerPid int, digest string) error {
-	jail, err := os.OpenRoot(fmt.Sprintf("/proc/%d/root", runnerPid))
-	if err != nil {
-		return err
-	}
-	defer jail.Close()
-
-	// A compromised runner could have put symlinks here. os.Root keeps them from leading out of the jail.
-	output, err := jail.OpenRoot(filepath.Base(protocol.OutputDir))
-	if err != nil {
-		return err
-	}
-	defer output.Close()
-	// The runner's copy is on a tmpfs, where it counts against the container's memory limit.
-	defer removeContents(output)
-
-	return c.store(digest, output.FS())
-}
-
-func removeContents(dir *os.Root) {
-	entries, _ := fs.ReadDir(dir.FS(), ".")
-	for _, entry := range entries {
-		_ = dir.RemoveAll(entry.Name())
-	}
-}
-
-// store copies compiled code into the cache, replacing any entry for the same digest.
-func (c codeCache) store(digest string, code fs.FS) error {
+// Store copies compiled code into the cache, replacing any entry for the same digest.
+func (c Cache) Store(digest string, code fs.FS) error {
 	if size := treeSize(code); size > maxEntrySize {
 		return fmt.Errorf("its code takes %d MiB, and the cache keeps at most %d MiB of a module",
 			size>>20, maxEntrySize>>20)
 	}
-	if err := os.MkdirAll(c.dir, 0o700); err != nil {
+	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
 		return err
 	}
 
-	draft, err := os.MkdirTemp(c.dir, draftPrefix)
+	draft, err := os.MkdirTemp(c.Dir, draftPrefix)
 	if err != nil {
 		return err
 	}
@@ -79,7 +51,7 @@ func (c codeCache) store(digest string, code fs.FS) error {
 		return err
 	}
 
-	entry := filepath.Join(c.dir, digest)
+	entry := filepath.Join(c.Dir, digest)
 	_ = os.RemoveAll(entry)
 	// If the entry exists again, another shim has just stored the same module.
 	err = os.Rename(draft, entry)
@@ -103,16 +75,16 @@ func makeWorldReadable(dir string) error {
 	})
 }
 
-// markUsed sets an entry's mtime, by which trim orders the entries. A pause container has no digest.
-func (c codeCache) markUsed(digest string) {
+// MarkUsed sets an entry's mtime, by which trim orders the entries. A pause container has no digest.
+func (c Cache) MarkUsed(digest string) {
 	if digest != "" {
-		_ = os.Chtimes(filepath.Join(c.dir, digest), time.Time{}, time.Now())
+		_ = os.Chtimes(filepath.Join(c.Dir, digest), time.Time{}, time.Now())
 	}
 }
 
 // trim removes the least recently used entries until the rest fit in limit bytes.
-func (c codeCache) trim(limit int64) {
-	listing, _ := os.ReadDir(c.dir)
+func (c Cache) trim(limit int64) {
+	listing, _ := os.ReadDir(c.Dir)
 	var entries []fs.FileInfo
 	for _, entry := range listing {
 		if info, err := entry.Info(); err == nil {
@@ -123,7 +95,7 @@ func (c codeCache) trim(limit int64) {
 
 	var total int64
 	for _, entry := range entries {
-		path := filepath.Join(c.dir, entry.Name())
+		path := filepath.Join(c.Dir, entry.Name())
 		total += treeSize(os.DirFS(path))
 		if total > limit {
 			_ = os.RemoveAll(path)
@@ -148,9 +120,9 @@ func treeSize(files fs.FS) int64 {
 	return total
 }
 
-// staleDrafts returns the drafts that are too old for any shim to be still writing them.
-func (c codeCache) staleDrafts() []string {
-	drafts, _ := filepath.Glob(filepath.Join(c.dir, draftPrefix+"*"))
+// StaleDrafts returns the drafts that are too old for any shim to be still writing them.
+func (c Cache) StaleDrafts() []string {
+	drafts, _ := filepath.Glob(filepath.Join(c.Dir, draftPrefix+"*"))
 	return slices.DeleteFunc(drafts, func(draft string) bool {
 		info, err := os.Lstat(draft)
 		return err != nil || time.Since(info.ModTime()) < maxDraftAge

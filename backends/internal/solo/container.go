@@ -1,4 +1,6 @@
-package wasm
+// Package solo is the shim's side of a container that is one jailed process, its runner. The backends wasm, v8 and
+// component share it.
+package solo
 
 import (
 	"context"
@@ -12,20 +14,23 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/cgroup"
 	"github.com/bulkhead-runtime/bulkhead/internal/child"
-	"github.com/bulkhead-runtime/bulkhead/internal/helper"
 	"github.com/bulkhead-runtime/bulkhead/internal/limits"
 	"github.com/bulkhead-runtime/bulkhead/internal/proc"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
-// container implements [backends.Container]. The runner is its init, and its only process.
-type container struct {
+// Container implements [backends.Container]. The runner is its init, and its only process.
+type Container struct {
 	*child.Process
-	req    *backends.CreateRequest
-	runner *helper.Process[protocol.Config, protocol.Report]
+	req     *backends.CreateRequest
+	options Options
+	// runner is the connection to the process.
+	runner interface {
+		Proceed() error
+		Close()
+	}
 
 	// manager changes the container's cgroup, and resources holds the limits that it last set.
 	manager   cgroups.Manager
@@ -38,16 +43,22 @@ type container struct {
 	fatalSignal atomic.Int64
 }
 
-func (c *container) Start(ctx context.Context) error {
+// Start lets the runner run its program.
+func (c *Container) Start(ctx context.Context) error {
 	c.reportExec()
 	if err := c.runner.Proceed(); err != nil {
 		return err
 	}
+	if started := c.options.Started; started != nil {
+		if err := started(ctx); err != nil {
+			return err
+		}
+	}
 	return oci.RunStartHooks(ctx, c.req, c.Pid())
 }
 
-// reportExec reports the start of the module as an exec event. A module cannot start a program, so there is no other.
-func (c *container) reportExec() {
+// reportExec reports the start of the program as an exec event. It cannot start another, so there is no other.
+func (c *Container) reportExec() {
 	decision := c.req.Decision
 	if decision.Module == "" || !decision.Monitor.Needs(policy.EventExec) {
 		return
@@ -64,7 +75,8 @@ func (c *container) reportExec() {
 	})
 }
 
-func (c *container) Wait() backends.Exit {
+// Wait returns once the runner has exited.
+func (c *Container) Wait() backends.Exit {
 	exit := c.Process.Wait()
 	c.runner.Close()
 	// An OOM kill of the runner must be delivered before Wait returns.
@@ -76,9 +88,12 @@ func (c *container) Wait() backends.Exit {
 	return exit
 }
 
-// Signal carries out the signal's default action, since a module cannot install a handler. A signal that terminates is
-// sent as SIGKILL, and Wait reports the original.
-func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
+// Signal carries out the signal's default action, unless the program handles it. The kernel would not, since the runner
+// is the init of a PID namespace. A signal that terminates is sent as SIGKILL, and Wait reports the original.
+func (c *Container) Signal(ctx context.Context, sig syscall.Signal) error {
+	if handles := c.options.Handles; handles != nil && handles(sig) {
+		return c.Process.Signal(ctx, sig)
+	}
 	switch sig {
 	case syscall.SIGCHLD, syscall.SIGURG, syscall.SIGWINCH:
 		// These are ignored. Signal 0 still fails if the runner has exited.
@@ -97,24 +112,28 @@ func (c *container) Signal(ctx context.Context, sig syscall.Signal) error {
 	return err
 }
 
-func (c *container) SignalAll(ctx context.Context, sig syscall.Signal) error {
+// SignalAll signals the runner, since there is no other process.
+func (c *Container) SignalAll(ctx context.Context, sig syscall.Signal) error {
 	err := c.Signal(ctx, sig)
 	return child.IgnoreDone(err)
 }
 
-func (*container) Exec(context.Context, *specs.Process, backends.Stdio) (backends.Process, error) {
-	return nil, errdefs.ErrFailedPrecondition.WithMessage("a WebAssembly module is its container's only process")
+// Exec fails. The policy has refused the request before.
+func (*Container) Exec(context.Context, *specs.Process, backends.Stdio) (backends.Process, error) {
+	return nil, errdefs.ErrFailedPrecondition.WithMessage("this container can have only one process")
 }
 
-// Update sets the CPU and memory limits. It sets no pids limit: a module cannot start a thread, and the engine's own
-// threads should not count against it.
-func (c *container) Update(_ context.Context, requested *specs.LinuxResources) error {
+// Update sets the CPU and memory limits, and the pids limit if the program can start threads.
+func (c *Container) Update(_ context.Context, requested *specs.LinuxResources) error {
 	resources := *c.resources
 	cgroup.CopyCPULimits(&resources, requested)
 	if memory := requested.Memory; memory != nil {
 		cgroup.CopyLimit(&resources.Memory, memory.Limit)
 		cgroup.CopyLimit(&resources.MemorySwap, memory.Swap)
 		cgroup.CopyLimit(&resources.MemoryReservation, memory.Reservation)
+	}
+	if pids := requested.Pids; pids != nil && pids.Limit != nil && c.options.Threads {
+		resources.PidsLimit = pids.Limit
 	}
 	if err := c.manager.Set(&resources); err != nil {
 		return err
@@ -124,17 +143,30 @@ func (c *container) Update(_ context.Context, requested *specs.LinuxResources) e
 }
 
 // EnforceLimits checks that the cgroup has the limits that Update sets.
-func (c *container) EnforceLimits(want limits.Limits) error {
-	want.Pids = 0
+func (c *Container) EnforceLimits(want limits.Limits) error {
+	if !c.options.Threads {
+		want.Pids = 0
+	}
 	if err := c.cgroup.VerifyLimits(want); err != nil {
 		return err
 	}
 	return c.cgroup.PersistNoSwap(&c.req.Instance, want)
 }
 
-func (c *container) Pause(context.Context) error                  { return c.manager.Freeze(cgroups.Frozen) }
-func (c *container) Resume(context.Context) error                 { return c.manager.Freeze(cgroups.Thawed) }
-func (c *container) Pids(context.Context) ([]int, error)          { return c.cgroup.Pids() }
-func (c *container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }
-func (c *container) Spent() backends.ResourceUsage                { return c.cgroup.ResourceUsage() }
-func (c *container) OOM() <-chan struct{}                         { return c.oom.Kills() }
+// Pause freezes the cgroup.
+func (c *Container) Pause(context.Context) error { return c.manager.Freeze(cgroups.Frozen) }
+
+// Resume thaws the cgroup.
+func (c *Container) Resume(context.Context) error { return c.manager.Freeze(cgroups.Thawed) }
+
+// Pids lists the cgroup's processes.
+func (c *Container) Pids(context.Context) ([]int, error) { return c.cgroup.Pids() }
+
+// Stats returns the cgroup's metrics.
+func (c *Container) Stats(context.Context) (proto.Message, error) { return c.cgroup.Stats() }
+
+// Spent returns what the cgroup has used.
+func (c *Container) Spent() backends.ResourceUsage { return c.cgroup.ResourceUsage() }
+
+// OOM delivers the cgroup's OOM kills.
+func (c *Container) OOM() <-chan struct{} { return c.oom.Kills() }

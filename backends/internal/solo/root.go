@@ -1,4 +1,4 @@
-package wasm
+package solo
 
 import (
 	"path/filepath"
@@ -9,37 +9,34 @@ import (
 
 	"github.com/bulkhead-runtime/bulkhead/backends"
 	"github.com/bulkhead-runtime/bulkhead/backends/internal/oci"
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/rootfs/rootspec"
 	"github.com/bulkhead-runtime/bulkhead/policy"
 )
 
 // tmpfsOptions are the options of a tmpfs that the runner takes from the spec.
 var tmpfsOptions = []string{"size", "mode", "uid", "gid", "nr_inodes"}
 
-// runnerConfig translates the admitted spec for the runner. For an ephemeral root, it also mounts the writable layer.
-func runnerConfig(req *backends.CreateRequest, cacheDir string) (*protocol.Config, error) {
+// Files translates the admitted spec for package rootfs. For an ephemeral root, it also mounts the writable layer.
+func Files(req *backends.CreateRequest) (rootspec.Files, error) {
 	root, err := oci.Root(req)
 	if err != nil {
-		return nil, err
+		return rootspec.Files{}, err
 	}
 	spec := req.Decision.Spec
-	return &protocol.Config{
-		Module:        req.Decision.Module,
-		Process:       spec.Process,
+	return rootspec.Files{
 		Root:          *root,
 		Mounts:        runnerMounts(spec.Mounts),
 		MaskedPaths:   spec.Linux.MaskedPaths,
 		ReadonlyPaths: spec.Linux.ReadonlyPaths,
 		Scratch:       req.Bundle,
-		Cache:         cacheDir,
 	}, nil
 }
 
-// runnerMounts returns the bind and tmpfs mounts. It drops the others, since WASI has no /proc, /sys or devices.
-func runnerMounts(specMounts []specs.Mount) []protocol.Mount {
-	var mounts []protocol.Mount
+// runnerMounts returns the bind and tmpfs mounts. It drops the others, since a runner gives no /proc, /sys or devices.
+func runnerMounts(specMounts []specs.Mount) []rootspec.Mount {
+	var mounts []rootspec.Mount
 	for _, m := range specMounts {
-		mount := protocol.Mount{Destination: filepath.Join("/", m.Destination), ReadOnly: policy.ReadOnly(m)}
+		mount := rootspec.Mount{Destination: filepath.Join("/", m.Destination), ReadOnly: policy.ReadOnly(m)}
 		switch {
 		case policy.IsBind(m):
 			mount.Source = m.Source

@@ -1,4 +1,7 @@
-package runner
+// Package rootfs mounts a container's files for a helper that jails itself, in place of an OCI runtime.
+//
+// Every mount is nosuid, nodev and noexec: the files are data for an engine, and never a program of their own.
+package rootfs
 
 import (
 	"errors"
@@ -11,29 +14,34 @@ import (
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
 
-	"github.com/bulkhead-runtime/bulkhead/backends/wasm/internal/protocol"
 	"github.com/bulkhead-runtime/bulkhead/internal/helper/jail"
 	"github.com/bulkhead-runtime/bulkhead/internal/opentree"
+	"github.com/bulkhead-runtime/bulkhead/internal/rootfs/rootspec"
 )
 
-// dataOnly are the flags of every tmpfs that the runner mounts. cloneMount sets the same on bind mounts.
+// ContainerDir is the container's root, inside the tmpfs that Mount puts on the scratch directory.
+const ContainerDir = "/container"
+
+// dataOnly are the flags of every tmpfs. cloneMount sets the same on bind mounts.
 const dataOnly = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
-// setUpRootfs mounts the jail's tmpfs on config.Scratch, and the container's files on containerDir inside it. It
-// returns the module, which it reads from those files. After an error the root is undefined, and the runner must exit.
-func setUpRootfs(config *protocol.Config) (binary []byte, err error) {
+// Mount mounts a tmpfs on files.Scratch, and the container's files on ContainerDir inside it. It creates the directory cwd.
+// It returns the container's file at the path program, opened for reading, or nil if that path is empty.
+//
+// The caller must be the init of new mount and PID namespaces. After an error its root is undefined, and it must exit.
+func Mount(files rootspec.Files, cwd, program string) (opened *os.File, err error) {
 	unix.Umask(0)
 
 	// The sources are cloned first. A private mount has no master to pass on to its clone, the tmpfs hides the sources
 	// that are in the bundle, and the chroot hides the rest.
-	sources, err := cloneSources(config.Mounts)
+	sources, err := cloneSources(files.Mounts)
 	if err != nil {
 		return nil, err
 	}
 	if err := jail.MakeMountsPrivate(); err != nil {
 		return nil, err
 	}
-	if err := mountRoot(config); err != nil {
+	if err := mountRoot(files); err != nil {
 		return nil, err
 	}
 	hostRoot, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
@@ -43,43 +51,88 @@ func setUpRootfs(config *protocol.Config) (binary []byte, err error) {
 	defer unix.Close(hostRoot)
 
 	// Inside the chroot no symlink in the image can lead to the host, and there is no /proc whose magic links could.
-	if err := chroot(config.Scratch + containerDir); err != nil {
+	if err := Chroot(files.Scratch + ContainerDir); err != nil {
 		return nil, err
 	}
-	if err := mountAll(config, sources); err != nil {
+	if err := mountAll(files, sources, cwd); err != nil {
 		return nil, err
 	}
-	if config.Module != "" {
-		binary, err = readModule(config.Module)
+	if program != "" {
+		opened, err = openProgram(program)
 		if err != nil {
 			return nil, err
 		}
 	}
 
-	// Go back to the host's root, where the cache is.
+	// Go back to the host's root.
 	if err := unix.Fchdir(hostRoot); err != nil {
 		return nil, err
 	}
-	return binary, chroot(".")
+	return opened, Chroot(".")
 }
 
-// mountRoot mounts the jail's tmpfs, and the container's root inside it.
-func mountRoot(config *protocol.Config) error {
-	root, err := cloneMount(config.Root.Path, true, false)
+// maxProgramSize bounds a file that may be read into memory.
+const maxProgramSize = 512 << 20
+
+func openProgram(path string) (*os.File, error) {
+	// O_NONBLOCK keeps a FIFO at this path from blocking the open.
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		// Clients match on this wording, which is runc's, to choose their exit codes.
+		return nil, fmt.Errorf("exec: %q: %w", path, errors.Unwrap(err))
+	}
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() || info.Size() > maxProgramSize {
+		_ = file.Close()
+		return nil, fmt.Errorf("%s is not a file of at most %d MiB", path, maxProgramSize>>20)
+	}
+	return file, nil
+}
+
+// ReadProgram returns the content of a file that Mount has opened.
+func ReadProgram(file *os.File) ([]byte, error) {
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	// The file may have grown since it was opened.
+	content := make([]byte, min(info.Size(), maxProgramSize))
+	_, err = file.ReadAt(content, 0)
+	return content, err
+}
+
+// MountScratch mounts the tmpfs in which a helper puts its jail together.
+func MountScratch(dir string) error {
+	return unix.Mount("tmpfs", dir, "tmpfs", dataOnly, "mode=755,size=1g")
+}
+
+// BindReadOnly creates target, and mounts source on it.
+func BindReadOnly(source, target string) error {
+	tree, err := cloneMount(source, false, true)
 	if err != nil {
 		return err
 	}
-	if err := unix.Mount("tmpfs", config.Scratch, "tmpfs", dataOnly, "mode=755,size=1g"); err != nil {
-		return err
-	}
-	if err := os.Mkdir(config.Scratch+containerDir, 0o755); err != nil {
-		return err
-	}
-	return attach(root, config.Scratch+containerDir)
+	defer tree.Close()
+	return tree.AttachNew(target)
 }
 
-// chroot changes the root, and moves the working directory into it.
-func chroot(dir string) error {
+// mountRoot mounts the jail's tmpfs, and the container's root inside it.
+func mountRoot(files rootspec.Files) error {
+	root, err := cloneMount(files.Root.Path, true, false)
+	if err != nil {
+		return err
+	}
+	if err := MountScratch(files.Scratch); err != nil {
+		return err
+	}
+	if err := os.Mkdir(files.Scratch+ContainerDir, 0o755); err != nil {
+		return err
+	}
+	return attach(root, files.Scratch+ContainerDir)
+}
+
+// Chroot changes the root, and moves the working directory into it.
+func Chroot(dir string) error {
 	if err := unix.Chroot(dir); err != nil {
 		return err
 	}
@@ -100,7 +153,7 @@ func cloneMount(path string, recursive, readOnly bool) (*opentree.Tree, error) {
 }
 
 // cloneSources returns a clone of each mount's source, at the mount's index. The element for a tmpfs is nil.
-func cloneSources(mounts []protocol.Mount) ([]*opentree.Tree, error) {
+func cloneSources(mounts []rootspec.Mount) ([]*opentree.Tree, error) {
 	sources := make([]*opentree.Tree, len(mounts))
 	for i, m := range mounts {
 		if m.Source == "" {
@@ -130,28 +183,28 @@ func attach(tree *opentree.Tree, target string) error {
 }
 
 // mountAll applies the spec's mounts, read-only paths and masked paths. The container's root must be the root.
-func mountAll(config *protocol.Config, sources []*opentree.Tree) error {
-	for i, m := range config.Mounts {
+func mountAll(files rootspec.Files, sources []*opentree.Tree, cwd string) error {
+	for i, m := range files.Mounts {
 		if err := mountOne(m, sources[i]); err != nil {
 			return fmt.Errorf("mount %s: %w", m.Destination, err)
 		}
 	}
-	if err := os.MkdirAll(config.Process.Cwd, 0o755); err != nil {
+	if err := os.MkdirAll(cwd, 0o755); err != nil {
 		return err
 	}
-	for _, path := range config.ReadonlyPaths {
+	for _, path := range files.ReadonlyPaths {
 		err := makeReadOnly(path)
 		if err != nil && !isMissing(err) {
 			return fmt.Errorf("make %s read-only: %w", path, err)
 		}
 	}
-	for _, path := range config.MaskedPaths {
+	for _, path := range files.MaskedPaths {
 		err := mask(path)
 		if err != nil && !isMissing(err) {
 			return fmt.Errorf("mask %s: %w", path, err)
 		}
 	}
-	if config.Root.Readonly {
+	if files.Root.Readonly {
 		return unix.MountSetattr(unix.AT_FDCWD, "/", 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
 	}
 	return nil
@@ -162,7 +215,7 @@ func isMissing(err error) bool {
 }
 
 // mountOne mounts source on m's destination, or a tmpfs if source is nil.
-func mountOne(m protocol.Mount, source *opentree.Tree) error {
+func mountOne(m rootspec.Mount, source *opentree.Tree) error {
 	// Unlike the kernel, SecureJoin resolves a dangling symlink, so that its target can be created.
 	target, err := securejoin.SecureJoin("/", m.Destination)
 	if err != nil {
@@ -182,7 +235,7 @@ func mountOne(m protocol.Mount, source *opentree.Tree) error {
 	return attach(source, target)
 }
 
-func mountTmpfs(m protocol.Mount, target string) error {
+func mountTmpfs(m rootspec.Mount, target string) error {
 	if err := makeMountPoint(target, true); err != nil {
 		return err
 	}

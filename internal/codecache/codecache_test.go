@@ -1,4 +1,4 @@
-package wasm
+package codecache
 
 import (
 	"os"
@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/bulkhead-runtime/bulkhead/backends"
 )
 
 // addEntry creates a directory of about 100 kB in the cache, last used the given time ago, and returns its path.
@@ -22,11 +20,11 @@ func addEntry(t *testing.T, cacheDir, name string, age time.Duration) string {
 }
 
 func TestTrimEvictsTheLeastRecentlyUsed(t *testing.T) {
-	cache := codeCache{dir: t.TempDir()}
-	newest := addEntry(t, cache.dir, "newest", time.Hour)
-	unused := addEntry(t, cache.dir, "unused", 2*time.Hour)
-	reused := addEntry(t, cache.dir, "reused", 3*time.Hour)
-	cache.markUsed("reused")
+	cache := Cache{Dir: t.TempDir()}
+	newest := addEntry(t, cache.Dir, "newest", time.Hour)
+	unused := addEntry(t, cache.Dir, "unused", 2*time.Hour)
+	reused := addEntry(t, cache.Dir, "reused", 3*time.Hour)
+	cache.MarkUsed("reused")
 
 	cache.trim(250_000)
 	require.DirExists(t, newest)
@@ -35,48 +33,36 @@ func TestTrimEvictsTheLeastRecentlyUsed(t *testing.T) {
 }
 
 func TestHugeModuleIsNotCachedAndEvictsNothing(t *testing.T) {
-	cache := codeCache{dir: t.TempDir()}
+	cache := Cache{Dir: t.TempDir()}
 	output := t.TempDir()
 	code := filepath.Join(output, "code")
 	require.NoError(t, os.WriteFile(code, []byte("small"), 0o600))
-	require.NoError(t, cache.store("small", os.DirFS(output)))
+	require.NoError(t, cache.Store("small", os.DirFS(output)))
 	// An entry is read-only, so only root could remove it otherwise.
-	t.Cleanup(func() { _ = os.Chmod(filepath.Join(cache.dir, "small"), 0o700) })
+	t.Cleanup(func() { _ = os.Chmod(filepath.Join(cache.Dir, "small"), 0o700) })
 
 	require.NoError(t, os.Truncate(code, maxCacheSize))
-	require.ErrorContains(t, cache.store("huge", os.DirFS(output)), "at most 256 MiB")
-	require.NoDirExists(t, filepath.Join(cache.dir, "huge"))
-	require.FileExists(t, filepath.Join(cache.dir, "small", "code"))
+	require.ErrorContains(t, cache.Store("huge", os.DirFS(output)), "at most 256 MiB")
+	require.NoDirExists(t, filepath.Join(cache.Dir, "huge"))
+	require.FileExists(t, filepath.Join(cache.Dir, "small", "code"))
 }
 
 func TestOutputWithASymlinkIsNotCached(t *testing.T) {
-	cache := codeCache{dir: t.TempDir()}
+	cache := Cache{Dir: t.TempDir()}
 	output := t.TempDir()
 	target := filepath.Join(t.TempDir(), "private")
 	require.NoError(t, os.WriteFile(target, nil, 0o600))
 	require.NoError(t, os.Symlink(target, filepath.Join(output, "code")))
 	t.Cleanup(func() {
-		drafts, _ := filepath.Glob(filepath.Join(cache.dir, "*"))
+		drafts, _ := filepath.Glob(filepath.Join(cache.Dir, "*"))
 		for _, draft := range drafts {
 			_ = os.Chmod(draft, 0o700)
 		}
 	})
 
-	require.Error(t, cache.store("module", os.DirFS(output)))
-	require.NoDirExists(t, filepath.Join(cache.dir, "module"))
+	require.Error(t, cache.Store("module", os.DirFS(output)))
+	require.NoDirExists(t, filepath.Join(cache.Dir, "module"))
 	info, err := os.Stat(target)
 	require.NoError(t, err)
 	require.Equal(t, os.FileMode(0o600), info.Mode())
-}
-
-func TestStaleCacheDirsAreTheOldDrafts(t *testing.T) {
-	dirs := backends.Dirs{Cache: t.TempDir()}
-	cacheDir := filepath.Join(dirs.Cache, "wasm")
-	stale := addEntry(t, cacheDir, "draft-1", time.Hour)
-	addEntry(t, cacheDir, "draft-2", 0)
-	addEntry(t, cacheDir, "complete", time.Hour)
-
-	b := NewWithDirs(dirs).(backend)
-	require.Equal(t, []string{stale}, backends.CacheSweeper(b).StaleCacheDirs())
-	require.Equal(t, []string{stale}, b.Litter())
 }

@@ -1,4 +1,4 @@
-package wasm
+package solo
 
 import (
 	"encoding/json"
@@ -9,11 +9,12 @@ import (
 )
 
 // recordFile is the file in the bundle that identifies the runner, so that Destroy can kill it after a crash.
+// The first release fixed its name.
 const recordFile = "wasm.json"
 
-// writeRecord need not be atomic. It is called before the runner has its config, and until then the runner exits when
-// the shim does.
-func writeRecord(bundle string, runner proc.Identity) error {
+// WriteRecord records a runner. It need not be atomic. It is called before the runner has its config, and
+// until then the runner exits when the shim does.
+func WriteRecord(bundle string, runner proc.Identity) error {
 	data, err := json.Marshal(runner)
 	if err != nil {
 		return err
@@ -21,7 +22,8 @@ func writeRecord(bundle string, runner proc.Identity) error {
 	return os.WriteFile(filepath.Join(bundle, recordFile), data, 0o600)
 }
 
-func readRecord(bundle string) (proc.Identity, error) {
+// ReadRecord returns the runner that WriteRecord recorded.
+func ReadRecord(bundle string) (proc.Identity, error) {
 	data, err := os.ReadFile(filepath.Join(bundle, recordFile))
 	if err != nil {
 		return proc.Identity{}, err
