@@ -70,6 +70,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 		check(a)
 	}
 	a.program = a.findProgram()
+	a.findWasmLayer()
 	a.chooseBackend()
 	if !d.Admitted() {
 		return d
@@ -91,6 +92,7 @@ func (p *Policy) Admit(r *Request) *Decision {
 	a.finishNetwork()
 	if d.Capabilities.isEngine() && !a.isPause() {
 		d.Module = a.programName()
+		a.useWasmLayer()
 	}
 	return d
 }

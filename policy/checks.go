@@ -134,6 +134,8 @@ var catalogue = []Check{
 	{"pod.mismatch", false, "a container that needs another profile, another backend or a higher floor than its pod has"},
 	{"pod.missing", false, "a container whose pod is not running under this shim"},
 	{"backend.none", false, "a workload that no backend of the profile can run, with each backend's reason"},
+	{"image.wasm-layer", false,
+		"an image's Wasm layer that is damaged, over 512 MiB, one of several, or not surely the container's"},
 	{"path.unresolved", false, "a source or namespace that cannot be opened, a path with more than 40 symlinks, " +
 		"or paths past the bounds on lookups"},
 	{"spec.invalid", false,

@@ -350,6 +350,7 @@ func TestEachCheckRefusesItsSetUpAndAdmitsANearMiss(t *testing.T) {
 var testedElsewhere = map[string]string{
 	"exec.privilege":       "TestExecs",
 	"exec.wasm":            "integration: TestWasmRunsJailedAndAnswersToTheTaskAPI",
+	"image.wasm-layer":     "TestAnUnusableWasmLayerIsRefused",
 	"limits.ceiling":       "TestUpdates",
 	"floor.capability":     "TestAnExecCannotBypassTheEgressMode",
 	"harden.seccomp":       "TestHardeningFillsGapsOnRuncAlone",

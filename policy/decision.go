@@ -120,6 +120,8 @@ type Decision struct {
 	// Module is the WebAssembly module, the component or the script that the backend is to run, by its path in the
 	// container. It is empty for a Linux program, and for a pod's pause container.
 	Module string
+	// WasmLayer is the digest of the layer from [Host.WasmLayer], if the caller must mount that read-only at Module.
+	WasmLayer string
 	// DefaultSeccomp asks the caller to give Spec a default seccomp profile,
 	// which depends on the host's kernel.
 	DefaultSeccomp bool

@@ -28,6 +28,8 @@ type Host struct {
 	Module func(mount int, path string) bool
 	// Header returns the first 8 or more bytes of a file in that source, or all of a shorter one.
 	Header func(mount int, path string) []byte
+	// WasmLayer returns the Wasm layer of the container's image. It is called only if the program is not among its files.
+	WasmLayer func() WasmLayer
 	// Locate resolves a path of the host, which need not exist.
 	Locate func(path string) Location
 	// Links returns the symlinks that Locate follows for a path, and the directories that it leaves by "..". Whoever can

@@ -50,6 +50,8 @@ type program struct {
 	format *programFormat
 	// executable is whether the file has an execute bit.
 	executable bool
+	// layer is the digest of the image's Wasm layer, if that is the program.
+	layer string
 }
 
 func (a *admission) findProgram() program {

@@ -89,6 +89,7 @@ func rootCommand(deps dependencies) *cobra.Command {
 		networkCommand(deps),
 		policyCmd,
 		psCommand(deps),
+		wasmLayerCommand(),
 	)
 	root.SetFlagErrorFunc(usageError)
 	return root

@@ -50,7 +50,7 @@ type Result struct {
 }
 
 // Admit decides a Create. For a later container of a pod, pause is the record of the pod's pause container.
-// Otherwise it is nil.
+// Otherwise it is nil. Admit replaces req.Host, and keeps only its WasmLayer, which may come from [WasmLayerOf].
 func (a *Admitter) Admit(ctx context.Context, req policy.Request, pause *state.Record) *Result {
 	r := &Result{
 		request:    &req,
@@ -59,7 +59,11 @@ func (a *Admitter) Admit(ctx context.Context, req policy.Request, pause *state.R
 		namespaces: namespaces{store: a.Store, pause: pause},
 	}
 
+	given := req.Host
 	req.Host = a.host(&r.resolver, r.sources, req.Bundle)
+	if given != nil {
+		req.Host.WasmLayer = given.WasmLayer
+	}
 	req.Host.Source = r.openSource
 	req.Host.Namespace = r.namespaces.describe
 	req.Host.DeniedBefore = r.deniedBefore

@@ -41,6 +41,9 @@ func (r *Result) finishSpec(containerDir string) error {
 		return err
 	}
 	clampOOMScoreAdj(r.Spec.Process)
+	if err := r.mountWasmLayer(); err != nil {
+		return err
+	}
 
 	// Pinning comes last, because the steps before it add mounts.
 	if err := r.pinSources(containerDir); err != nil {

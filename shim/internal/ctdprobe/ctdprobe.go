@@ -57,11 +57,7 @@ func Ask(ctx context.Context, address string) (*Daemon, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A dialer of its own keeps gRPC from parsing the path as a URL, and from using a proxy.
-	conn, err := grpc.NewClient("passthrough:///containerd",
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return dial(ctx, address) }),
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)))
+	conn, err := Connect(address)
 	if err != nil {
 		return nil, err
 	}
@@ -105,6 +101,15 @@ func (d *Daemon) askCRI(ctx context.Context, client cri.RuntimeServiceClient) er
 	d.Root = config.ContainerdRootDir
 	d.HasPods = len(pods.GetItems()) > 0
 	return nil
+}
+
+// Connect returns a connection to the containerd at a socket, which the caller must close. The first call dials it.
+func Connect(address string) (*grpc.ClientConn, error) {
+	// A dialer of its own keeps gRPC from parsing the path as a URL, and from using a proxy.
+	return grpc.NewClient("passthrough:///containerd",
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return dial(ctx, address) }),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessageSize)))
 }
 
 func dial(ctx context.Context, address string) (net.Conn, error) {

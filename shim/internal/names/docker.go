@@ -38,25 +38,43 @@ func DockerDir(request *policy.Request) string {
 
 // FromDocker returns the names that a container has now. dir is from DockerDir.
 func FromDocker(dir string) Names {
+	settings := readDockerSettings(dir)
+	return Names{ContainerName: strings.TrimPrefix(settings.Name, "/"), Image: settings.Config.Image}.shortened()
+}
+
+// DockerManifest returns the OCI descriptor of the manifest that a container was made from, as JSON. dir is from DockerDir.
+// It returns nil unless Docker keeps its images in containerd.
+func DockerManifest(dir string) json.RawMessage {
+	if manifest := readDockerSettings(dir).ImageManifest; manifest != nil {
+		return *manifest
+	}
+	return nil
+}
+
+type dockerSettings struct {
+	Name          string
+	Config        struct{ Image string }
+	ImageManifest *json.RawMessage
+}
+
+// readDockerSettings returns the zero value if the settings cannot be read.
+func readDockerSettings(dir string) dockerSettings {
 	if dir == "" {
-		return Names{}
+		return dockerSettings{}
 	}
 	// O_NONBLOCK keeps a FIFO from blocking, should another client of containerd have written the spec.
 	file, err := os.OpenFile(filepath.Join(dir, dockerConfigFile), os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if err != nil {
-		return Names{}
+		return dockerSettings{}
 	}
 	defer file.Close()
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		return Names{}
+		return dockerSettings{}
 	}
 
-	var settings struct {
-		Name   string
-		Config struct{ Image string }
-	}
+	var settings dockerSettings
 	if err := json.NewDecoder(io.LimitReader(file, maxDockerConfig)).Decode(&settings); err != nil {
-		return Names{}
+		return dockerSettings{}
 	}
-	return Names{ContainerName: strings.TrimPrefix(settings.Name, "/"), Image: settings.Config.Image}.shortened()
+	return settings
 }

@@ -2,6 +2,7 @@
 // that, so it comes from the spec's annotations and from Docker's own files.
 //
 // A workload's author chooses these names. They are for people to read and search by, and nothing is decided by them.
+// DockerManifest is no such name: Docker resolves it.
 package names
 
 import (

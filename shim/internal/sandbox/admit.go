@@ -135,6 +135,7 @@ func (c *Container) readRequest(ctx context.Context, r *taskapi.CreateTaskReques
 		Logs:        c.stdio.Streams(),
 		RootOptions: rootOverlayOptions(r.GetRootfs()),
 	}}
+	request.Host = &policy.Host{WasmLayer: admission.WasmLayerOf(ctx, c.manager.config.Containerd, &request.Request)}
 	request.options, request.violations = admission.ParseOptions(r.GetOptions())
 	request.RestoreDir = cmp.Or(r.GetCheckpoint(), request.options.RestoreDir)
 	if parent := r.GetParentCheckpoint(); parent != "" {
