@@ -2,12 +2,15 @@ package integration
 
 import (
 	"fmt"
+	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/containerd/containerd/v2/core/containers"
@@ -119,6 +122,45 @@ func TestWasmLayerIsReadOnlyAndLeavesNothingBehind(t *testing.T) {
 	assert.Len(t, h.layerCopies(), 1)
 	c.killShim()
 	eventually(t, "the copy to be removed", func() bool { return len(h.layerCopies()) == 0 })
+}
+
+// A profile with secrets has its policy asked twice, and the layer is copied once.
+func TestWasmLayerRunsUnderAProfileWithSecrets(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	registry := newWasmRegistry(t)
+	settings := "network.egress = 'public'\n" + secretTable("KEY", "", "api.test")
+	h := newHost(t, sharedDaemon(t), "default").withProfile("wasm", settings).installPolicy()
+	image := h.pull(registry.tag("1", registry.runwasiImage(blob{runwasiLayerType, readFile(toolsDir + "/tool.wasm")})))
+
+	key := newRealKey()
+	got := h.ctrRunImage(newID(), image, []string{"--env", "KEY=" + key}, "tool.wasm", "env=KEY")
+	assert.Regexp(t, "^"+keyPrefix+"[A-Za-z0-9]+\n$", got.stdout, got.stderr)
+	assert.NotContains(t, got.stdout, key)
+}
+
+// The test plays the shim, and a containerd that never answers.
+func TestWasmLayerHelperExitsWhenItsShimIsGone(t *testing.T) {
+	notUnderEmulation(t, reachesNoBackend)
+	const address = "/run/silent-containerd.sock"
+	listener := must(net.Listen("unix", address))
+	defer listener.Close()
+	fds := must(syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0))
+	shimEnd, helperEnd := os.NewFile(uintptr(fds[0]), "shim"), os.NewFile(uintptr(fds[1]), "helper")
+	defer helperEnd.Close()
+	output := must(os.Create(t.TempDir() + "/layer"))
+	defer output.Close()
+
+	var stderr strings.Builder
+	helper := exec.Command(binDir+"/bulkhead", "wasm-layer")
+	helper.ExtraFiles = []*os.File{helperEnd, output}
+	helper.Stderr = &stderr
+	require.NoError(t, helper.Start())
+	must(fmt.Fprintf(shimEnd, `{"Version":1,"Address":%q,"Namespace":"default","ID":"c"}`+"\n", address))
+	defer must(listener.Accept()).Close()
+
+	require.NoError(t, shimEnd.Close())
+	assert.EqualError(t, helper.Wait(), "exit status 2")
+	assert.Contains(t, stderr.String(), "context canceled", "it must not have waited for gRPC to time out")
 }
 
 func TestWasmLayerThatCannotBeUsedIsRefused(t *testing.T) {
