@@ -42,6 +42,8 @@ var heavyPackages = []string{
 	modulePath + "/backends/firecracker/files",
 	modulePath + "/backends/firecracker/vmm",
 	modulePath + "/backends/wasm/runner",
+	"github.com/ebitengine/purego",
+	modulePath + "/internal/engine/launcher",
 	modulePath + "/internal/network/gateway",
 }
 

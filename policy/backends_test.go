@@ -22,8 +22,8 @@ import (
 // backendNameUses returns each place where a syntax tree names a built-in backend, by its constant or as a whole
 // string. A message that merely recommends a backend does not count.
 func backendNameUses(root ast.Node) []token.Pos {
-	constants := []string{"Runc", "GVisor", "Firecracker", "Wasm"}
-	names := []string{policy.Runc, policy.GVisor, policy.Firecracker, policy.Wasm}
+	constants := []string{"Runc", "GVisor", "Firecracker", "Wasm", "V8", "Component"}
+	names := []string{policy.Runc, policy.GVisor, policy.Firecracker, policy.Wasm, policy.V8, policy.Component}
 
 	var uses []token.Pos
 	for node := range ast.Preorder(root) {

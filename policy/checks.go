@@ -115,7 +115,7 @@ var catalogue = []Check{
 		"or a log file that could not be mounted writable"},
 	{"annotation.backend", true, "an annotation that would configure a backend, unless `annotations.allow` lists it"},
 	{"exec.privilege", true, "an exec with capabilities that its container lacks, or another AppArmor or SELinux label"},
-	{"exec.wasm", false, "an exec in a container on wasm"},
+	{"exec.wasm", false, "an exec in a container on wasm or component"},
 	{"limits.ceiling", true, "an update that raises a limit above the profile's"},
 	{"runc.version", true, "a runc older than 1.2.8, 1.3.3 or 1.4.0"},
 	{"harden.seccomp", true, "a seccomp profile that cannot be narrowed to the default one on runc; " +

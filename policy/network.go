@@ -101,7 +101,9 @@ func (p *profile) network(floor, requested EgressMode) (EgressMode, Network) {
 func noNetwork(secrets []Secret) Network { return Network{Watched: EgressNone, Secrets: secrets} }
 
 // hasAllowList reports whether a container whose traffic is checked by the given mode has a list that allows something.
-func (p *profile) hasAllowList(watched EgressMode) bool { return p.noneIfEmpty(watched) == EgressAllowlist }
+func (p *profile) hasAllowList(watched EgressMode) bool {
+	return p.noneIfEmpty(watched) == EgressAllowlist
+}
 
 // backendWithholdsNetwork reports whether the chosen backend gives the container no network, whatever its egress mode is.
 func (a *admission) backendWithholdsNetwork() bool {

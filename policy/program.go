@@ -135,7 +135,11 @@ func (a *admission) mayRunUndeclaredFormat(c candidate) bool {
 // formatFix says how to get a program to the backend for its format.
 func (a *admission) formatFix(format *programFormat) string {
 	servesIt := func(d Declaration) bool { return format.servedBy(d.Capabilities) }
-	backend := builtinBackends[slices.IndexFunc(builtinBackends, servesIt)].Name
+	declared := builtinBackends[slices.IndexFunc(builtinBackends, servesIt)]
+	backend := declared.Name
+	if a.floors.isolation > declared.Isolation {
+		return "start it with an interpreter that is in the image, since its traits need more isolation than " + backend + " has"
+	}
 
 	var steps []string
 	if !slices.Contains(a.profile.Backends, backend) && format != moduleFormat {

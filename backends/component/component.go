@@ -60,7 +60,8 @@ func (backend) Probe(_ context.Context, settings policy.Backend) (string, policy
 func findLibrary(settings policy.Backend) (library, problem string) {
 	if settings.Path != "" {
 		if !oci.IsELF(settings.Path) {
-			return "", settings.Path + " is not a shared library; correct backends.component.path in the policy, or " + installHint
+			const fix = "correct backends.component.path in the policy, or " + installHint
+			return "", settings.Path + " is not a shared library; " + fix
 		}
 		return settings.Path, ""
 	}

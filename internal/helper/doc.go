@@ -1,5 +1,5 @@
-// Package helper starts bulkhead's helper programs: bulkhead-gateway, bulkhead-wasm, bulkhead-files and bulkhead-vmm.
-// The gateway uses it in turn to start bulkhead-proxy.
+// Package helper starts bulkhead's helper programs: bulkhead-gateway, bulkhead-wasm, bulkhead-engine, bulkhead-files and
+// bulkhead-vmm. The gateway uses it in turn to start bulkhead-proxy.
 //
 // Every helper starts in the same order. The shim starts the program in new namespaces, records its PID, moves it into
 // its cgroup, and only then sends it a config. A helper does nothing until it has read that config, and exits if the

@@ -75,7 +75,7 @@ func compileInto(path string, config *protocol.Config, component *os.File, targe
 	if err := os.Mkdir(path, 0o755); err != nil {
 		return "", err
 	}
-	code, err := os.OpenFile(filepath.Join(path, "draft"), os.O_WRONLY|os.O_CREATE, 0o444) //nolint:gosec // Any user may run it.
+	code, err := os.OpenFile(filepath.Join(path, "draft"), os.O_WRONLY|os.O_CREATE, 0o444)
 	if err != nil {
 		return "", err
 	}

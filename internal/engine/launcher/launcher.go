@@ -80,7 +80,7 @@ type command struct {
 
 // exec returns only if it fails.
 func (c command) exec() error {
-	err := syscall.Exec(c.args[0], c.args, c.env) //nolint:gosec // It is the engine, in a read-only directory.
+	err := syscall.Exec(c.args[0], c.args, c.env)
 	return fmt.Errorf("start the engine: %w", err)
 }
 

@@ -88,7 +88,8 @@ func allowedSyscalls(network bool) ([]int, []jail.Restriction) {
 
 	for _, family := range []uint32{unix.AF_INET, unix.AF_INET6} {
 		for _, kind := range []struct{ socketType, protocol uint32 }{
-			{unix.SOCK_STREAM, 0}, {unix.SOCK_STREAM, unix.IPPROTO_TCP}, {unix.SOCK_DGRAM, 0}, {unix.SOCK_DGRAM, unix.IPPROTO_UDP},
+			{unix.SOCK_STREAM, 0}, {unix.SOCK_STREAM, unix.IPPROTO_TCP},
+			{unix.SOCK_DGRAM, 0}, {unix.SOCK_DGRAM, unix.IPPROTO_UDP},
 		} {
 			restricted = append(restricted, jail.Restriction{
 				Syscall:       unix.SYS_SOCKET,

@@ -72,3 +72,34 @@ func TestFilterRefusesAnUnknownSyscall(t *testing.T) {
 	_, err := assembleFilter([]int{9999}, nil)
 	require.ErrorContains(t, err, "system call 9999 is unknown")
 }
+
+func TestARestrictionChecksEachOfItsArguments(t *testing.T) {
+	program, err := assembleFilter([]int{unix.SYS_READ}, []Restriction{{
+		Syscall:       unix.SYS_SOCKET,
+		FirstArgument: Range{Min: unix.AF_INET, Max: unix.AF_INET},
+		Others:        []Argument{{Index: 1, Value: unix.SOCK_STREAM, Ignore: unix.SOCK_CLOEXEC}, {Index: 2, Value: 0}},
+	}})
+	require.NoError(t, err)
+	vm, err := bpf.NewVM(program)
+	require.NoError(t, err)
+	native, err := arch.GetInfo("")
+	require.NoError(t, err)
+
+	for args, allowed := range map[[3]uint32]bool{
+		{unix.AF_INET, unix.SOCK_STREAM, 0}:                     true,
+		{unix.AF_INET, unix.SOCK_STREAM | unix.SOCK_CLOEXEC, 0}: true,
+		{unix.AF_INET, unix.SOCK_RAW, 0}:                        false,
+		{unix.AF_INET, unix.SOCK_STREAM, unix.IPPROTO_SCTP}:     false,
+		{unix.AF_UNIX, unix.SOCK_STREAM, 0}:                     false,
+	} {
+		data := make([]byte, 64)
+		binary.BigEndian.PutUint32(data[0:], unix.SYS_SOCKET)
+		binary.BigEndian.PutUint32(data[4:], uint32(native.ID))
+		for i, arg := range args {
+			binary.BigEndian.PutUint32(data[16+8*i:], arg)
+		}
+		verdict, err := vm.Run(data)
+		require.NoError(t, err)
+		require.Equal(t, allowed, verdict == unix.SECCOMP_RET_ALLOW, args)
+	}
+}
