@@ -111,6 +111,11 @@ func (r relay) target(requestURI string) (*url.URL, bool) {
 	if err != nil {
 		return nil, false
 	}
+	// net/url encodes a path afresh if it has a character such as |, and so turns %2F into a slash. An opaque path is sent
+	// as it is, unless it starts with two slashes.
+	if written, _, _ := strings.Cut(path, "?"); written != target.EscapedPath() && !strings.HasPrefix(written, "//") {
+		target.Opaque = written
+	}
 	target.Scheme = "http"
 	if origin[0] == '1' {
 		target.Scheme = "https"
