@@ -2,9 +2,11 @@ package integration
 
 import (
 	"encoding/binary"
+	"fmt"
 	"path/filepath"
 	"testing"
 
+	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/stretchr/testify/require"
 )
 
@@ -28,10 +30,12 @@ func (h *host) withProgram(file string) *host {
 
 // These are bodies for a minimal component's run function.
 const (
-	runSucceeds = "\x41\x00"                 // i32.const 0
-	runFails    = "\x41\x01"                 // i32.const 1
-	runTraps    = "\x00"                     // unreachable
-	runSpins    = "\x03\x40\x0c\x00\x0b\x00" // loop, br 0, end, unreachable
+	runSucceeds         = "\x41\x00"                 // i32.const 0
+	runFails            = "\x41\x01"                 // i32.const 1
+	runTraps            = "\x00"                     // unreachable
+	runSpins            = "\x03\x40\x0c\x00\x0b\x00" // loop, br 0, end, unreachable
+	runRecurses         = "\x10\x00"                 // call 0
+	runReadsOutOfBounds = "\x41\x00\x28\x02\x00"     // i32.const 0, i32.load
 )
 
 // minimalComponent returns a component of about 120 bytes that exports wasi:cli/run, and imports nothing.
@@ -45,6 +49,7 @@ func componentExporting(name, body string) string {
 	module := "\x00asm\x01\x00\x00\x00" +
 		wasmSection(1, "\x01\x60\x00\x01\x7f") + // (type (func (result i32)))
 		wasmSection(3, "\x01\x00") + // (func (type 0))
+		wasmSection(5, "\x01\x00\x00") + // (memory 0)
 		wasmSection(7, "\x01\x03run\x00\x00") + // (export "run" (func 0))
 		wasmSection(10, "\x01"+lengthPrefixed("\x00"+body+"\x0b"))
 	return "\x00asm\x0d\x00\x01\x00" +
@@ -70,4 +75,14 @@ func wasmSection(id byte, contents string) string {
 
 func lengthPrefixed(text string) string {
 	return string(binary.AppendUvarint(nil, uint64(len(text)))) + text
+}
+
+// withComponent makes the given component the container's program, /c.wasm.
+func withComponent(t testing.TB, component string) oci.SpecOpts {
+	return oci.Compose(bind(writeFile(t, t.TempDir()+"/c.wasm", component), "/c.wasm", "ro"), oci.WithProcessArgs("/c.wasm"))
+}
+
+// withEngine returns the table that names the component backend's library.
+func withEngine(path string) string {
+	return fmt.Sprintf("[backends.component]\npath = %q\n", path)
 }

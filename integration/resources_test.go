@@ -214,7 +214,7 @@ func (c *container) requireLimitsFollowUpdates(dirs ...string) {
 		case "firecracker": // The other limits are set inside the guest.
 			assert.Equal(h, want.quota, got.quota, when)
 			assert.InDelta(h, 512*mib, got.memory, 256*mib, when)
-		case "wasm": // A module has one thread, so it gets no pids limit.
+		case "wasm", "component": // WebAssembly has one thread, so it gets no pids limit.
 			got.pids = want.pids
 			assert.Equal(h, want, got, when)
 		case "gvisor":
