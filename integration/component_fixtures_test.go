@@ -36,6 +36,8 @@ const (
 	runSpins            = "\x03\x40\x0c\x00\x0b\x00" // loop, br 0, end, unreachable
 	runRecurses         = "\x10\x00"                 // call 0
 	runReadsOutOfBounds = "\x41\x00\x28\x02\x00"     // i32.const 0, i32.load
+	// This is (drop (memory.grow 8192)) (memory.fill 0 1 0x2000_0000), which uses 512 MiB.
+	runFillsMemory = "\x41\x80\xc0\x00\x40\x00\x1a" + "\x41\x00\x41\x01\x41\x80\x80\x80\x80\x02\xfc\x0b\x00" + runSucceeds
 )
 
 // minimalComponent returns a component of about 120 bytes that exports wasi:cli/run, and imports nothing.

@@ -148,6 +148,10 @@ func TestComponentIsThrottledAndKilled(t *testing.T) {
 	eventually(t, "the component to be throttled", func() bool { return throttled() > before })
 	c.signal(syscall.SIGKILL)
 	assert.Equal(t, 137, c.finish().code)
+
+	c = h.newContainer(newID(), "", withComponent(t, minimalComponent(runFillsMemory))).start(nil)
+	assert.Equal(t, 137, c.finish().code)
+	assert.Contains(t, h.exitRecord(c.ID()).Reason, "out of memory")
 }
 
 func TestComponentIsMonitored(t *testing.T) {
