@@ -81,7 +81,7 @@ func enterContainer(config *protocol.Config, dir engineDir) error {
 // enterRoot changes the root, and then covers the mount points of withEngineMounts. No symlink can lead to the host by then.
 func enterRoot(config *protocol.Config, dir engineDir) error {
 	scratch := config.Files.Scratch
-	proc, err := cloneProc(scratch)
+	proc, err := cloneProc(scratch, config.Kind == protocol.Deno)
 	if err != nil {
 		return err
 	}
@@ -111,19 +111,49 @@ func enterRoot(config *protocol.Config, dir engineDir) error {
 	return nil
 }
 
-// cloneProc returns a stand-in for /proc that has only self/exe. Without that, Deno panics when a script asks for its path.
-func cloneProc(scratch string) (*opentree.Tree, error) {
-	if err := os.MkdirAll(scratch+"/proc/self", 0o755); err != nil {
+// cloneProc returns a stand-in for /proc. For a component it is empty, since the component could read what is in it.
+func cloneProc(scratch string, forDeno bool) (*opentree.Tree, error) {
+	if err := os.Mkdir(scratch+"/proc", 0o755); err != nil {
 		return nil, err
 	}
-	if err := os.Symlink(denoPath, scratch+"/proc/self/exe"); err != nil {
-		return nil, err
+	if forDeno {
+		if err := addProcSelf(scratch + "/proc/self"); err != nil {
+			return nil, err
+		}
 	}
-	tree, err := opentree.Clone(scratch+"/proc", false)
+	tree, err := opentree.Clone(scratch+"/proc", true)
 	if err != nil {
 		return nil, err
 	}
 	return tree, tree.SetReadOnly()
+}
+
+// addProcSelf makes a directory with the files of /proc/self that Deno needs, and none of its magic links. Deno panics
+// without exe when a script asks for its path, and without maps when its parser asks pthread_getattr_np for the size of
+// the stack. statm has the resident set size.
+func addProcSelf(dir string) error {
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return err
+	}
+	for _, name := range []string{"/maps", "/statm"} {
+		if err := bindData("/proc/self"+name, dir+name); err != nil {
+			return err
+		}
+	}
+	return os.Symlink(denoPath, dir+"/exe")
+}
+
+// bindData mounts a file at a new path, read-only and not executable.
+func bindData(source, target string) error {
+	tree, err := opentree.Clone(source, false)
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
+	if err := tree.Restrict(opentree.Restrictions{ReadOnly: true}); err != nil {
+		return err
+	}
+	return tree.AttachNew(target)
 }
 
 // credentials returns the engine's user, which is never root, and its capabilities.

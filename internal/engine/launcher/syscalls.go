@@ -38,7 +38,7 @@ var engineSyscalls = []int{
 	// What a process may know about itself.
 	unix.SYS_GETRANDOM, unix.SYS_GETPID, unix.SYS_GETPPID, unix.SYS_GETTID, unix.SYS_GETUID, unix.SYS_GETEUID, unix.SYS_GETGID,
 	unix.SYS_GETEGID, unix.SYS_GETGROUPS, unix.SYS_GETRUSAGE, unix.SYS_GETPRIORITY, unix.SYS_PRLIMIT64, unix.SYS_SYSINFO,
-	unix.SYS_UNAME,
+	unix.SYS_UNAME, unix.SYS_SCHED_GETPARAM, unix.SYS_SCHED_GETSCHEDULER,
 
 	// The launcher executes the engine. Every other file in the jail is on a noexec mount.
 	unix.SYS_EXECVE,
