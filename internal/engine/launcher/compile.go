@@ -70,7 +70,9 @@ func compile(config *protocol.Config, host []string, component []byte, output io
 	case exit != nil && exit.Sys().(syscall.WaitStatus).Signal() == unix.SIGKILL:
 		return fmt.Errorf("compiling %s ran out of memory; raise the memory limit above 1 GiB", config.Program)
 	case complaint.Len() > 0:
-		return fmt.Errorf("compile %s: %s", config.Program, strings.Join(strings.Fields(complaint.String()), " "))
+		// The operator knows the library by its path on the host.
+		message := strings.ReplaceAll(complaint.String(), protocol.Library, config.Engine)
+		return fmt.Errorf("compile %s: %s", config.Program, strings.Join(strings.Fields(message), " "))
 	}
 	return fmt.Errorf("compile %s: %w", config.Program, err)
 }

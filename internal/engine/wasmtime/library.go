@@ -150,7 +150,7 @@ func openLibrary(path string) (*library, error) {
 		l.missing = versionMarker
 	}
 	if l.missing != "" {
-		return nil, fmt.Errorf("wasmtime's library has no %s; install the full C library of wasmtime 48 or later", l.missing)
+		return nil, fmt.Errorf("%s has no %s; install the full C library of wasmtime 48 or later", path, l.missing)
 	}
 	return c, nil
 }
