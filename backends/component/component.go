@@ -19,7 +19,7 @@ import (
 
 const (
 	libraryName = "libwasmtime.so"
-	installHint = "get the c-api archive of wasmtime 48 or later from https://github.com/bytecodealliance/wasmtime/releases, " +
+	installHint = "get the c-api archive of wasmtime 49 or later from https://github.com/bytecodealliance/wasmtime/releases, " +
 		"and copy its lib/libwasmtime.so to /usr/local/lib"
 )
 

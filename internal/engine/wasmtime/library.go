@@ -84,9 +84,9 @@ type library struct {
 // externGetter returns the name of a component type's nth import or export, or false if there is none.
 type externGetter func(componentType, engine handle, nth int, name **byte, size *uintptr, extern *handle) bool
 
-// versionMarker first appeared in wasmtime 48, which also changed the arguments of wasi_config_preopen_dir. The library
-// has no function that tells its version.
-const versionMarker = "wasmtime_component_fixed_length_list_type_delete"
+// versionMarker first appeared in wasmtime 49. The library has no function that tells its version. Version 48 sends
+// requests with no Host header, and those before it give wasi_config_preopen_dir other arguments.
+const versionMarker = "wasmtime_component_extern_type"
 
 // loader binds functions, and remembers the first that is missing.
 type loader struct {
@@ -150,7 +150,7 @@ func openLibrary(path string) (*library, error) {
 		l.missing = versionMarker
 	}
 	if l.missing != "" {
-		return nil, fmt.Errorf("%s has no %s; install the full C library of wasmtime 48 or later", path, l.missing)
+		return nil, fmt.Errorf("%s has no %s; install the full C library of wasmtime 49 or later", path, l.missing)
 	}
 	return c, nil
 }
