@@ -19,6 +19,7 @@ import (
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
@@ -40,30 +41,56 @@ var lifecycleSteps = []struct {
 		return err
 	}},
 	{"start", func(r *round) error { return r.task.Start(r.ctx) }},
-	{"exec", func(r *round) error {
-		p, err := r.task.Exec(r.ctx, "x", &specs.Process{
-			Args:         []string{"/bin/touch", "/written", "/data/written"},
-			Cwd:          "/",
-			Capabilities: &specs.LinuxCapabilities{},
-		}, cio.NullIO)
-		if err != nil {
-			return err
-		}
-		exited, err := p.Wait(r.ctx)
-		if err != nil {
-			return err
-		}
-		if err := p.Start(r.ctx); err != nil {
-			return err
-		}
-		<-exited
-		_, err = p.Delete(r.ctx)
-		return err
-	}},
+	{"exec", func(r *round) error { return r.workload.use(r) }},
 	{"delete", func(r *round) error {
 		_, err := r.task.Delete(r.ctx, containerd.WithProcessKill)
 		return err
 	}},
+}
+
+// faultWorkload is what the rounds on a backend run.
+type faultWorkload struct {
+	backend, settings string
+	// program returns one round's process. The directory data is mounted at /data.
+	program func(t testing.TB, data string) oci.SpecOpts
+	// use is the step between start and delete.
+	use func(r *round) error
+}
+
+// shellWorkload is that of the backends that run Linux programs.
+func shellWorkload(backend string) faultWorkload {
+	workload := faultWorkload{
+		backend: backend,
+		program: func(testing.TB, string) oci.SpecOpts {
+			return oci.WithProcessArgs("sh", "-c", "head -c 300000 /dev/zero; exec sleep 1000")
+		},
+		use: (*round).execTouch,
+	}
+	if backend != "external" {
+		workload.settings = "network.egress = 'public'\nmonitor.events = ['exec']"
+	}
+	return workload
+}
+
+func (r *round) execTouch() error {
+	p, err := r.task.Exec(r.ctx, "x", &specs.Process{
+		Args:         []string{"/bin/touch", "/written", "/data/written"},
+		Cwd:          "/",
+		Capabilities: &specs.LinuxCapabilities{},
+	}, cio.NullIO)
+	if err != nil {
+		return err
+	}
+	exited, err := p.Wait(r.ctx)
+	if err != nil {
+		return err
+	}
+	if err := p.Start(r.ctx); err != nil {
+		return err
+	}
+	<-exited
+	_, err = p.Delete(r.ctx)
+	return err
 }
 
 // fault is injected during a step, or prepared before the first step.
@@ -108,6 +135,7 @@ var faults = []fault{
 // faultHarness runs rounds on one backend, with a containerd and disks of its own.
 type faultHarness struct {
 	*host
+	workload                    faultWorkload
 	random                      *rand.Rand
 	snapshots, hangScript, data string
 	// stepDurations has how long each step takes with no fault.
@@ -136,9 +164,10 @@ func smallDisk(t testing.TB, dir string) string {
 	return dir
 }
 
-func newFaultHarness(t testing.TB, backend string) *faultHarness {
+func newFaultHarness(t testing.TB, workload faultWorkload) *faultHarness {
 	d := &daemon{program: "containerd", dir: must(os.MkdirTemp("", "c"))}
 	fh := &faultHarness{
+		workload:   workload,
 		random:     rand.New(rand.NewPCG(*seedFlag, 0)),
 		snapshots:  smallDisk(t, d.dir+"/root/io.containerd.snapshotter.v1.overlayfs"),
 		hangScript: writeScript(t, t.TempDir()+"/hang", "sleep 1000"), data: t.TempDir(),
@@ -153,10 +182,7 @@ func newFaultHarness(t testing.TB, backend string) *faultHarness {
 	}
 	fh.image = d.image(fh.ctx, t, fh.namespace)
 	settings := fmt.Sprintf("hooks.allow = [%q]\nloggers.allow = [%[1]q]\n", fh.hangScript)
-	if backend != "external" {
-		settings += "network.egress = 'public'\nmonitor.events = ['exec']"
-	}
-	fh.withProfile(backend, settings)
+	fh.withProfile(workload.backend, settings+workload.settings)
 	fh.moveAuditLog(logs)
 	for range 2 { // The first round warms the caches, and the second measures the steps.
 		require.Empty(t, fh.runRound(fault{}, -1))
@@ -174,8 +200,8 @@ func (fh *faultHarness) runRound(f fault, at int) []string {
 		r.cancelWhenOverdue()
 	}
 	id := newID()
-	c := fh.newContainer(id, "head -c 300000 /dev/zero; exec sleep 1000", bind(fh.data, "/data"),
-		editSpec(func(s *specs.Spec) { s.Hooks = &r.hooks }))
+	program := oci.Compose(bind(fh.data, "/data"), fh.workload.program(fh, fh.data))
+	c := fh.newContainer(id, "", program, editSpec(func(s *specs.Spec) { s.Hooks = &r.hooks }))
 	r.meta = c.meta
 
 	var injecting sync.WaitGroup
@@ -214,7 +240,7 @@ func (fh *faultHarness) runRound(f fault, at int) []string {
 		return problems
 	}
 
-	again := fh.newContainer(id, "true")
+	again := fh.newContainer(id, "", program)
 	if err := again.create(cio.NullIO); err != nil {
 		problems = append(problems, "the ID is not free: "+err.Error())
 	}
@@ -309,21 +335,22 @@ func (fh *faultHarness) runRounds(failed func(name string, problems []string)) (
 	return rounds
 }
 
+func requireFaultsLeaveNothing(t *testing.T, workload faultWorkload) {
+	fh := newFaultHarness(t, workload)
+	rounds := fh.runRounds(func(name string, problems []string) {
+		t.Errorf("after fault %s:\n%s\ncontainerd's log ends:\n%s", name, strings.Join(problems, "\n"), tail(fh.log(), 2500))
+	})
+	t.Logf("%d faults with seed %d", rounds, *seedFlag)
+}
+
 func TestFaultsLeaveNothing(t *testing.T) {
 	injectsFaults(t)
-	onBackends(t, func(t *testing.T, backend string) {
-		fh := newFaultHarness(t, backend)
-		rounds := fh.runRounds(func(name string, problems []string) {
-			t.Errorf("after fault %s:\n%s\ncontainerd's log ends:\n%s", name, strings.Join(problems, "\n"),
-				tail(fh.log(), 2500))
-		})
-		t.Logf("%d faults with seed %d", rounds, *seedFlag)
-	})
+	onBackends(t, func(t *testing.T, backend string) { requireFaultsLeaveNothing(t, shellWorkload(backend)) })
 }
 
 // BenchmarkFaults counts the same faults after which the stock shim leaves something.
 func BenchmarkFaults(b *testing.B) {
-	fh := newFaultHarness(b, "stock")
+	fh := newFaultHarness(b, shellWorkload("stock"))
 	failures := 0
 	rounds := fh.runRounds(func(name string, problems []string) {
 		failures++

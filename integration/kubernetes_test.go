@@ -177,4 +177,5 @@ func TestClientKubernetes(t *testing.T) {
 			})
 		}
 	})
+	t.Run("an MCP server on v8", func(t *testing.T) { mcpThroughKubernetes(t, &client{newHost(t, d, "k8s.io"), t, kubectl}) })
 }

@@ -10,6 +10,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 )
 
 var kept [][]byte
@@ -59,6 +60,9 @@ func do(verb, argument string) (string, error) {
 		fmt.Println("ready")
 		for { //nolint:staticcheck,revive // A signal must end a module that never yields.
 		}
+	case "idle":
+		fmt.Println("ready")
+		time.Sleep(24 * time.Hour)
 	case "exit":
 		os.Exit(number)
 	}
