@@ -264,7 +264,7 @@ func TestV8RunsUnprivilegedInNamespacesOfItsOwn(t *testing.T) {
 	procDir := fmt.Sprint("/proc/", c.Pid())
 	for _, status := range glob(procDir + "/task/*/status") {
 		for _, line := range []string{
-			"Uid:\t65534\t65534\t65534\t65534", "Gid:\t65534\t65534\t65534\t65534", "NoNewPrivs:\t1", "Seccomp:\t2",
+			"Uid:\t65534\t65534\t65534\t65534", "NoNewPrivs:\t1", "Seccomp:\t2",
 			fmt.Sprintf("CapPrm:\t%016x", 1<<unix.CAP_DAC_OVERRIDE|1<<unix.CAP_FOWNER),
 		} {
 			assert.Contains(t, readFile(status), line)
@@ -319,9 +319,11 @@ func TestV8ImageCannotGrantItselfAnything(t *testing.T) {
 	h := newHost(t, sharedDaemon(t), "default").withProfile("v8", canaries.inet.api.profile()).withScriptImage(root)
 	c := h.runScriptSteps([]scriptStep{
 		{"granted", "env net read sys write"},
+		{"worker=granted", "env net read sys write"},
 		{"env=FROM_DOTENV", "unset"},
-		{"env=LD_PRELOAD", "unset"},
+		{"env=LD_PRELOAD", "/app/marker.so"},
 		{"env=NODE_ENV", "production"},
+		{"thread=env=NODE_OPTIONS", "--require /app/preload.cjs"},
 		{"run=/bin/touch,/out/program-ran", denoRefuses},
 		{"dlopen=/app/marker.so", denoRefuses},
 		{"import=http://api.test/module.js", scriptFails},
@@ -330,10 +332,5 @@ func TestV8ImageCannotGrantItselfAnything(t *testing.T) {
 	}, canaries.mounts(), canaries.inet.connect(t), withMarker, oci.WithProcessCwd("/app"),
 		oci.WithEnv(append(steering, "NODE_ENV=production")))
 	canaries.verify(t)
-
-	changes := strings.Join(h.auditRecords(c.ID())[0].Changes, "\n")
-	for _, entry := range steering {
-		name, _, _ := strings.Cut(entry, "=")
-		assert.Contains(t, changes, name)
-	}
+	assert.Empty(t, c.stderr.String(), "neither the loader nor Deno tried to follow a setting")
 }

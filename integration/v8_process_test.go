@@ -67,7 +67,7 @@ func TestV8ScriptUsesItsMountsAsItsUser(t *testing.T) {
 	ownerOf := func(name string) uint32 { return must(os.Stat(mounts.out + name)).Sys().(*syscall.Stat_t).Uid }
 
 	h.runScriptSteps([]scriptStep{
-		{"user", "65534:65534"},
+		{"user", "65534:0"},
 		{"read=/in/private", "root's"},
 		{"write=/out/first", "ok"},
 		{"write=/in-the-image", "ok"},

@@ -90,6 +90,12 @@ $(TOOLS)/deno: $(TOOL_SRC)/deno/package-lock.json | test-packages
 	install $@.npm/node_modules/@deno/*/deno $@
 	rm -rf $@.npm
 
+# This bulkhead-engine turns Deno's permission checks off, for the test that the jail holds alone. It follows every build.
+$(TOOLS)/engine-allow-all: build
+	CGO_ENABLED=0 go build $(GO_FLAGS) -o $@ \
+		-ldflags '$(LDFLAGS) -X github.com/bulkhead-runtime/bulkhead/internal/engine/launcher.denoPermissions=--allow-all' \
+		./cmd/bulkhead-engine
+
 # The image has a TypeScript MCP server and its packages, and nothing else. The tests run the client in bin/tools/mcp-server.
 $(TOOLS)/mcp-server.tar: $(wildcard $(TOOL_SRC)/mcp-server/*) integration/mkimage | test-packages
 	$(TOOL_SRC)/unpack-npm $(TOOL_SRC)/mcp-server $(TOOLS)/mcp-server/app
