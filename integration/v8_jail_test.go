@@ -95,6 +95,7 @@ func (canaries scriptCanaries) attempts(refusal string) []scriptStep {
 		{"read=/out/made", notFound},
 		{"write=/out/made", notFound},
 		{"read=/proc/1/root" + canaries.canary, refusal},
+		{"read=/proc/self/environ", refusal},
 		{"list=/sys/fs", refusal},
 		{"write=/in/file", readOnly},
 		{"write=/in/new", readOnly},
@@ -172,6 +173,10 @@ func TestV8ScriptReachesNothingElse(t *testing.T) {
 			scriptStep{"granted", granted},
 			scriptStep{"worker=granted", granted},
 			scriptStep{systemCall(unix.SYS_GETPID), denoRefuses},
+			// Deno's addresses would help an exploit.
+			scriptStep{"read=/proc/self/maps", denoRefuses},
+			scriptStep{"symlink=/proc/self/maps,/app/maps", "ok"},
+			scriptStep{"read=/app/maps", denoRefuses},
 			// The allow-list has this server, but code comes only from the image and the mounts.
 			scriptStep{"import=http://api.test/module.js", scriptFails},
 		), canaries.mounts(), canaries.inet.connect(t), withMarker)
@@ -295,7 +300,7 @@ func TestV8ImageCannotGrantItselfAnything(t *testing.T) {
 	root := nativeCodeRoot(t)
 	const everything = `{"all": true, "run": true, "ffi": true, "net": true, "import": true}`
 	for name, text := range map[string]string{
-		"/app/deno.json":     `{"permissions": {"default": ` + everything + `}, "nodeModulesDir": "auto", "vendor": true}`,
+		"/app/deno.json":     `{"permissions": {"default": ` + everything + `}, "vendor": true}`,
 		"/app/package.json":  `{"dependencies": {"@acme/tool": "1"}, "scripts": {"preinstall": "/bin/touch /out/hook-ran"}}`,
 		"/app/.env":          "FROM_DOTENV=set\n",
 		"/app/preload.cjs":   "require('node:fs').writeFileSync('/out/preload-ran', '')",
