@@ -83,18 +83,23 @@ func (e Engine) Create(ctx context.Context, req *backends.CreateRequest) (backen
 		options.NetNS = networkPath(req.Decision.Spec)
 	}
 
+	var ready protocol.Report
 	var err error
-	c.Container, err = solo.Create(ctx, req, protocol.Launcher, options, func(l *launcher) error {
+	c.Container, err = solo.Create(ctx, req, protocol.Launcher, options, func(l *launcher) (err error) {
 		c.launcher = l
 		if hasNetwork && options.NetNS == "" {
 			if err := netns.Do(netns.Of(l.Pid()), netns.LoopbackUp); err != nil {
 				return err
 			}
 		}
-		return e.configure(ctx, req, l, hasNetwork)
+		ready, err = e.configure(ctx, req, l, hasNetwork)
+		return err
 	})
 	if err != nil {
 		return nil, err
+	}
+	if ready.RaiseFD != 0 {
+		c.serveRaise(ready.RaiseFD)
 	}
 	c.watcher, err = e.watch(req, c.Pid())
 	if err != nil {
@@ -115,10 +120,12 @@ func networkPath(spec *specs.Spec) string {
 }
 
 // configure returns once the launcher is in its jail.
-func (e Engine) configure(ctx context.Context, req *backends.CreateRequest, l *launcher, hasNetwork bool) error {
+func (e Engine) configure(
+	ctx context.Context, req *backends.CreateRequest, l *launcher, hasNetwork bool,
+) (protocol.Report, error) {
 	files, err := solo.Files(req)
 	if err != nil {
-		return err
+		return protocol.Report{}, err
 	}
 	spec := req.Decision.Spec
 	config := &protocol.Config{
@@ -135,10 +142,10 @@ func (e Engine) configure(ctx context.Context, req *backends.CreateRequest, l *l
 		config.MemoryLimit = max(*resources.Memory.Limit, 0)
 	}
 	if err := l.Configure(ctx, config); err != nil {
-		return err
+		return protocol.Report{}, err
 	}
-	_, err = l.Receive(ctx)
-	return solo.NameProgram(req, err)
+	ready, err := l.Receive(ctx)
+	return ready, solo.NameProgram(req, err)
 }
 
 // hostname returns the container's host name. For a pod's container, CRI gives that only in the environment.

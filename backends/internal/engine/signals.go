@@ -1,12 +1,34 @@
 package engine
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
 	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-runtime/bulkhead/backends/internal/watch/seccompnotify"
 )
+
+// serveRaise takes the launcher's descriptor for [protocol.Report.RaiseFD], and sends the signal that the engine raises.
+// Without it the engine still ends, but with SIGSEGV, so a host that forbids pidfd_getfd is not refused.
+func (c *container) serveRaise(launchersFD int) {
+	pidfd, err := unix.PidfdOpen(c.Pid(), 0)
+	if err != nil {
+		return
+	}
+	defer unix.Close(pidfd)
+	fd, err := unix.PidfdGetfd(pidfd, launchersFD, 0)
+	if err != nil {
+		return
+	}
+	go seccompnotify.ServeOnce(fd, func(tgkill [6]uint64) {
+		_ = c.Signal(context.Background(), syscall.Signal(uint8(tgkill[2]))) //nolint:gosec // The filter has checked it.
+	})
+}
 
 // handles reports whether a process catches or ignores a signal.
 func handles(pid int, sig syscall.Signal) bool {

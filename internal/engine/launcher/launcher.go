@@ -46,13 +46,17 @@ func Main() int {
 		shim.Fail(err)
 		return 1
 	}
+	var ready protocol.Report
+	if config.Kind == protocol.Deno && config.Program != "" {
+		ready.RaiseFD = notifyOfRaise()
+	}
 	engine, err := prepare(config)
 	if err != nil {
 		shim.Fail(err)
 		return 1
 	}
 
-	if err := shim.Report(protocol.Report{}); err != nil {
+	if err := shim.Report(ready); err != nil {
 		return 1
 	}
 	if err := shim.AwaitProceed(); err != nil {

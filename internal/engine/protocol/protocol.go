@@ -53,4 +53,7 @@ type Config struct {
 // Report says that the container is ready to start.
 type Report struct {
 	ipc.Failure
+	// RaiseFD, unless it is zero, is the launcher's descriptor that seccomp notifies when the engine calls tgkill to end
+	// itself with a signal. The kernel would drop that signal, since the engine is the init of a PID namespace.
+	RaiseFD int `json:",omitempty"`
 }
