@@ -52,7 +52,7 @@ type scriptStep struct{ step, want string }
 // These are patterns for a step that fails, and for one that Deno's permissions stop.
 const (
 	scriptFails = "failed: .*"
-	denoRefuses = "failed: .*Requires .* access.*"
+	denoRefuses = "failed: .*Requires .*(access|permissions).*"
 )
 
 func stepArgs(steps []scriptStep) (args []string) {

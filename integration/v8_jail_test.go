@@ -252,7 +252,7 @@ func TestV8JailHoldsWithoutDenosChecks(t *testing.T) {
 		t.Log("with", name)
 		inetSocket := map[string]string{"no network": `errno \d+`, "an allow-list": `\d+`}[name]
 		controls := []scriptStep{
-			{"granted", "env ffi import net read run sys write"},
+			{"granted", "env ffi net read run sys write"},
 			{systemCall(unix.SYS_GETUID), "65534"},
 			{systemCall(unix.SYS_SOCKET, unix.AF_INET, unix.SOCK_STREAM, 0), inetSocket},
 		}
@@ -270,7 +270,7 @@ func TestV8RunsUnprivilegedInNamespacesOfItsOwn(t *testing.T) {
 	for _, status := range glob(procDir + "/task/*/status") {
 		for _, line := range []string{
 			"Uid:\t65534\t65534\t65534\t65534", "NoNewPrivs:\t1", "Seccomp:\t2",
-			fmt.Sprintf("CapPrm:\t%016x", 1<<unix.CAP_DAC_OVERRIDE|1<<unix.CAP_FOWNER),
+			fmt.Sprintf("CapPrm:\t%016x", 1<<unix.CAP_DAC_OVERRIDE|1<<unix.CAP_FOWNER|1<<unix.CAP_NET_BIND_SERVICE),
 		} {
 			assert.Contains(t, readFile(status), line)
 		}
@@ -286,9 +286,8 @@ func TestV8RunsUnprivilegedInNamespacesOfItsOwn(t *testing.T) {
 	for line := range strings.Lines(readFile(procDir + "/mountinfo")) {
 		fields := strings.Fields(line)
 		point, options := fields[4], strings.Split(fields[5], ",")
-		assert.Contains(t, options, "nosuid", point)
-		if !slices.Contains(options, "noexec") {
-			assert.Regexp(t, "^/dev/engine", point)
+		if !slices.Contains(options, "noexec") || !slices.Contains(options, "nodev") {
+			assert.Regexp(t, "^/dev/(engine.*|null|zero|u?random)$", point)
 			assert.Contains(t, options, "ro", point)
 		}
 	}

@@ -25,7 +25,7 @@ func TestV8AnswersToTheTaskAPI(t *testing.T) {
 	assert.Equal(t, c.Pid(), pids[0].Pid)
 
 	_, err := c.addExec("true", nil, nil)
-	assert.Regexp(t, "v8.*exec", h.requireRefused("backend.none", err))
+	assert.Contains(t, h.requireRefused("backend.none", err), "run it as a container of its own")
 
 	require.NoError(t, c.task.Pause(h.ctx))
 	c.signal(syscall.SIGTERM)
@@ -48,7 +48,10 @@ func TestV8ScriptHandlesASignalOrEndsWithIt(t *testing.T) {
 	}{
 		{[]string{"idle"}, syscall.SIGTERM, 143},
 		{[]string{"spin"}, syscall.SIGTERM, 143},
-		{[]string{"trap=SIGTERM", "idle"}, syscall.SIGHUP, 129},
+		// Once a script handles any signal, or has run for half a second, Deno catches these three itself.
+		{[]string{"trap=SIGUSR2", "idle"}, syscall.SIGHUP, 129},
+		{[]string{"trap=SIGUSR2", "idle"}, syscall.SIGINT, 130},
+		{[]string{"trap=SIGUSR2", "spin"}, syscall.SIGTERM, 143},
 		{[]string{"trap=SIGTERM", "spin"}, syscall.SIGKILL, 137},
 		{[]string{"node-trap=SIGINT", "idle"}, syscall.SIGINT, 8},
 	} {
@@ -57,6 +60,9 @@ func TestV8ScriptHandlesASignalOrEndsWithIt(t *testing.T) {
 		c.signal(tc.signal)
 		assert.Equal(t, tc.code, c.finish().code, "%v after %v", tc.signal, tc.steps)
 	}
+
+	assert.Equal(t, 143, h.run("", scriptArgs("trap=SIGUSR2", "raise=SIGTERM", "idle")).code)
+	assert.Equal(t, 134, h.run("", scriptArgs("abort")).code)
 
 	unstarted := h.newContainer(newID(), "", scriptArgs("ran"))
 	require.NoError(t, unstarted.create(nil))

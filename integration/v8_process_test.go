@@ -51,9 +51,19 @@ func TestV8ScriptGetsATerminal(t *testing.T) {
 	must(typed.WriteString("\n"))
 	c.awaitOutput(`{"columns":100,"rows":30}` + "\r\nready")
 
+	// Until Deno catches SIGINT, the kernel drops it, as for the init of any container.
+	eventually(t, "Deno to catch SIGINT", func() bool { return catches(c.Pid(), syscall.SIGINT) })
 	const controlC = "\x03"
 	must(typed.WriteString(controlC))
 	assert.Equal(t, 130, c.wait())
+	assert.True(t, strings.HasPrefix(c.stdout.String(), "ready"), "Deno prints nothing of its own: %s", c.stdout.String())
+}
+
+func catches(pid uint32, sig syscall.Signal) bool {
+	_, rest, _ := strings.Cut(readFile(fmt.Sprintf("/proc/%d/status", pid)), "SigCgt:")
+	var mask uint64
+	must(fmt.Sscanf(rest, "%x", &mask))
+	return mask&(1<<(sig-1)) != 0
 }
 
 func TestV8ScriptUsesItsMountsAsItsUser(t *testing.T) {
@@ -145,7 +155,7 @@ func TestV8WithoutDenoIsRefusedAndDoctorSaysHowToGetIt(t *testing.T) {
 	assert.Contains(t, h.requireCreateRefused("backend.none", scriptArgs()), absent)
 	got = doctor()
 	assert.Equal(t, 1, got.code)
-	assert.Regexp(t, `problem +backend v8: .*\n +fix: .*[Dd]eno.*backends.v8.path`, got.stdout)
+	assert.Regexp(t, `problem +backend v8: .*\n +fix: .*backends.v8.path.*install Deno`, got.stdout)
 
 	shell(t, "ln -s "+denoPath+" "+absent)
 	assert.Equal(t, result{stdout: "ran\n"}, h.run("", scriptArgs("ran")), "the advice works")

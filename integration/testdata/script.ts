@@ -46,6 +46,8 @@ const processSteps: Record<string, Step> = {
   leak: () => {
     for (;;) kept.push(new Array(1 << 16).fill(kept.length));
   },
+  raise: (signal) => process.kill(process.pid, signal),
+  abort: () => process.abort(),
   trap: (signal) => Deno.addSignalListener(signal as Deno.Signal, () => Deno.exit(7)),
   "node-trap": (signal) => void process.on(signal, () => process.exit(8)),
 };
@@ -83,7 +85,7 @@ const networkSteps: Record<string, Step> = {
 
 const codeSteps: Record<string, Step> = {
   granted: () =>
-    (["env", "ffi", "import", "net", "read", "run", "sys", "write"] as const)
+    (["env", "ffi", "net", "read", "run", "sys", "write"] as const)
       .filter((name) => Deno.permissions.requestSync({ name }).state === "granted").join(" "),
   run: async (program, ...args) => (await new Deno.Command(program, { args }).output()).code,
   "node-run": (program, ...args) => execFileSync(program, args).toString(),
