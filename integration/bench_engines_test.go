@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -21,9 +22,10 @@ console.log(greeting);
 if (Deno.args.length > 0) setInterval(() => {}, 3_600_000);
 `
 
-// stockDeno is how the v8 backend runs Deno for a container without a network.
+// stockDeno has the permissions that the v8 backend gives a script without a network.
 var stockDeno = []string{
-	"/bin/deno", "run", "--allow-read", "--allow-write", "--allow-env", "--allow-sys", "--deny-run", "--deny-ffi",
+	"/bin/deno", "run", "--quiet", "--no-prompt", "--no-lock", "--cached-only",
+	"--allow-read", "--allow-write", "--allow-env", "--allow-sys", "--deny-run", "--deny-ffi",
 }
 
 // engineBench has the programs that the backends are compared with.
@@ -36,7 +38,7 @@ type engineBench struct {
 
 func newEngineBench(b *testing.B) engineBench {
 	e := engineBench{linux: benchHost(b), programs: b.TempDir()}
-	shell(b, fmt.Sprintf("cp %s/tool.wasm %s %s", toolsDir, toolComponent, e.programs))
+	shell(b, fmt.Sprintf("cd %s; cp tool.wasm tool.component.wasm idle.component.wasm %s", toolsDir, e.programs))
 	writeFile(b, e.programs+"/exits.wasm", minimalComponent(runSucceeds))
 
 	root := b.TempDir()
@@ -61,16 +63,17 @@ func (e engineBench) script(args ...string) *container {
 	return e.scripts.withBackend("v8").newContainer(newID(), "", benchProgram(args...))
 }
 
-// These are places for Deno's cache of compiled code in a stock container. A new container starts with an empty cache, as
-// the tmpfs gives each run. The root filesystem keeps it from one run to the next, as an image that was built with it would.
-const (
-	emptyDenoCache = "/dev/shm/deno"
-	keptDenoCache  = "/deno-cache"
-)
+// stockScript runs Deno in a stock container as the v8 backend does: with the same flags, and no cache of compiled code.
+func (e engineBench) stockScript(script string) *container {
+	return e.scripts.withBackend("stock").newContainer(newID(), "",
+		benchProgram(slices.Concat(stockDeno, []string{"--no-code-cache", script})...),
+		oci.WithEnv([]string{"DENO_DIR=/dev/shm/deno", "DENO_EMIT_CACHE_MODE=disable", "DENO_NO_UPDATE_CHECK=1"}))
+}
 
-func (e engineBench) stockScript(cache string, args ...string) *container {
-	return e.scripts.withBackend("stock").newContainer(newID(), "", benchProgram(slices.Concat(stockDeno, args)...),
-		oci.WithEnv([]string{"DENO_DIR=" + cache, "DENO_NO_UPDATE_CHECK=1"}))
+// stockScriptWithCache keeps Deno's caches in the root filesystem from one run to the next, as an image built with them would.
+func (e engineBench) stockScriptWithCache(script string) *container {
+	return e.scripts.withBackend("stock").newContainer(newID(), "", benchProgram(slices.Concat(stockDeno, []string{script})...),
+		oci.WithEnv([]string{"DENO_DIR=/deno-cache", "DENO_NO_UPDATE_CHECK=1"}))
 }
 
 // firstWrite discards output, and closes its channel when the first arrives.
@@ -103,13 +106,13 @@ func BenchmarkEngines(b *testing.B) {
 	lives := map[string]*container{
 		"stock":            e.program("stock", "true"),
 		"component":        e.module("component", "exits.wasm"),
-		"component-python": e.module("component", filepath.Base(toolComponent)),
-		"stock-deno":       e.stockScript(emptyDenoCache, trivial),
-		"stock-deno+cache": e.stockScript(keptDenoCache, trivial),
+		"component-python": e.module("component", "tool.component.wasm"),
+		"stock-deno":       e.stockScript(trivial),
+		"stock-deno+cache": e.stockScriptWithCache(trivial),
 		"v8":               e.script(trivial),
 		// The server loads the SDK, finds its stdin closed, and exits.
-		"stock-mcp":       e.stockScript(emptyDenoCache, server),
-		"stock-mcp+cache": e.stockScript(keptDenoCache, server),
+		"stock-mcp":       e.stockScript(server),
+		"stock-mcp+cache": e.stockScriptWithCache(server),
 		"v8-mcp":          e.script(server),
 	}
 	starts := map[string]*container{
@@ -118,7 +121,8 @@ func BenchmarkEngines(b *testing.B) {
 		"gvisor":           e.program("gvisor", "echo", "ready"),
 		"wasm-go":          e.module("wasm", "tool.wasm", "ready"),
 		"v8":               e.script(trivial),
-		"component-python": e.module("component", filepath.Base(toolComponent), "ready"),
+		"component-python": e.module("component", "tool.component.wasm", "ready"),
+		"component":        e.module("component", "idle.component.wasm"),
 	}
 
 	round := func(lifeTimes, startTimes samples) {
@@ -130,7 +134,8 @@ func BenchmarkEngines(b *testing.B) {
 		for name, c := range starts {
 			time.Sleep(20 * time.Millisecond)
 			startTimes.time(name, func() { c.startAndAwaitOutput() })
-			require.Zero(b, c.finish().code)
+			_ = c.Kill(c.host.ctx, syscall.SIGKILL) // Most have exited already.
+			c.finish()
 		}
 	}
 	round(samples{}, samples{}) // This fills the caches.
@@ -143,7 +148,8 @@ func BenchmarkEngines(b *testing.B) {
 	lifeTimes.show(title, 50, "stock", "component", "component-python")
 	lifeTimes.show(title, 50, "stock-deno", "v8", "stock-deno+cache")
 	lifeTimes.show(title, 50, "stock-mcp", "v8-mcp", "stock-mcp+cache")
-	startTimes.show("NewTask to first output, p50, ms", 50, "stock", "runc", "gvisor", "wasm-go", "v8", "component-python")
+	startTimes.show("NewTask to first output, p50, ms", 50,
+		"stock", "runc", "gvisor", "wasm-go", "v8", "component", "component-python")
 }
 
 // BenchmarkEnginesMemory measures each of many idle sandboxes, as BenchmarkScale does. That leaves out a Linux program's
@@ -162,8 +168,9 @@ func BenchmarkEnginesMemory(b *testing.B) {
 		{"gvisor", sleeper("gvisor")},
 		{"wasm-go", func() *container { return e.module("wasm", "tool.wasm", "idle").startAndAwaitOutput() }},
 		{"v8", func() *container { return e.script("/trivial/main.ts", "idle").startAndAwaitOutput() }},
+		{"component", func() *container { return e.module("component", "idle.component.wasm").startAndAwaitOutput() }},
 		{"component-python", func() *container {
-			return e.module("component", filepath.Base(toolComponent), "idle").startAndAwaitOutput()
+			return e.module("component", "tool.component.wasm", "idle").startAndAwaitOutput()
 		}},
 	}
 
