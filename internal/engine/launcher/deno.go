@@ -11,6 +11,8 @@ import (
 
 const (
 	denoPath = protocol.EngineDir + "/deno"
+	// denoCache is a tmpfs for DENO_DIR. Where Deno cannot write its databases, it says so on a terminal.
+	denoCache = "/dev/deno"
 	// envModule is run before the script, and sets the variables that Deno itself did not get.
 	envModule = protocol.EngineDir + "/env.js"
 )
@@ -22,13 +24,13 @@ var denoPermissions = "--allow-read --allow-write --allow-env --allow-sys --deny
 // denoFlags keep Deno from asking, installing, or loading what the image could have forged. V8 trusts its code cache.
 var denoFlags = []string{"--quiet", "--no-prompt", "--no-lock", "--no-code-cache"}
 
-// denoEnv keeps Deno from writing to DENO_DIR, so a read-only root works and a writable one stays clean.
+// denoEnv keeps Deno from writing more than it must to DENO_DIR, and from looking for a newer release.
 var denoEnv = []string{
 	"DENO_CACHE_DB_MODE=memory", "DENO_EMIT_CACHE_MODE=disable", "DENO_NO_UPDATE_CHECK=1", "DENO_DISABLE_NODE_SHIM=1",
 }
 
 // denoDefaults are for the variables that a spec does not set. Deno would otherwise look for a home directory in /etc/passwd.
-var denoDefaults = []string{"HOME=/", "DENO_DIR=" + protocol.EngineDir + "/cache"}
+var denoDefaults = []string{"HOME=/", "DENO_DIR=" + denoCache}
 
 // startupVariables are those of a spec that Deno may see as it starts. None grants a permission or loads native code, as
 // DENO_V8_FLAGS, DENO_PERMISSION_BROKER_PATH, NODE_OPTIONS and LD_PRELOAD can.

@@ -33,7 +33,8 @@ var devices = []string{"/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"}
 var loaderConfigs = []string{"/etc/ld.so.preload", "/etc/nsswitch.conf"}
 
 // withEngineMounts adds a mount point for each of the jail's own files. They must be made before the root becomes read-only.
-func withEngineMounts(files rootspec.Files) rootspec.Files {
+func withEngineMounts(config *protocol.Config) rootspec.Files {
+	files := config.Files
 	tmpfs := func(destination string) rootspec.Mount {
 		return rootspec.Mount{Destination: destination, ReadOnly: true, Options: []string{"mode=755"}}
 	}
@@ -45,6 +46,9 @@ func withEngineMounts(files rootspec.Files) rootspec.Files {
 		files.Mounts = append(files.Mounts, rootspec.Mount{Source: device, Destination: device, ReadOnly: true})
 	}
 	files.Mounts = append(files.Mounts, tmpfs("/proc"), tmpfs(protocol.EngineDir))
+	if config.Kind == protocol.Deno {
+		files.Mounts = append(files.Mounts, rootspec.Mount{Destination: denoCache, Options: []string{"mode=1777", "size=64m"}})
+	}
 	files.MaskedPaths = append(files.MaskedPaths, loaderConfigs...)
 	return files
 }

@@ -90,7 +90,7 @@ func (c command) exec() error {
 
 // prepare mounts the container's files and the engine's, and enters the jail.
 func prepare(config *protocol.Config) (command, error) {
-	program, err := rootfs.Mount(withEngineMounts(config.Files), config.Process.Cwd, config.Program)
+	program, err := rootfs.Mount(withEngineMounts(config), config.Process.Cwd, config.Program)
 	if err != nil {
 		return command{}, err
 	}
