@@ -102,6 +102,18 @@ func TestV8ScriptUsesItsMountsAsItsUser(t *testing.T) {
 	}, granted, oci.WithRootFSReadonly(), oci.WithCapabilities(nil), oci.WithMaskedPaths([]string{"/in/file"}))
 }
 
+func TestV8RunsWhatOrdinaryPackagesUse(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	h := newHost(t, sharedDaemon(t), "default").withProfile("v8", allowing("site.test:443"))
+	root := t.TempDir()
+	writeFile(t, root+"/etc/hosts", "127.0.0.1 localhost\n")
+	writeFile(t, root+"/etc/passwd", "nobody:x:65534:65534::/:\n")
+	writeFile(t, root+"/tmp/everyday.ts", readFile("testdata/everyday.ts"))
+	got := h.withScriptImage(root).run("", oci.WithProcessArgs("/tmp/everyday.ts"), oci.WithEnv([]string{"TZ=Asia/Tokyo"}))
+	assert.Equal(t, "done\n", got.stdout)
+	assert.Empty(t, got.stderr)
+}
+
 func TestV8ServesScriptsAndNothingElse(t *testing.T) {
 	notUnderEmulation(t, sameOnEveryHost)
 	h := newHost(t, sharedDaemon(t), "default").withProfile("v8", "")
