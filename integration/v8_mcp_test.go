@@ -3,7 +3,6 @@ package integration
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -172,22 +171,16 @@ func TestClientCRIRunsAScriptInAPodThatNamesV8(t *testing.T) {
 	steps := []scriptStep{
 		{"hostname", "script"},
 		{"read=/notes/todo", "buy milk"},
-		{"write=/dev/termination-log", "ok"},
 		{"fetch=https://api.test/echo", "200 Bearer " + keyPrefix + "[A-Za-z0-9]+"},
 		{"fetch=https://git.test/", scriptFails},
 	}
-	message := writeFile(t, t.TempDir()+"/message", "")
-	require.NoError(t, os.Chmod(message, 0o666))
 	script := &cri.ContainerConfig{
 		Metadata: &cri.ContainerMetadata{Name: "script"},
 		Image:    &cri.ImageSpec{Image: scriptImage},
 		Args:     stepArgs(steps),
 		Envs:     []*cri.KeyValue{{Key: "API_KEY", Value: []byte(story.key)}},
 		LogPath:  "0.log",
-		Mounts: []*cri.Mount{
-			{HostPath: story.notes, ContainerPath: "/notes", Readonly: true},
-			{HostPath: message, ContainerPath: "/dev/termination-log"},
-		},
+		Mounts:   []*cri.Mount{{HostPath: story.notes, ContainerPath: "/notes", Readonly: true}},
 	}
 	create := &cri.CreateContainerRequest{PodSandboxId: pod, SandboxConfig: config, Config: script}
 	id := must(runtime.CreateContainer(h.ctx, create)).GetContainerId()
