@@ -183,3 +183,18 @@ func TestV8IsStillANameThatAPolicyCanGiveToAnotherShim(t *testing.T) {
 	assert.Equal(t, result{stdout: "inside\n"}, c.exec("echo inside"))
 	assert.Equal(t, "v8", h.auditRecords(c.ID())[0].Backend)
 }
+
+func TestV8ReadsALockFileAndCreatesNone(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	h := v8Host(t, "")
+	project := t.TempDir()
+	writeFile(t, project+"/src/main.ts", `import { x } from "dep"; console.log(x)`)
+	writeFile(t, project+"/dep.ts", "export const x = 1")
+	writeFile(t, project+"/deno.json", `{"imports": {"dep": "./dep.ts", "unused": "npm:unused@1"}}`)
+	run := func() result { return h.run("", bind(project, "/project"), oci.WithProcessArgs("/project/src/main.ts")) }
+	assert.Equal(t, result{stdout: "1\n"}, run())
+	assert.NoFileExists(t, project+"/deno.lock")
+
+	writeFile(t, project+"/deno.lock", `{"version": "999"}`)
+	assert.Contains(t, run().stderr, "lockfile")
+}

@@ -63,6 +63,8 @@ func TestARefusedScriptOrComponentIsToldAFixThatWorks(t *testing.T) {
 
 	d := admit(t, withProfile(t, "traits = ['generated-code']"), "ctr-plain", aScript)
 	assert.Contains(t, d.Refusal(), "start it with an interpreter that is in the image")
+	d = admit(t, withProfile(t, "backends = ['v8', 'gvisor']\nlimits.disk = '1GiB'"), "ctr-plain", aScript)
+	assert.Contains(t, d.Refusal(), "remove the limit) (gvisor: it cannot run the script /main.ts)")
 	d = admit(t, withProfile(t, "backends = ['v8', 'component']"), "kubelet-plain-pause", nothing)
 	assert.Contains(t, d.Refusal(), "set io.bulkhead.backend=v8 on the pod")
 }
@@ -95,6 +97,10 @@ func TestAnEarlierPolicyKeepsItsShimsAndItsPrograms(t *testing.T) {
 		}
 	}
 
+	withoutHeader := func(r *policy.Request) { host(r).Header = nil }
+	asBefore := admit(t, policy.Default(), "ctr-plain", entrypoint("/cli.js", "#!/bin/node", 0o755), withoutHeader)
+	assert.Equal(t, policy.GVisor, asBefore.Backend.Name, asBefore.Refusal())
+
 	// The host may have a binfmt_misc handler.
 	d := admit(t, withProfile(t, "backends = ['runc']"), "ctr-plain", entrypoint("/a.js", "1", 0o755))
 	assert.True(t, d.Admitted(), d.Refusal())
@@ -116,6 +122,7 @@ func TestAnEngineHasANetworkOnlyBehindAnAllowList(t *testing.T) {
 			assert.Equal(t, want, d.Network.Watched, settings)
 			saysSo := strings.Contains(strings.Join(d.Changes, "\n"), "gave it no network")
 			assert.Equal(t, want == policy.EgressNone, saysSo, settings)
+			assert.NotContains(t, strings.Join(d.Changes, "\n"), "left egress", settings)
 			assert.True(t, d.OnHostKernel())
 		}
 	}

@@ -26,7 +26,8 @@ type Host struct {
 	Interpreter func(mount int, path string) string
 	// Module reports whether a file in that source is a WebAssembly module.
 	Module func(mount int, path string) bool
-	// Header returns the first 8 or more bytes of a file in that source, or all of a shorter one.
+	// Header returns the first 8 or more bytes of a file in that source, or all of a shorter one. If it returns nil, the
+	// file is taken to be neither a script nor a component.
 	Header func(mount int, path string) []byte
 	// WasmLayer returns the Wasm layer of the container's image. It is called only if the program is not among its files.
 	WasmLayer func() WasmLayer

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -119,11 +120,19 @@ func (a *admission) backendWithholdsNetwork() bool {
 func (a *admission) withholdNetwork() {
 	d := a.decision
 	if d.Capabilities.AllowListOnly && (d.Egress != EgressNone || a.emptyAllowList) {
-		fix := "set network.egress = 'allowlist' and list its servers in network.allow of profile " + a.profile.Name
+		fix := "list its servers in network.allow of profile " + a.profile.Name
+		if d.Network.Watched < EgressAllowlist {
+			fix = "set network.egress = 'allowlist' and " + fix
+		}
 		if d.HostNetwork {
 			fix = "give it a network namespace of its own, and an allow-list"
 		}
 		a.changed("gave it no network, since %s has one only behind an allow-list; to connect it, %s", d.Backend.Name, fix)
+	}
+	if d.Capabilities.AllowListOnly {
+		a.verdict.Changes = slices.DeleteFunc(a.verdict.Changes, func(change string) bool {
+			return strings.HasPrefix(change, leftEgress)
+		})
 	}
 	d.Egress = EgressNone
 	d.Network = noNetwork(d.Network.Secrets)
@@ -145,11 +154,14 @@ func (p *profile) declaredEgress() EgressMode {
 	return max(p.Egress, floorsOf(p.Traits).egress)
 }
 
+// leftEgress starts the change that audit mode makes to the egress mode.
+const leftEgress = "left egress "
+
 // chooseEgress takes the strictest mode that anything asks for.
 func (a *admission) chooseEgress() {
 	enforced, network := a.profile.network(a.floors.egress, a.overrides.strictestEgress())
 	if network.Watched > enforced && !a.profile.Learn {
-		a.changed("left egress %s in place of %s (audit mode)", enforced, network.Watched)
+		a.changed(leftEgress+"%s in place of %s (audit mode)", enforced, network.Watched)
 	}
 	a.decision.Egress = a.profile.noneIfEmpty(enforced)
 	a.decision.Network = network

@@ -80,6 +80,7 @@ func (a *admission) formatOf(file string) *programFormat {
 	header := a.host.Header(mount, inner)
 	isLinuxProgram := bytes.HasPrefix(header, []byte("\x7fELF")) || bytes.HasPrefix(header, []byte("#!"))
 	switch {
+	case header == nil:
 	case bytes.HasPrefix(header, []byte(componentMagic)):
 		return componentFormat
 	case !isLinuxProgram && slices.Contains(scriptExtensions, path.Ext(file)):
@@ -102,7 +103,11 @@ func (a *admission) unsupportedProgram(c candidate, onlyCandidate bool) string {
 		if format.servedBy(c.Capabilities) || a.mayRunUndeclaredFormat(c) {
 			return ""
 		}
-		return "it cannot run the " + format.noun + " " + a.program.path + "; " + a.formatFix(format)
+		reason := "it cannot run the " + format.noun + " " + a.program.path
+		if fix := a.formatFix(format); fix != "" {
+			reason += "; " + fix
+		}
+		return reason
 	}
 
 	if c.LinuxPrograms {
@@ -132,11 +137,15 @@ func (a *admission) mayRunUndeclaredFormat(c candidate) bool {
 	return mayRun && !slices.ContainsFunc(a.candidateNames(), servesIt)
 }
 
-// formatFix says how to get a program to the backend for its format.
+// formatFix says how to get a program to the backend for its format. It returns "" if that has been passed over, with a
+// fix of its own.
 func (a *admission) formatFix(format *programFormat) string {
 	servesIt := func(d Declaration) bool { return format.servedBy(d.Capabilities) }
 	declared := builtinBackends[slices.IndexFunc(builtinBackends, servesIt)]
 	backend := declared.Name
+	if slices.ContainsFunc(a.decision.PassedOver, func(p PassedOver) bool { return p.Backend == backend }) {
+		return ""
+	}
 	if a.floors.isolation > declared.Isolation {
 		return "start it with an interpreter that is in the image, since its traits need more isolation than " + backend + " has"
 	}

@@ -23,11 +23,7 @@ func runnerConfig(req *backends.CreateRequest, cacheDir string) (*protocol.Confi
 }
 
 // loadModule configures the runner, waits until it has compiled the module, and updates the cache.
-func (b backend) loadModule(ctx context.Context, req *backends.CreateRequest, r *runner) error {
-	config, err := runnerConfig(req, b.cache.Dir)
-	if err != nil {
-		return err
-	}
+func (b backend) loadModule(ctx context.Context, req *backends.CreateRequest, config *protocol.Config, r *runner) error {
 	if err := r.Configure(ctx, config); err != nil {
 		return err
 	}

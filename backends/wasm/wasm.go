@@ -52,7 +52,11 @@ func findRunner(settings policy.Backend) (string, error) {
 }
 
 func (b backend) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
-	load := func(r *runner) error { return b.loadModule(ctx, req, r) }
+	config, err := runnerConfig(req, b.cache.Dir)
+	if err != nil {
+		return nil, err
+	}
+	load := func(r *runner) error { return b.loadModule(ctx, req, config, r) }
 	c, err := solo.Create(ctx, req, protocol.Runner, solo.Options{Path: req.Program, Compiles: true}, load)
 	if err != nil {
 		return nil, err

@@ -72,28 +72,33 @@ type container struct {
 
 // Create implements [backends.Backend.Create].
 func (e Engine) Create(ctx context.Context, req *backends.CreateRequest) (backends.Container, error) {
+	config, err := e.launcherConfig(req)
+	if err != nil {
+		return nil, err
+	}
 	c := &container{}
 	options := solo.Options{Compiles: e.Cache != "", Started: c.awaitEngine}
 	if e.RunsJavaScript && req.Decision.Module != "" {
 		options.Threads = true
 		options.Handles = func(sig syscall.Signal) bool { return c.running.Load() && handles(c.Pid(), sig) }
 	}
-	hasNetwork := req.Decision.Egress != policy.EgressNone
-	if hasNetwork {
+	if config.Network {
 		options.NetNS = networkPath(req.Decision.Spec)
 	}
 
 	var ready protocol.Report
-	var err error
 	c.Container, err = solo.Create(ctx, req, protocol.Launcher, options, func(l *launcher) (err error) {
 		c.launcher = l
-		if hasNetwork && options.NetNS == "" {
+		if config.Network && options.NetNS == "" {
 			if err := netns.Do(netns.Of(l.Pid()), netns.LoopbackUp); err != nil {
 				return err
 			}
 		}
-		ready, err = e.configure(ctx, req, l, hasNetwork)
-		return err
+		if err := l.Configure(ctx, config); err != nil {
+			return err
+		}
+		ready, err = l.Receive(ctx)
+		return solo.NameProgram(req, err)
 	})
 	if err != nil {
 		return nil, err
@@ -119,13 +124,11 @@ func networkPath(spec *specs.Spec) string {
 	return ""
 }
 
-// configure returns once the launcher is in its jail.
-func (e Engine) configure(
-	ctx context.Context, req *backends.CreateRequest, l *launcher, hasNetwork bool,
-) (protocol.Report, error) {
+// launcherConfig translates the admitted spec for the launcher.
+func (e Engine) launcherConfig(req *backends.CreateRequest) (*protocol.Config, error) {
 	files, err := solo.Files(req)
 	if err != nil {
-		return protocol.Report{}, err
+		return nil, err
 	}
 	spec := req.Decision.Spec
 	config := &protocol.Config{
@@ -135,17 +138,13 @@ func (e Engine) configure(
 		Process:  spec.Process,
 		Files:    files,
 		Hostname: hostname(spec),
-		Network:  hasNetwork,
+		Network:  req.Decision.Egress != policy.EgressNone,
 		Cache:    e.Cache,
 	}
 	if resources := spec.Linux.Resources; resources != nil && resources.Memory != nil && resources.Memory.Limit != nil {
 		config.MemoryLimit = max(*resources.Memory.Limit, 0)
 	}
-	if err := l.Configure(ctx, config); err != nil {
-		return protocol.Report{}, err
-	}
-	ready, err := l.Receive(ctx)
-	return ready, solo.NameProgram(req, err)
+	return config, nil
 }
 
 // hostname returns the container's host name. For a pod's container, CRI gives that only in the environment.

@@ -45,7 +45,7 @@ type Container struct {
 
 // Start lets the runner run its program.
 func (c *Container) Start(ctx context.Context) error {
-	c.reportExec()
+	reportExec(c.req, false)
 	if err := c.runner.Proceed(); err != nil {
 		return err
 	}
@@ -58,13 +58,13 @@ func (c *Container) Start(ctx context.Context) error {
 }
 
 // reportExec reports the start of the program as an exec event. It cannot start another, so there is no other.
-func (c *Container) reportExec() {
-	decision := c.req.Decision
+func reportExec(req *backends.CreateRequest, refused bool) {
+	decision := req.Decision
 	if decision.Module == "" || !decision.Monitor.Needs(policy.EventExec) {
 		return
 	}
 	process := decision.Spec.Process
-	c.req.Report(backends.Event{
+	req.Report(backends.Event{
 		Kind:     policy.EventExec,
 		Pid:      1,
 		UID:      process.User.UID,
@@ -72,6 +72,7 @@ func (c *Container) reportExec() {
 		File:     process.Args[0],
 		Resolved: decision.Module,
 		Args:     process.Args,
+		Refused:  refused,
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"syscall"
 
@@ -53,6 +54,11 @@ func Create[Config, Report any](
 	ctx context.Context, req *backends.CreateRequest, protocol ipc.Protocol[Config, Report], options Options,
 	load func(*helper.Process[Config, Report]) error,
 ) (*Container, error) {
+	if decision := req.Decision; slices.Contains(decision.Monitor.Hidden, decision.Module) {
+		// The file that covers it is empty, which is a valid script. Clients match on this wording, which is runc's.
+		reportExec(req, true)
+		return nil, fmt.Errorf("exec: %q: permission denied, by a rule in monitor.rules", decision.Module)
+	}
 	if err := oci.SavePoststop(req.Bundle, req.ID, req.Decision.Spec); err != nil {
 		return nil, err
 	}

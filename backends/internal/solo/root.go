@@ -16,7 +16,8 @@ import (
 // tmpfsOptions are the options of a tmpfs that the runner takes from the spec.
 var tmpfsOptions = []string{"size", "mode", "uid", "gid", "nr_inodes"}
 
-// Files translates the admitted spec for package rootfs. For an ephemeral root, it also mounts the writable layer.
+// Files translates the admitted spec for package rootfs. For an ephemeral root, it also mounts the writable layer. So it
+// must come before Create, whose runner starts with a copy of the mount namespace.
 func Files(req *backends.CreateRequest) (rootspec.Files, error) {
 	root, err := oci.Root(req)
 	if err != nil {

@@ -3,10 +3,13 @@ package launcher
 import (
 	"encoding/json"
 	"fmt"
+	"os"
+	"path"
 	"slices"
 	"strings"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/engine/protocol"
+	"github.com/bulkhead-runtime/bulkhead/internal/rootfs"
 )
 
 const (
@@ -21,8 +24,8 @@ const (
 // A denial wins over any grant. This is a variable so that a test can link a launcher in which the jail stands alone.
 var denoPermissions = "--allow-read --allow-write --allow-env --allow-sys --deny-run --deny-ffi --cached-only"
 
-// denoFlags keep Deno from asking, installing, or loading what the image could have forged. V8 trusts its code cache.
-var denoFlags = []string{"--quiet", "--no-prompt", "--no-lock", "--no-code-cache"}
+// denoFlags keep Deno from asking, and from loading what the image could have forged. V8 trusts its code cache.
+var denoFlags = []string{"--quiet", "--no-prompt", "--no-code-cache"}
 
 // denoEnv keeps Deno from writing more than it must to DENO_DIR, and from looking for a newer release.
 var denoEnv = []string{
@@ -47,6 +50,10 @@ func prepareDeno(config *protocol.Config, dir engineDir) (command, error) {
 		return command{}, err
 	}
 	args = slices.Concat(args, []string{"run"}, denoFlags, strings.Fields(denoPermissions))
+	if !hasLockFile(config) {
+		// Deno would create one, in the image or in a mounted project.
+		args = append(args, "--no-lock")
+	}
 	if config.Network && !slices.Contains(args, "--allow-all") {
 		// The gateway decides what the script reaches, since its rules can change while the script runs.
 		args = append(args, "--allow-net")
@@ -65,6 +72,18 @@ func prepareDeno(config *protocol.Config, dir engineDir) (command, error) {
 	}
 	args = slices.Concat(args, []string{config.Program}, config.Process.Args[1:])
 	return command{args: args, env: env}, nil
+}
+
+// hasLockFile reports whether the script's directory, or one above it, has a deno.lock. The script's path has no symlink.
+func hasLockFile(config *protocol.Config) bool {
+	root := config.Files.Scratch + rootfs.ContainerDir
+	for dir := config.Program; dir != path.Dir(dir); {
+		dir = path.Dir(dir)
+		if _, err := os.Lstat(path.Join(root, dir, "deno.lock")); err == nil {
+			return true
+		}
+	}
+	return false
 }
 
 // splitEnv returns Deno's own environment, and the other variables of the spec. The last entry for a name counts.
