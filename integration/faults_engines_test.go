@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -87,6 +88,11 @@ func TestFaultsLeaveNothingOfAnEngine(t *testing.T) {
 	if underEmulation {
 		t.Skip("it is slow under emulation, and no engine needs KVM; make test-faults runs it")
 	}
+	kinds := faults
+	if *faultsFlag == 0 {
+		// The timeouts are the same on every backend, and TestFaultsLeaveNothing has waited for each.
+		kinds = slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return f.hangs })
+	}
 	rules := "network.egress = 'allowlist'\nnetwork.allow = ['site.test:443']\nnetwork.resolvers = ['" + resolverAddress + "']"
 	for _, tc := range []struct {
 		name     string
@@ -97,6 +103,6 @@ func TestFaultsLeaveNothingOfAnEngine(t *testing.T) {
 		{"component", engineWorkload("component", rules, toolComponent)},
 		{"component, not cached", uncachedComponentWorkload()},
 	} {
-		t.Run(tc.name, func(t *testing.T) { requireFaultsLeaveNothing(t, tc.workload) })
+		t.Run(tc.name, func(t *testing.T) { requireFaultsLeaveNothing(t, tc.workload, kinds) })
 	}
 }

@@ -98,6 +98,8 @@ type fault struct {
 	name    string
 	inject  func(r *round)
 	prepare func(r *round)
+	// hangs is whether a round may have to sit out one of the shim's timeouts.
+	hangs bool
 }
 
 var faults = []fault{
@@ -115,15 +117,15 @@ var faults = []fault{
 	{name: "fill the state disk", inject: func(r *round) { r.fillDisk("/run") }},
 	{name: "fill the log disk", inject: func(r *round) { r.fillDisk(filepath.Dir(r.auditLog)) }},
 	{name: "fill the snapshot disk", inject: func(r *round) { r.fillDisk(r.snapshots) }},
-	{name: "hang a backend process", inject: func(r *round) {
+	{name: "hang a backend process", hangs: true, inject: func(r *round) {
 		r.signal(syscall.SIGSTOP, false)
 		r.cancelWhenOverdue()
 	}},
-	{name: "hang a hook", prepare: func(r *round) {
+	{name: "hang a hook", hangs: true, prepare: func(r *round) {
 		r.hooks.CreateRuntime = []specs.Hook{{Path: r.hangScript}}
 	}},
-	{name: "hang a logger", prepare: func(r *round) { r.stdio = cio.BinaryIO(r.hangScript, nil) }},
-	{name: "never read stdout", prepare: func(r *round) {
+	{name: "hang a logger", hangs: true, prepare: func(r *round) { r.stdio = cio.BinaryIO(r.hangScript, nil) }},
+	{name: "never read stdout", hangs: true, prepare: func(r *round) {
 		fifo := filepath.Join(r.TempDir(), "stdout")
 		require.NoError(r, unix.Mkfifo(fifo, 0o600))
 		unread := must(os.OpenFile(fifo, os.O_RDWR, 0))
@@ -316,12 +318,12 @@ func (r *round) fillDisk(dir string) {
 }
 
 // runRounds runs rounds, and calls failed for each that goes wrong. Every kind of fault meets every step in turn.
-func (fh *faultHarness) runRounds(failed func(name string, problems []string)) (rounds int) {
-	rounds = cmp.Or(*faultsFlag, len(faults))
+func (fh *faultHarness) runRounds(kinds []fault, failed func(name string, problems []string)) (rounds int) {
+	rounds = cmp.Or(*faultsFlag, len(kinds))
 	first := fh.random.IntN(len(lifecycleSteps))
 	for i := range rounds {
-		lap, kind := i/len(faults), i%len(faults)
-		f := faults[kind]
+		lap, kind := i/len(kinds), i%len(kinds)
+		f := kinds[kind]
 		at := (first + kind + lap) % len(lifecycleSteps)
 		began := time.Now()
 		problems := fh.runRound(f, at)
@@ -335,9 +337,9 @@ func (fh *faultHarness) runRounds(failed func(name string, problems []string)) (
 	return rounds
 }
 
-func requireFaultsLeaveNothing(t *testing.T, workload faultWorkload) {
+func requireFaultsLeaveNothing(t *testing.T, workload faultWorkload, kinds []fault) {
 	fh := newFaultHarness(t, workload)
-	rounds := fh.runRounds(func(name string, problems []string) {
+	rounds := fh.runRounds(kinds, func(name string, problems []string) {
 		t.Errorf("after fault %s:\n%s\ncontainerd's log ends:\n%s", name, strings.Join(problems, "\n"), tail(fh.log(), 2500))
 	})
 	t.Logf("%d faults with seed %d", rounds, *seedFlag)
@@ -345,14 +347,14 @@ func requireFaultsLeaveNothing(t *testing.T, workload faultWorkload) {
 
 func TestFaultsLeaveNothing(t *testing.T) {
 	injectsFaults(t)
-	onBackends(t, func(t *testing.T, backend string) { requireFaultsLeaveNothing(t, shellWorkload(backend)) })
+	onBackends(t, func(t *testing.T, backend string) { requireFaultsLeaveNothing(t, shellWorkload(backend), faults) })
 }
 
 // BenchmarkFaults counts the same faults after which the stock shim leaves something.
 func BenchmarkFaults(b *testing.B) {
 	fh := newFaultHarness(b, shellWorkload("stock"))
 	failures := 0
-	rounds := fh.runRounds(func(name string, problems []string) {
+	rounds := fh.runRounds(faults, func(name string, problems []string) {
 		failures++
 		fmt.Printf("stock shim, fault %s: %.150s\n", name, problems[0])
 	})
