@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -88,4 +89,23 @@ func TestV8FetchesWhatIsAllowedWithASecretThatItNeverHolds(t *testing.T) {
 
 	require.NoError(t, syscall.Kill(c.gatewayPid(), syscall.SIGKILL))
 	assert.Equal(t, 137, c.finish().code, "a script does not outlive its gateway")
+}
+
+func TestV8ScriptIsMonitored(t *testing.T) {
+	if _, err := os.Stat("/sys/kernel/btf/vmlinux"); err != nil {
+		t.Skip("this kernel has no BTF, without which a script's connections and writes cannot be monitored")
+	}
+	inet := newFakeInternet(t)
+	h := v8Host(t, allowing(listedAddress)+"monitor = { events = ['exec', 'connect', 'write'], paths = ['/out'] }")
+	c := h.runScriptSteps([]scriptStep{
+		{"write=/elsewhere", "ok"},
+		{"write=/out/new", "ok"},
+		{"fetch=http://" + listedAddress + "/", "200 served"},
+	}, inet.connect(t), bind(t.TempDir(), "/out"))
+
+	var events []string
+	for _, r := range h.auditEvents(c.ID(), "exec", "connect", "write") {
+		events = append(events, r.Event+" "+map[string]string{"exec": r.Program, "write": r.Path, "connect": r.Address}[r.Event])
+	}
+	assert.Equal(t, []string{"exec " + scriptPath, "write /out/new", "connect " + listedAddress}, events)
 }
