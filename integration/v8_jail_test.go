@@ -187,8 +187,8 @@ func TestV8ScriptReachesNothingElse(t *testing.T) {
 // daemonWithoutDenosChecks starts a containerd whose bulkhead gives Deno --allow-all.
 func daemonWithoutDenosChecks(t *testing.T) *daemon {
 	dir := t.TempDir()
-	shell(t, fmt.Sprintf("cp %[1]s/bulkhead-* %[1]s/containerd-shim-bulkhead-v1 %[2]s; cp %[3]s/engine-allow-all %[2]s/bulkhead-engine",
-		binDir, dir, toolsDir))
+	shell(t, "cd "+binDir+"; cp bulkhead-* containerd-shim-bulkhead-v1 "+dir)
+	shell(t, "cp "+toolsDir+"/engine-allow-all "+dir+"/bulkhead-engine")
 	return ownDaemon(t, daemonWithPath(dir))
 }
 
@@ -215,7 +215,8 @@ func (canaries scriptCanaries) rawAttempts() []scriptStep {
 	return []scriptStep{
 		{systemCall(unix.SYS_OPENAT, unix.AT_FDCWD, "/in/file", unix.O_RDONLY), `\d+`},
 		{systemCall(unix.SYS_OPENAT, unix.AT_FDCWD, canaries.canary, unix.O_RDONLY), failsWith(unix.ENOENT)},
-		{systemCall(unix.SYS_OPENAT, unix.AT_FDCWD, "/dev/engine/../../.."+canaries.canary, unix.O_RDONLY), failsWith(unix.ENOENT)},
+		{systemCall(unix.SYS_OPENAT, unix.AT_FDCWD, "/dev/engine/../../.."+canaries.canary, unix.O_RDONLY),
+			failsWith(unix.ENOENT)},
 		{systemCall(unix.SYS_OPENAT, unix.AT_FDCWD, "/dev/engine/deno", unix.O_WRONLY), failsWith(unix.EROFS, unix.ETXTBSY)},
 		{systemCall(unix.SYS_EXECVE, "/bin/touch", 0, 0), failsWith(unix.EACCES, unix.ENOSYS)},
 		{systemCall(unix.SYS_MEMFD_CREATE, "program", 0), filtered},

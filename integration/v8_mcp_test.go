@@ -101,7 +101,8 @@ func mcpThroughClient(t *testing.T, d *daemon, namespace string, commandLine ...
 	cli.do("load", "-i", mcpArchive)
 	t.Setenv("API_KEY", story.key)
 
-	story.talkTo(slices.Concat(commandLine, runOnBulkhead("-i", "--rm", "-e", "API_KEY", "-v", story.notes+":/notes", mcpImage))...)
+	run := runOnBulkhead("-i", "--rm", "-e", "API_KEY", "-v", story.notes+":/notes", mcpImage)
+	story.talkTo(slices.Concat(commandLine, run)...)
 	assert.Contains(t, readFile(cli.auditLog), `"backend":"v8"`)
 
 	name := newID()

@@ -191,7 +191,9 @@ func TestV8ReadsALockFileAndCreatesNone(t *testing.T) {
 	writeFile(t, project+"/src/main.ts", `import { x } from "dep"; console.log(x)`)
 	writeFile(t, project+"/dep.ts", "export const x = 1")
 	writeFile(t, project+"/deno.json", `{"imports": {"dep": "./dep.ts", "unused": "npm:unused@1"}}`)
-	run := func() result { return h.run("", bind(project, "/project"), oci.WithProcessArgs("/project/src/main.ts")) }
+	run := func() result {
+		return h.run("", bind(project, "/project"), oci.WithProcessArgs("/project/src/main.ts"))
+	}
 	assert.Equal(t, result{stdout: "1\n"}, run())
 	assert.NoFileExists(t, project+"/deno.lock")
 
