@@ -176,6 +176,19 @@ func TestComponentSpeaksHTTPThroughTheGateway(t *testing.T) {
 	})
 }
 
+func TestComponentsConnectTimeoutHoldsForTheServer(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	const silentAddress = "192.0.2.99"
+	inet := newFakeInternet(t)
+	netns{t, inet.path}.run("ip route add blackhole " + silentAddress)
+	h := componentHost(t, sharedDaemon(t), "default", inet.api.profileAllowing([]string{silentAddress + ":80", "plain.test:80"}))
+	got := inet.startComponent(h, moduleArgs(
+		"connect-timeout=200", "fetch=http://"+silentAddress+"/", "connect-timeout=60000", "fetch=http://plain.test/",
+	)).finish()
+	assert.Equal(t, []string{"failed", "200 ok"}, got.lines(t))
+	assert.Contains(t, got.stderr, "dial tcp "+silentAddress+":80: i/o timeout")
+}
+
 func TestComponentVerifiesTheServersThatItReachesDirectly(t *testing.T) {
 	notUnderEmulation(t, sameOnEveryHost)
 	inet := newFakeInternet(t)

@@ -158,7 +158,9 @@ func TestV8WithoutDenoIsRefusedAndDoctorSaysHowToGetIt(t *testing.T) {
 	notUnderEmulation(t, sameOnEveryHost)
 	h := v8Host(t, "")
 	doctor := func() result { return bulkhead("doctor", "--policy", h.policy, "--containerd-address", h.socket()) }
-	got := doctor()
+	// The trial's files must be readable by the jail's user, whatever the operator's umask is.
+	got := runCommand(nil, "sh", "-c", `umask 077; exec bulkhead doctor --policy "$0" --containerd-address "$1"`,
+		h.policy, h.socket())
 	assert.Zero(t, got.code, got.stdout)
 	assert.Regexp(t, "ok +backend v8: .* ran a container", got.stdout)
 

@@ -37,6 +37,11 @@ var (
 	programFormats = []*programFormat{moduleFormat, componentFormat, scriptFormat}
 )
 
+// formatServedBy returns the first format that an engine declares.
+func formatServedBy(engine Capabilities) *programFormat {
+	return programFormats[slices.IndexFunc(programFormats, func(f *programFormat) bool { return f.servedBy(engine) })]
+}
+
 // componentMagic is WebAssembly's magic number, with the version and the layer that mark a component.
 const componentMagic = "\x00asm\x0d\x00\x01\x00"
 
@@ -121,8 +126,7 @@ func (a *admission) unsupportedProgram(c candidate, onlyCandidate bool) string {
 		return "a pod has one backend, which is chosen before its containers are known; set " +
 			AnnotationBackend + "=" + c.Name + " on the pod"
 	}
-	served := slices.IndexFunc(programFormats, func(f *programFormat) bool { return f.servedBy(c.Capabilities) })
-	return a.programName() + " " + programFormats[served].mismatch + ", or use gvisor or firecracker"
+	return a.programName() + " " + formatServedBy(c.Capabilities).mismatch + ", or use gvisor or firecracker"
 }
 
 // mayRunUndeclaredFormat reports whether a backend for Linux programs is left to try a script or a component.

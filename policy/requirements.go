@@ -265,8 +265,8 @@ func (a *admission) checkExecSupported() {
 	switch capabilities := a.decision.Capabilities; {
 	case capabilities.Exec:
 	case capabilities.isEngine() && !capabilities.Scripts:
-		a.refuse("exec.wasm", "%s cannot be started beside a WebAssembly module, which is its container's only process; "+
-			"run it as a container of its own", program)
+		a.refuse("exec.wasm", "%s cannot be started beside a %s, which is its container's only process; "+
+			"run it as a container of its own", program, formatServedBy(capabilities).noun)
 	default:
 		a.refuse("backend.none", "backend %s cannot start %s in a running container; run it as a container of its own",
 			a.decision.Backend.Name, program)

@@ -20,7 +20,7 @@ import (
 const (
 	libraryName = "libwasmtime.so"
 	installHint = "get the c-api archive of wasmtime 49 or later from https://github.com/bytecodealliance/wasmtime/releases, " +
-		"and copy its lib/libwasmtime.so to /usr/local/lib"
+		"and run install -m 644 lib/libwasmtime.so /usr/local/lib"
 )
 
 // libraryDirs are searched last.

@@ -13,7 +13,7 @@ import (
 )
 
 const installHint = "install Deno 2.9 or later, as https://docs.deno.com/runtime/getting_started/installation/ says, " +
-	"and copy the binary deno to /usr/local/bin"
+	"and run install deno /usr/local/bin"
 
 type backend struct {
 	engine.Engine

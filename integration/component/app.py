@@ -1,7 +1,7 @@
 """The WASI 0.2 component that the tests run. Its arguments are a list of VERB=ARGUMENT, and it prints a line for each.
 
-A step that fails prints "failed", and its reason on stderr. The steps method, header, body and fill shape the next request,
-and print nothing.
+A step that fails prints "failed", and its reason on stderr. The steps method, header, body, fill and connect-timeout shape
+the next request, and print nothing.
 """
 
 import encodings.idna  # The socket module loads it on demand, but only what is imported now is part of the component.
@@ -31,6 +31,7 @@ class Request:
         self.method = "GET"
         self.headers = []
         self.body = b""
+        self.options = None
 
     def send(self, url):
         """Yields the response's status, and then each piece of its body as it arrives."""
@@ -41,7 +42,7 @@ class Request:
         request.set_authority(parts.netloc)
         request.set_path_with_query(url.partition(parts.netloc)[2] or "/")
         body = request.body()
-        future = outgoing_handler.handle(request, None)
+        future = outgoing_handler.handle(request, self.options)
         with body.write() as stream:
             for start in range(0, len(self.body), WRITE_LIMIT):
                 stream.blocking_write_and_flush(self.body[start:start + WRITE_LIMIT])
@@ -125,6 +126,9 @@ class Run(exports.Run):
                 return "connected"
             case "lookup":
                 return socket.getaddrinfo(argument, 80, socket.AF_INET)[0][4][0]
+            case "connect-timeout":
+                self.request.options = http.RequestOptions()
+                self.request.options.set_connect_timeout(int(argument) * 1_000_000)
             case "method":
                 self.request.method = argument
             case "header":

@@ -1,11 +1,11 @@
-;; This component wraps wasi:http's outgoing handler. It points a request at the relay, and moves the request's scheme and
-;; authority into its path. relay.go fills in the names in braces, and decodes that path.
+;; This component wraps wasi:http's outgoing handler. It points a request at the relay, and encodes its target in its
+;; path. relay.go fills in the names in braces, and target.go decodes that path.
 ;;
 ;; It is a component because the C API cannot call one of wasmtime's own host functions.
 (component
   (import "wasi:http/types@0.2.0" (instance $types
     (export "outgoing-request" (type $request (sub resource)))
-    (export "request-options" (type (sub resource)))
+    (export "request-options" (type $options (sub resource)))
     (export "future-incoming-response" (type (sub resource)))
 
     (type $scheme' (variant (case "HTTP") (case "HTTPS") (case "other" string)))
@@ -34,6 +34,7 @@
       (case "configuration-error") (case "internal-error" (option string))))
     (export "error-code" (type (eq $error-code)))
 
+    (export "[method]request-options.connect-timeout" (func (param "self" (borrow $options)) (result (option u64))))
     (type $self (borrow $request))
     (export "[method]outgoing-request.scheme" (func (param "self" $self) (result (option $scheme))))
     (export "[method]outgoing-request.authority" (func (param "self" $self) (result (option string))))
@@ -53,7 +54,7 @@
   (import "wasi:http/outgoing-handler@0.2.0" (instance $handler (export "handle" (func (type $handle)))))
 
   ;; The memory has the results of calls at 0 to 127, two constants at 128 and 192, and a heap from 256 on. The heap has room
-  ;; for two copies of the longest URI that wasmtime takes, and is emptied for each request. A longer one traps.
+  ;; for three copies of the longest URI that wasmtime takes, and is emptied for each request. A longer one traps.
   (core module $memory
     (memory (export "memory") 8)
     (global $next (export "next") (mut i32) (i32.const 256))
@@ -73,6 +74,7 @@
   (core func $set-scheme (canon lower (func $types "[method]outgoing-request.set-scheme") (memory $bytes)))
   (core func $set-authority (canon lower (func $types "[method]outgoing-request.set-authority") (memory $bytes)))
   (core func $set-path (canon lower (func $types "[method]outgoing-request.set-path-with-query") (memory $bytes)))
+  (core func $timeout (canon lower (func $types "[method]request-options.connect-timeout") (memory $bytes)))
   (core func $send (canon lower (func $handler "handle") (memory $bytes) (realloc $realloc)))
 
   (core module $redirect
@@ -84,22 +86,34 @@
     (import "http" "set-scheme" (func $set-scheme (param i32 i32 i32 i32 i32) (result i32)))
     (import "http" "set-authority" (func $set-authority (param i32 i32 i32 i32) (result i32)))
     (import "http" "set-path" (func $set-path (param i32 i32 i32 i32) (result i32)))
+    (import "http" "timeout" (func $timeout (param i32 i32)))
     (import "http" "send" (func $send (param i32 i32 i32 i32)))
 
-    (func $append (param $from i32) (param $size i32)
-      (memory.copy (global.get $next) (local.get $from) (local.get $size))
-      (global.set $next (i32.add (global.get $next) (local.get $size))))
-
-    (func $append-byte (param $byte i32)
-      (i32.store8 (global.get $next) (local.get $byte))
+    (func $append-digit (param $digit i32)
+      (i32.store8 (global.get $next)
+        (i32.add (local.get $digit) (select (i32.const 0x30) (i32.const 0x57) (i32.lt_u (local.get $digit) (i32.const 10)))))
       (global.set $next (i32.add (global.get $next) (i32.const 1))))
+
+    ;; These append in hex.
+    (func $append-byte (param $byte i32)
+      (call $append-digit (i32.shr_u (local.get $byte) (i32.const 4)))
+      (call $append-digit (i32.and (local.get $byte) (i32.const 15))))
+
+    (func $append (param $from i32) (param $size i32)
+      (loop $each-byte
+        (if (local.get $size)
+          (then
+            (call $append-byte (i32.load8_u (local.get $from)))
+            (local.set $from (i32.add (local.get $from) (i32.const 1)))
+            (local.set $size (i32.sub (local.get $size) (i32.const 1)))
+            (br $each-byte)))))
 
     ;; An option<string> is a flag, an address and a size.
     (func $append-option (param $option i32)
       (if (i32.load8_u (local.get $option))
         (then (call $append (i32.load offset=4 (local.get $option)) (i32.load offset=8 (local.get $option))))))
 
-    ;; A request that cannot be redirected is left as it is, for wasmtime to refuse.
+    ;; A request that cannot be redirected is left as it is, for wasmtime to refuse. The connect timeout is at 56.
     (func $redirect (param $request i32)
       (local $scheme i32) (local $path i32)
       (call $scheme (local.get $request) (i32.const 0))
@@ -112,8 +126,10 @@
       (if (i32.eqz (i32.load8_u (i32.const 16))) (then (return)))
 
       (local.set $path (global.get $next))
-      (call $append (i32.const 128) (i32.const {prefix-size}))
-      (call $append-byte (i32.add (local.get $scheme) (i32.const 0x30))) ;; "0" or "1"
+      (memory.copy (global.get $next) (i32.const 128) (i32.const {prefix-size}))
+      (global.set $next (i32.add (global.get $next) (i32.const {prefix-size})))
+      (call $append-byte (local.get $scheme))
+      (call $append (i32.const 56) (i32.const 8))
       (call $append-option (i32.const 16))
       (call $append-byte (i32.const 0x2f)) ;; "/"
       (call $append-option (i32.const 32))
@@ -125,6 +141,9 @@
 
     (func (export "handle") (param $request i32) (param $has-options i32) (param $options i32) (result i32)
       (global.set $next (i32.const 256))
+      ;; An option<u64> is a flag and a value. For none, the value stays 0.
+      (i64.store (i32.const 56) (i64.const 0))
+      (if (local.get $has-options) (then (call $timeout (local.get $options) (i32.const 48))))
       (call $redirect (local.get $request))
       (call $send (local.get $request) (local.get $has-options) (local.get $options) (i32.const 64))
       (i32.const 64)))
@@ -138,6 +157,7 @@
       (export "set-scheme" (func $set-scheme))
       (export "set-authority" (func $set-authority))
       (export "set-path" (func $set-path))
+      (export "timeout" (func $timeout))
       (export "send" (func $send))))))
 
   (func (export "handle") (type $handle) (canon lift (core func $redirect "handle") (memory $bytes))))

@@ -1,6 +1,8 @@
 package componenthost
 
 import (
+	"cmp"
+	"context"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -12,7 +14,6 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/netip"
-	"net/url"
 	"os"
 	"strings"
 	"sync"
@@ -84,11 +85,25 @@ func newTransport(env []string) *http.Transport {
 		roots.AppendCertsFromPEM(bundle)
 	}
 	return &http.Transport{
-		TLSClientConfig:    &tls.Config{RootCAs: roots},
-		DisableCompression: true,
-		MaxIdleConns:       16,
-		IdleConnTimeout:    90 * time.Second,
+		DialContext:         dial,
+		TLSHandshakeTimeout: defaultConnectTimeout,
+		TLSClientConfig:     &tls.Config{RootCAs: roots},
+		DisableCompression:  true,
+		MaxIdleConns:        16,
+		IdleConnTimeout:     90 * time.Second,
 	}
+}
+
+// defaultConnectTimeout is wasmtime's own.
+const defaultConnectTimeout = 10 * time.Minute
+
+// connectTimeoutKey is the key, in a request's context, of the timeout that the component has set, or of zero.
+type connectTimeoutKey struct{}
+
+func dial(ctx context.Context, network, address string) (net.Conn, error) {
+	timeout, _ := ctx.Value(connectTimeoutKey{}).(time.Duration)
+	dialer := net.Dialer{Timeout: cmp.Or(timeout, defaultConnectTimeout)}
+	return dialer.DialContext(ctx, network, address)
 }
 
 // relay sends a request on to the URL that is encoded in its path.
@@ -97,39 +112,13 @@ type relay struct {
 	transport func() *http.Transport
 }
 
-// target decodes PREFIX, 0 for http or 1 for https, the authority, a slash, and the original path and query.
-func (r relay) target(requestURI string) (*url.URL, bool) {
-	encoded, hasPrefix := strings.CutPrefix(requestURI, r.prefix)
-	origin, path, hasPath := strings.Cut(encoded, "/")
-	if !hasPrefix || !hasPath || len(origin) < 2 {
-		return nil, false
-	}
-	if !strings.HasPrefix(path, "/") {
-		path = "/" + path
-	}
-	target, err := url.ParseRequestURI(path)
-	if err != nil {
-		return nil, false
-	}
-	// net/url encodes a path afresh if it has a character such as |, and so turns %2F into a slash. An opaque path is sent
-	// as it is, unless it starts with two slashes.
-	if written, _, _ := strings.Cut(path, "?"); written != target.EscapedPath() && !strings.HasPrefix(written, "//") {
-		target.Opaque = written
-	}
-	target.Scheme = "http"
-	if origin[0] == '1' {
-		target.Scheme = "https"
-	}
-	target.Host = origin[1:]
-	return target, true
-}
-
 // forwardingHeaders are those that ReverseProxy removes from a request, though they are not hop-by-hop.
 var forwardingHeaders = []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"}
 
 func (r relay) ServeHTTP(w http.ResponseWriter, request *http.Request) {
-	target, ok := r.target(request.RequestURI)
-	if !ok {
+	encoded, hasPrefix := strings.CutPrefix(request.RequestURI, r.prefix)
+	target, connectTimeout, ok := decodeTarget(encoded)
+	if !hasPrefix || !ok {
 		panic(http.ErrAbortHandler)
 	}
 	// net/http would add these to a response that lacks them.
@@ -156,5 +145,5 @@ func (r relay) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 			panic(http.ErrAbortHandler)
 		},
 	}
-	proxy.ServeHTTP(w, request)
+	proxy.ServeHTTP(w, request.WithContext(context.WithValue(request.Context(), connectTimeoutKey{}, connectTimeout)))
 }

@@ -1,43 +1,59 @@
 package componenthost
 
 import (
+	"encoding/binary"
+	"encoding/hex"
+	"math"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
-var testRelay = relay{prefix: "/token/"}
-
-func TestTheRelayRestoresTheURL(t *testing.T) {
-	for requestURI, want := range map[string]string{
-		"/token/1example.com//a%2Fb?c=d;e": "https://example.com/a%2Fb?c=d;e",
-		"/token/0example.com:8080/":        "http://example.com:8080/",
-		"/token/1[::1]:8443///a":           "https://[::1]:8443//a",
-		"/token/1example.com/?a":           "https://example.com/?a",
-	} {
-		target, ok := testRelay.target(requestURI)
-		require.True(t, ok, requestURI)
-		assert.Equal(t, want, target.String())
+// encodeTarget does what redirect.wat does.
+func encodeTarget(secure bool, timeout uint64, authority, path string) string {
+	data := []byte{0}
+	if secure {
+		data[0] = 1
 	}
-	for _, requestURI := range []string{"/other/1example.com//", "/token/1//", "/token/1example.com", "/"} {
-		_, ok := testRelay.target(requestURI)
-		assert.False(t, ok, requestURI)
+	data = binary.LittleEndian.AppendUint64(data, timeout)
+	return hex.EncodeToString(append(data, authority+"/"+path...))
+}
+
+func TestTheRelaySendsATargetAsItWasWritten(t *testing.T) {
+	for path, want := range map[string]string{
+		"/a%2Fb?c=d;e": "/a%2Fb?c=d;e",
+		"/100%/a|b?":   "/100%/a|b?",
+		"":             "/",
+		"?a":           "/?a",
+		"//a":          "//a",
+		"//a|b%2Fc":    "https://[::1]:8443//a|b%2Fc",
+	} {
+		target, timeout, ok := decodeTarget(encodeTarget(true, uint64(time.Second), "[::1]:8443", path))
+		require.True(t, ok, path)
+		assert.Equal(t, want, target.RequestURI())
+		assert.Equal(t, time.Second, timeout)
+	}
+	for _, encoded := range []string{"", "zz", "01", encodeTarget(true, 0, "", "/")} {
+		_, _, ok := decodeTarget(encoded)
+		assert.False(t, ok, encoded)
 	}
 }
 
 func FuzzTarget(f *testing.F) {
-	f.Add(true, "example.com", "/a?b")
-	f.Add(false, "example.com:80", "//other.example/@x")
-	f.Fuzz(func(t *testing.T, secure bool, authority, path string) {
+	f.Add(true, uint64(0), "example.com", "/a?b")
+	f.Add(false, uint64(math.MaxUint64), "example.com:80", "//other.example/@x")
+	f.Fuzz(func(t *testing.T, secure bool, nanoseconds uint64, authority, path string) {
 		if strings.Contains(authority, "/") {
 			return // wasmtime takes no such authority.
 		}
-		scheme := map[bool]string{false: "0", true: "1"}[secure]
-		if target, ok := testRelay.target("/token/" + scheme + authority + "/" + path); ok {
+		if target, timeout, ok := decodeTarget(encodeTarget(secure, nanoseconds, authority, path)); ok {
 			assert.Equal(t, authority, target.Host)
 			assert.Equal(t, secure, target.Scheme == "https")
+			assert.True(t, strings.HasSuffix(target.RequestURI(), path), target.RequestURI())
+			assert.GreaterOrEqual(t, timeout, time.Duration(0))
 		}
 	})
 }

@@ -68,7 +68,8 @@ func compile(config *protocol.Config, host []string, component []byte, output io
 	case code.exceeded:
 		return fmt.Errorf("the machine code of %s is over the limit of %d MiB", config.Program, maxCodeSize>>20)
 	case exit != nil && exit.Sys().(syscall.WaitStatus).Signal() == unix.SIGKILL:
-		return fmt.Errorf("compiling %s ran out of memory; raise the memory limit above 1 GiB", config.Program)
+		return fmt.Errorf("compiling %s ran out of memory; raise the limit of the container or of its pod, "+
+			"or run it once on this host with no limit, which caches it", config.Program)
 	case complaint.Len() > 0:
 		// The operator knows the library by its path on the host.
 		message := strings.ReplaceAll(complaint.String(), protocol.Library, config.Engine)

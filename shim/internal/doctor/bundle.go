@@ -115,7 +115,17 @@ func (t trial) writeBundle(bundle, id string, w workload) error {
 	if err := os.Mkdir(rootfs, 0o755); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(rootfs, w.name), w.executable, 0o755) //nolint:gosec // An engine runs as nobody.
+	program := filepath.Join(rootfs, w.name)
+	if err := os.WriteFile(program, w.executable, 0o600); err != nil {
+		return err
+	}
+	// An engine does not run as root, so the operator's umask must not apply.
+	for _, path := range []string{rootfs, program} {
+		if err := os.Chmod(path, 0o755); err != nil { //nolint:gosec // It is a trial.
+			return err
+		}
+	}
+	return nil
 }
 
 func trialSpec(id, program string) specs.Spec {
