@@ -13,7 +13,8 @@ GVISOR_HELPERS := $(addprefix $(TOOLS)/gvisor-bin/,gvisor-sentry-prewarmer gviso
 DEMO_TOOLS     := $(addprefix $(TOOLS)/,containerd ctr runc runsc gvisor-bin/gvisor_sentry) $(GVISOR_HELPERS)
 TEST_TOOLS     := $(DEMO_TOOLS) $(addprefix $(TOOLS)/,containerd-shim-runc-v2 containerd-1.7 containerd-debian runc-debian \
 	shimtest-testbin posixtest probe everyday goclient otlpreceiver benchclient tool.wasm gotestsum release-e778ee0 python)
-TEST_TOOLS     += $(addprefix $(TOOLS)/,deno engine-allow-all mcp-server.tar libwasmtime.so tool.component.wasm idle.component.wasm)
+TEST_TOOLS     += $(addprefix $(TOOLS)/,deno engine-allow-all mcp-server.tar \
+	libwasmtime.so tool.component.wasm idle.component.wasm)
 DOCKER_TOOLS   := $(addprefix $(TOOLS)/,nerdctl dockerd prometheus promtool)
 CLIENT_TOOLS   := $(DOCKER_TOOLS) $(TOOLS)/kubernetes $(TOOLS)/helm
 TASK_TOOLS     := $(addprefix $(TOOLS)/,docker-compose debian-dev.tar debian-docker.tar)
