@@ -109,6 +109,11 @@ func TestClientKubernetesRunsAComponent(t *testing.T) {
 	cli.apply(`{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: component}, handler: bulkhead}`)
 	cli.apply(`{apiVersion: v1, kind: ConfigMap, metadata: {name: files}, data: {file: granted}}`)
 
+	// Compiling it needs more than the next pod's limit, so a pod with none fills the cache, as docs/components.md says.
+	warmUp := cli.pod("io.bulkhead.backend: component",
+		fmt.Sprintf(`containers: [{name: tool, image: %q, imagePullPolicy: Never}]`, toolImage))
+	cli.awaitStatus(warmUp, "phase", "Succeeded")
+
 	pod := cli.pod("io.bulkhead.backend: component", fmt.Sprintf(`volumes: [{name: in, configMap: {name: files}}],
 		securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}},
 		containers: [{name: tool, image: %q, imagePullPolicy: Never, args: %s, volumeMounts: [{name: in, mountPath: /in}],
