@@ -119,6 +119,7 @@ func BenchmarkEngines(b *testing.B) {
 		"stock":            e.program("stock", "echo", "ready"),
 		"runc":             e.program("runc", "echo", "ready"),
 		"gvisor":           e.program("gvisor", "echo", "ready"),
+		"external":         e.program("external", "echo", "ready"),
 		"wasm-go":          e.module("wasm", "tool.wasm", "ready"),
 		"v8":               e.script(trivial),
 		"component-python": e.module("component", "tool.component.wasm", "ready"),
@@ -149,7 +150,7 @@ func BenchmarkEngines(b *testing.B) {
 	lifeTimes.show(title, 50, "stock-deno", "v8", "stock-deno+cache")
 	lifeTimes.show(title, 50, "stock-mcp", "v8-mcp", "stock-mcp+cache")
 	startTimes.show("NewTask to first output, p50, ms", 50,
-		"stock", "runc", "gvisor", "wasm-go", "v8", "component", "component-python")
+		"stock", "runc", "gvisor", "external", "wasm-go", "v8", "component", "component-python")
 }
 
 // BenchmarkEnginesMemory measures each of many idle sandboxes, as BenchmarkScale does. That leaves out a Linux program's
@@ -166,6 +167,7 @@ func BenchmarkEnginesMemory(b *testing.B) {
 		{"stock", sleeper("stock")},
 		{"runc", sleeper("runc")},
 		{"gvisor", sleeper("gvisor")},
+		{"external", sleeper("external")},
 		{"wasm-go", func() *container { return e.module("wasm", "tool.wasm", "idle").startAndAwaitOutput() }},
 		{"v8", func() *container { return e.script("/trivial/main.ts", "idle").startAndAwaitOutput() }},
 		{"component", func() *container { return e.module("component", "idle.component.wasm").startAndAwaitOutput() }},
@@ -192,4 +194,31 @@ func BenchmarkEnginesMemory(b *testing.B) {
 		}
 	}
 	memory.show(fmt.Sprintf("PSS of each of %d idle, MiB", size), 50, names...)
+}
+
+// BenchmarkVMEngines has Firecracker's start and memory, measured as those of the other backends are, in an emulated host.
+func BenchmarkVMEngines(b *testing.B) {
+	e := engineBench{linux: emulatedHost(b)}
+	names := []string{"stock", "firecracker"}
+	startTimes, memory := samples{}, samples{}
+	e.program("firecracker", "true").runLifecycle() // The first run makes the snapshot.
+	for b.Loop() {
+		for _, name := range names {
+			time.Sleep(time.Second)
+			c := e.program(name, "echo", "ready")
+			startTimes.time(name, func() { c.startAndAwaitOutput() })
+			c.finish()
+		}
+	}
+	for _, name := range names {
+		f := &fleet{before: processes()}
+		for range fewSandboxes {
+			f.idle = append(f.idle, e.program(name, "sleep", "100000").start(cio.NullIO))
+		}
+		f.growTo(fewSandboxes)
+		memory.add(name, f.pssOfEach())
+		f.remove()
+	}
+	startTimes.show("NewTask to first output, p50, ms", 50, names...)
+	memory.show(fmt.Sprintf("PSS of each of %d idle, MiB", fewSandboxes), 50, names...)
 }
