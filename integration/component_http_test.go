@@ -164,6 +164,13 @@ func TestComponentSpeaksHTTPThroughTheGateway(t *testing.T) {
 		assert.Equal(t, want, api.takeLines())
 	})
 
+	t.Run("a target that is too long is not sent", func(t *testing.T) {
+		fetch := func(size int) string { return "fetch=http://plain.test/" + strings.Repeat("a", size) }
+		got := start(t, fetch(30<<10), fetch(40<<10))
+		assert.Equal(t, []string{"200 ok", "failed"}, got.finish().lines(t))
+		assert.Len(t, api.take(), 1)
+	})
+
 	t.Run("the secret goes only to its hosts, and only over TLS", func(t *testing.T) {
 		got := start(t, "env=API_KEY",
 			bearerStep, "fetch=https://plain.test/", bearerStep, "fetch=http://api.test/").finish().lines(t)

@@ -5,7 +5,9 @@ import (
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 // This file has what holds for wasm, v8 and component alike.
@@ -44,4 +46,28 @@ func TestAnEnginesProgramCanBeDenied(t *testing.T) {
 		c := h.newContainer(newID(), "", steps("write=/mark"))
 		assert.ErrorContains(t, c.create(nil), "permission denied, by a rule in monitor.rules")
 	})
+}
+
+func TestAnEngineGetsItsCgroupV2FilesOrIsRefused(t *testing.T) {
+	h := v8Host(t, "")
+	id := newID()
+	c := h.newContainer(id, "", scriptArgs(), editSpec(func(s *specs.Spec) {
+		s.Linux.Resources.Unified = map[string]string{"memory.high": "268435456"}
+	}))
+	if !cgroupV2() {
+		assert.ErrorContains(t, c.create(nil), "cannot use unified on cgroup v1")
+		return
+	}
+	require.NoError(t, c.create(nil))
+	assert.Equal(t, "268435456\n", readFile(cgroupDirs(id)[0]+"/memory.high"))
+}
+
+func TestDoctorFailsForTheLinuxBackendBehindAnEngine(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	h := newHost(t, sharedDaemon(t), "default").withProfile("v8", "[backends.gvisor]\npath = '/absent/runsc'")
+	h.editPolicy(`["v8"]`, `["v8", "gvisor"]`)
+	got := bulkhead("doctor", "--policy", h.policy, "--containerd-address", h.socket())
+	assert.Equal(t, 1, got.code)
+	assert.Regexp(t, "ok +backend v8", got.stdout)
+	assert.Regexp(t, "problem +backend gvisor", got.stdout)
 }

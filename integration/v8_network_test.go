@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -108,4 +109,15 @@ func TestV8ScriptIsMonitored(t *testing.T) {
 		events = append(events, r.Event+" "+map[string]string{"exec": r.Program, "write": r.Path, "connect": r.Address}[r.Event])
 	}
 	assert.Equal(t, []string{"exec " + scriptPath, "write /out/new", "connect " + listedAddress}, events)
+}
+
+func TestV8ListensOnALowPortIfItsSysctlAllowsThat(t *testing.T) {
+	notUnderEmulation(t, sameOnEveryHost)
+	h := v8Host(t, allowing(allowedTarget))
+	asUser := oci.WithUIDGID(1000, 1000)
+	h.runScriptSteps([]scriptStep{{"listen=80", scriptFails}}, asUser)
+	h.runScriptSteps([]scriptStep{{"listen=80", "ok"}}, asUser, editSpec(func(s *specs.Spec) {
+		s.Linux.Sysctl = map[string]string{"net.ipv4.ip_unprivileged_port_start": "0", "kernel.shmmax": "1024"}
+	}))
+	assert.Equal(t, "1024\n", readFile("/proc/sys/net/ipv4/ip_unprivileged_port_start"), "the host's is unchanged")
 }

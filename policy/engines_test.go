@@ -127,6 +127,9 @@ func TestAnEngineHasANetworkOnlyBehindAnAllowList(t *testing.T) {
 		}
 	}
 
+	learning := withProfile(t, "backends = ['v8']\nnetwork = { egress = 'allowlist', learn = true }")
+	assert.Equal(t, policy.EgressPublic, admit(t, learning, "ctr-plain", aScript).Egress)
+
 	inAuditMode := withProfile(t, "backends = ['v8']\nmode = 'audit'\n"+allowList)
 	onHostNetwork := linux(func(l *specs.Linux) { l.Namespaces = []specs.LinuxNamespace{{Type: specs.MountNamespace}} })
 	assert.Equal(t, policy.EgressAllowlist, admit(t, inAuditMode, "ctr-plain", aScript).Network.Watched)

@@ -63,6 +63,10 @@ func run(dir, reference, output string) error {
 	return nil
 }
 
+// componentHost is the one program that is linked dynamically. It runs only on a node that has wasmtime's library, which needs
+// glibc anyway.
+const componentHost = "bulkhead-component"
+
 // checkPrograms returns the architecture of the programs in dir. They must be static, since they run on any
 // distribution and in an image with no libraries.
 func checkPrograms(dir string) (architecture string, err error) {
@@ -93,7 +97,7 @@ func staticArchitecture(path string) (string, error) {
 	}
 	defer program.Close()
 	for _, segment := range program.Progs {
-		if segment.Type == elf.PT_INTERP {
+		if segment.Type == elf.PT_INTERP && filepath.Base(path) != componentHost {
 			return "", errors.New("it is linked dynamically; build it with CGO_ENABLED=0")
 		}
 	}

@@ -139,6 +139,7 @@ func (e Engine) launcherConfig(req *backends.CreateRequest) (*protocol.Config, e
 		Files:    files,
 		Hostname: hostname(spec),
 		Network:  req.Decision.Egress != policy.EgressNone,
+		Sysctl:   spec.Linux.Sysctl,
 		Cache:    e.Cache,
 	}
 	if resources := spec.Linux.Resources; resources != nil && resources.Memory != nil && resources.Memory.Limit != nil {

@@ -124,7 +124,7 @@ func (*Container) Exec(context.Context, *specs.Process, backends.Stdio) (backend
 	return nil, errdefs.ErrFailedPrecondition.WithMessage("this container can have only one process")
 }
 
-// Update sets the CPU and memory limits, and the pids limit if the program can start threads.
+// Update sets the CPU and memory limits, the cgroup v2 files, and the pids limit if the program can start threads.
 func (c *Container) Update(_ context.Context, requested *specs.LinuxResources) error {
 	resources := *c.resources
 	cgroup.CopyCPULimits(&resources, requested)
@@ -135,6 +135,9 @@ func (c *Container) Update(_ context.Context, requested *specs.LinuxResources) e
 	}
 	if pids := requested.Pids; pids != nil && pids.Limit != nil && c.options.Threads {
 		resources.PidsLimit = pids.Limit
+	}
+	if len(requested.Unified) > 0 {
+		resources.Unified = requested.Unified
 	}
 	if err := c.manager.Set(&resources); err != nil {
 		return err

@@ -113,7 +113,7 @@
       (if (i32.load8_u (local.get $option))
         (then (call $append (i32.load offset=4 (local.get $option)) (i32.load offset=8 (local.get $option))))))
 
-    ;; A request that cannot be redirected is left as it is, for wasmtime to refuse. The connect timeout is at 56.
+    ;; A request with another scheme or with no authority is left as it is, for wasmtime to refuse. The connect timeout is at 56.
     (func $redirect (param $request i32)
       (local $scheme i32) (local $path i32)
       (call $scheme (local.get $request) (i32.const 0))
@@ -135,7 +135,10 @@
       (call $append-option (i32.const 32))
 
       (if (call $set-path (local.get $request) (i32.const 1) (local.get $path) (i32.sub (global.get $next) (local.get $path)))
-        (then (return)))
+        (then
+          ;; The path is too long. With no authority, wasmtime refuses the request, and does not send it by itself.
+          (drop (call $set-authority (local.get $request) (i32.const 0) (i32.const 0) (i32.const 0)))
+          (return)))
       (drop (call $set-authority (local.get $request) (i32.const 1) (i32.const 192) (i32.const {address-size})))
       (drop (call $set-scheme (local.get $request) (i32.const 1) (i32.const 0) (i32.const 0) (i32.const 0))))
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -55,6 +56,11 @@ func withEngineMounts(config *protocol.Config) rootspec.Files {
 
 // enterContainer makes the container's files the root, and confines the process.
 func enterContainer(config *protocol.Config, dir engineDir) error {
+	if config.Network {
+		if err := setNetSysctls(config.Sysctl); err != nil {
+			return err
+		}
+	}
 	if err := enterRoot(config, dir); err != nil {
 		return err
 	}
@@ -80,6 +86,21 @@ func enterContainer(config *protocol.Config, dir engineDir) error {
 	confined := jail.Jail{User: user, Capabilities: capabilities, KeepOnExec: true}
 	confined.Syscalls, confined.Restricted = allowedSyscalls(config.Network && config.Program != "")
 	return confined.Enter()
+}
+
+// setNetSysctls writes to the host's /proc, whose directory sys/net is that of the writer's own network namespace.
+func setNetSysctls(sysctls map[string]string) error {
+	for key, value := range sysctls {
+		// This also leaves no ".." in the path.
+		name := strings.ReplaceAll(key, ".", "/")
+		if !strings.HasPrefix(name, "net/") {
+			continue
+		}
+		if err := os.WriteFile("/proc/sys/"+name, []byte(value), 0); err != nil {
+			return fmt.Errorf("set the sysctl %s: %w", key, err)
+		}
+	}
+	return nil
 }
 
 // enterRoot changes the root, and then covers the mount points of withEngineMounts. No symlink can lead to the host by then.

@@ -44,6 +44,8 @@ type Config struct {
 	Hostname string
 	// Network is whether the engine may open IP sockets.
 	Network bool
+	// Sysctl is the spec's. Only the keys in net apply, and only with Network, since the jail has no IPC.
+	Sysctl map[string]string `json:",omitempty"`
 	// MemoryLimit is the container's, in bytes, or zero.
 	MemoryLimit int64
 	// Cache is the host directory that holds compiled components.

@@ -15,12 +15,14 @@ import (
 )
 
 // examineBackends tests each backend that a profile lists. A failure is only a warning if the backend is no profile's
-// first choice.
+// first choice, either of all or for Linux programs.
 func (o Options) examineBackends(ctx context.Context, p *policy.Policy, frontPath string) []Finding {
 	isFirstChoice := map[string]bool{}
 	for _, names := range p.Backends() {
+		// A profile may list an engine ahead of the backend that all its other images get.
+		forLinux := slices.IndexFunc(names, func(name string) bool { return p.Capabilities(name).LinuxPrograms })
 		for i, name := range names {
-			isFirstChoice[name] = isFirstChoice[name] || i == 0
+			isFirstChoice[name] = isFirstChoice[name] || i == 0 || i == forLinux
 		}
 	}
 
