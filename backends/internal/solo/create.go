@@ -158,7 +158,7 @@ func (c *Container) prepare(ctx context.Context, load func() error) error {
 	requested := spec.Linux.Resources
 	if requested != nil && (requested.Memory != nil || requested.Pids != nil || len(requested.Unified) > 0) {
 		if err := c.Update(ctx, requested); err != nil {
-			return fmt.Errorf("set its limits; if %s does not fit in the memory limit, raise that: %w", c.req.Decision.Module, err)
+			return fmt.Errorf("set its limits; if its program does not fit in the memory limit, raise that: %w", err)
 		}
 	}
 	return oci.RunCreateHooks(ctx, c.req, c.Pid())

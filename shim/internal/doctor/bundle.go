@@ -121,7 +121,7 @@ func (t trial) writeBundle(bundle, id string, w workload) error {
 	}
 	// An engine does not run as root, so the operator's umask must not apply.
 	for _, path := range []string{rootfs, program} {
-		if err := os.Chmod(path, 0o755); err != nil { //nolint:gosec // It is a trial.
+		if err := os.Chmod(path, 0o755); err != nil {
 			return err
 		}
 	}
