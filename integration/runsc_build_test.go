@@ -111,8 +111,8 @@ func TestAnUpgradeKeepsTheRunscThatCheckpointsNeed(t *testing.T) {
 	release, prefix := t.TempDir(), t.TempDir()
 	shell(t, fmt.Sprintf(`cd %s; mkdir -p bin lib/bulkhead/gvisor-bin; cp %s/bulkhead bin
 		cp -R %s/runsc %[3]s/gvisor-bin lib/bulkhead; cp -R lib %[4]s
-		for name in bulkhead-files bulkhead-gateway bulkhead-vmm bulkhead-wasm bulkhead-resident containerd-shim-bulkhead-v1
-		do touch bin/$name; done`, release, binDir, toolsDir, prefix))
+		for program in %[2]s/bulkhead-* %[2]s/containerd-shim-bulkhead-v1
+		do touch bin/${program##*/}; done`, release, binDir, toolsDir, prefix))
 	install := func() string {
 		got := runCommand(nil, release+"/bin/bulkhead", "install", "--prefix", prefix,
 			"--containerd-config", prefix+"/config.toml")
