@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -147,6 +148,13 @@ func TestClientsSaveAndRestoreWithTheirOwnCommands(t *testing.T) {
 	})
 }
 
+// collectGarbage waits for containerd's collector. Docker uploads a checkpoint to the content store for a restore, and fails
+// with "already exists" if the copy from the save is still there.
+func (h *host) collectGarbage() {
+	lease := must(h.client.LeasesService().Create(h.ctx, leases.WithRandomID()))
+	require.NoError(h, h.client.LeasesService().Delete(h.ctx, lease, leases.SynchronousDelete))
+}
+
 func useOwnCommands(cli *client) {
 	t := cli.t
 	cli.withCheckpoints("").installPolicy()
@@ -163,6 +171,7 @@ func useOwnCommands(cli *client) {
 	cli.do("exec", name, "rm", "/token")
 	cli.do("kill", name)
 	cli.do("wait", name)
+	cli.collectGarbage()
 	cli.do("start", "--checkpoint", "first", name)
 	assert.Equal(t, token, cli.do("exec", name, "cat", "/token"))
 
