@@ -24,7 +24,7 @@ type Host struct {
 	// Interpreter returns the program named by the #! line of a file in that
 	// source, or nothing.
 	Interpreter func(mount int, path string) string
-	// Module reports whether a file in that source is a WebAssembly module.
+	// Module reports whether a file in that source is a WebAssembly module. It is asked only if Header returns nil.
 	Module func(mount int, path string) bool
 	// Header returns the first 8 or more bytes of a file in that source, or all of a shorter one. If it returns nil, the
 	// file is taken to be neither a script nor a component.

@@ -42,6 +42,9 @@ func formatServedBy(engine Capabilities) *programFormat {
 	return programFormats[slices.IndexFunc(programFormats, func(f *programFormat) bool { return f.servedBy(engine) })]
 }
 
+// moduleMagic is WebAssembly's magic number, with the version that marks a core module.
+const moduleMagic = "\x00asm\x01\x00\x00\x00"
+
 // componentMagic is WebAssembly's magic number, with the version and the layer that mark a component.
 const componentMagic = "\x00asm\x0d\x00\x01\x00"
 
@@ -78,18 +81,32 @@ func (a *admission) findProgram() program {
 // formatOf returns the format of a file in the container, or nil if the file is left to Linux.
 func (a *admission) formatOf(file string) *programFormat {
 	mount, inner := a.files.layerOf(file)
-	if a.host.Module(mount, inner) {
-		return moduleFormat
+	header := a.host.Header(mount, inner)
+	if header == nil {
+		// A host may answer only Module.
+		if a.host.Module(mount, inner) {
+			return moduleFormat
+		}
+		return nil
 	}
 
-	header := a.host.Header(mount, inner)
+	if format := wasmFormat(header); format != nil {
+		return format
+	}
 	isLinuxProgram := bytes.HasPrefix(header, []byte("\x7fELF")) || bytes.HasPrefix(header, []byte("#!"))
+	if !isLinuxProgram && slices.Contains(scriptExtensions, path.Ext(file)) {
+		return scriptFormat
+	}
+	return nil
+}
+
+// wasmFormat returns the format of a module or a component that starts with header, or nil for anything else.
+func wasmFormat(header []byte) *programFormat {
 	switch {
-	case header == nil:
+	case bytes.HasPrefix(header, []byte(moduleMagic)):
+		return moduleFormat
 	case bytes.HasPrefix(header, []byte(componentMagic)):
 		return componentFormat
-	case !isLinuxProgram && slices.Contains(scriptExtensions, path.Ext(file)):
-		return scriptFormat
 	}
 	return nil
 }

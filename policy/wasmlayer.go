@@ -1,16 +1,10 @@
 package policy
 
-import (
-	"bytes"
-	"slices"
-)
+import "slices"
 
 // wasmLayerPath is where a container gets its image's Wasm layer. It is not the program's own path, where the mount point
 // could be made in a client's volume, or stay in the root as an empty program for the container's next run.
 const wasmLayerPath = "/dev/wasm-layer"
-
-// moduleMagic is WebAssembly's magic number, with the version that marks a core module.
-const moduleMagic = "\x00asm\x01\x00\x00\x00"
 
 // WasmLayer is a WebAssembly module or component that an image has as a layer of its own, outside its root filesystem.
 // The zero value means that there is none.
@@ -29,18 +23,14 @@ func (a *admission) findWasmLayer() {
 		return
 	}
 	layer := a.host.WasmLayer()
-	var format *programFormat
+	format := wasmFormat(layer.Header)
 	switch {
 	case layer.Problem != "":
 		a.refuse("image.wasm-layer", "%s", layer.Problem)
 		return
 	case layer.Digest == "":
 		return
-	case bytes.HasPrefix(layer.Header, []byte(moduleMagic)):
-		format = moduleFormat
-	case bytes.HasPrefix(layer.Header, []byte(componentMagic)):
-		format = componentFormat
-	default:
+	case format == nil:
 		a.refuse("image.wasm-layer", "the Wasm layer %s is neither a WebAssembly module nor a component; "+
 			"push the .wasm file itself, uncompressed", layer.Digest)
 		return
