@@ -65,7 +65,7 @@ func findLibrary(settings policy.Backend) (library, problem string) {
 		}
 		return settings.Path, ""
 	}
-	for _, dir := range slices.Concat(filepath.SplitList(os.Getenv("PATH")), engine.PackagedDirs(), libraryDirs) {
+	for _, dir := range slices.Concat(filepath.SplitList(os.Getenv("PATH")), oci.PackagedDirs(), libraryDirs) {
 		if library := filepath.Join(dir, libraryName); filepath.IsAbs(library) && oci.IsELF(library) {
 			return library, ""
 		}

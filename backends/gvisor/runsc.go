@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -58,10 +57,7 @@ const installHint = "install gVisor release-" + oldestRelease + " or later, as h
 // findRunsc returns the policy's runsc. If that names none, it returns the first usable one of two: that on PATH, and the one
 // that bulkhead's packages install in lib/bulkhead, where it does not shadow the host's own.
 func (b *backend) findRunsc(ctx context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	var packagedDirs []string
-	if self, err := os.Executable(); err == nil {
-		packagedDirs = append(packagedDirs, filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead"))
-	}
+	packagedDirs := oci.PackagedDirs()
 	program, problem := oci.Find(settings, "runsc", installHint, packagedDirs...)
 	if problem != "" {
 		return "", policy.BackendStatus{Problem: problem}

@@ -32,7 +32,7 @@ func NewWithDirs(dirs backends.Dirs) backends.Backend {
 func (backend) Name() string { return policy.V8 }
 
 func (backend) Probe(_ context.Context, settings policy.Backend) (string, policy.BackendStatus) {
-	program, problem := oci.Find(settings, "deno", installHint, engine.PackagedDirs()...)
+	program, problem := oci.Find(settings, "deno", installHint, oci.PackagedDirs()...)
 	if problem != "" {
 		return "", policy.BackendStatus{Problem: problem}
 	}

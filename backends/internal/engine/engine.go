@@ -7,7 +7,6 @@ import (
 	"errors"
 	"io"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -34,15 +33,6 @@ type Engine struct {
 	RunsJavaScript bool
 	// Ignores, if set, reports whether an event is the engine's own doing.
 	Ignores func(backends.Event) bool
-}
-
-// PackagedDirs returns the directories in which an installation of bulkhead may have programs that are not its own.
-func PackagedDirs() []string {
-	self, err := os.Executable()
-	if err != nil {
-		return nil
-	}
-	return []string{filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead")}
 }
 
 // Status completes a backend's Probe, once that has found the engine. helpers are the programs that it needs besides the

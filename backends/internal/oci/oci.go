@@ -4,6 +4,7 @@ package oci
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 
@@ -32,4 +33,13 @@ func Find(settings policy.Backend, name, installHint string, fallbackDirs ...str
 		}
 	}
 	return "", fmt.Sprintf("%s is not on containerd's PATH; %s", name, installHint)
+}
+
+// PackagedDirs returns the directories in which an installation of bulkhead may have programs that are not its own.
+func PackagedDirs() []string {
+	self, err := os.Executable()
+	if err != nil {
+		return nil
+	}
+	return []string{filepath.Join(filepath.Dir(self), "..", "lib", "bulkhead")}
 }

@@ -161,24 +161,11 @@ func addProcSelf(dir string) error {
 		return err
 	}
 	for _, name := range []string{"/maps", "/statm"} {
-		if err := bindData("/proc/self"+name, dir+name); err != nil {
+		if err := rootfs.BindReadOnly("/proc/self"+name, dir+name); err != nil {
 			return err
 		}
 	}
 	return os.Symlink(denoPath, dir+"/exe")
-}
-
-// bindData mounts a file at a new path, read-only and not executable.
-func bindData(source, target string) error {
-	tree, err := opentree.Clone(source, false)
-	if err != nil {
-		return err
-	}
-	defer tree.Close()
-	if err := tree.Restrict(opentree.Restrictions{ReadOnly: true}); err != nil {
-		return err
-	}
-	return tree.AttachNew(target)
 }
 
 // credentials returns the engine's user, which is never root, and its capabilities.
