@@ -34,6 +34,9 @@ const (
 	reasonShimLost     = "shim lost"
 )
 
+// errKilled marks the error of a request that has itself killed the container.
+var errKilled = errors.New("the container was killed")
+
 // exitProbeTimeout is the deadline for asking a backend whether init still exists.
 const exitProbeTimeout = 5 * time.Second
 
@@ -135,7 +138,8 @@ func (c *Container) ExplainError(ctx context.Context, request string, err error)
 	if err == nil || errdefs.IsPermissionDenied(err) {
 		return err
 	}
-	if c.HasExited(ctx) {
+	// If the request has killed the container, its error is the cause of the exit, and not a result of it.
+	if !errors.Is(err, errKilled) && c.HasExited(ctx) {
 		return StoppedError(request)
 	}
 	return err

@@ -42,7 +42,7 @@ func (c *Container) applyResources(ctx context.Context, resources *specs.LinuxRe
 	_ = c.handle.Update(ctx, resourcesFor(c.limits))
 	if c.enforceLimits(c.limits) != nil {
 		c.sandbox.Kill(context.WithoutCancel(ctx), reasonLimitsLost)
-		return fmt.Errorf("%w; the container was killed, since its earlier limits could not be restored", err)
+		return fmt.Errorf("%w; %w, since its earlier limits could not be restored", err, errKilled)
 	}
 	return err
 }

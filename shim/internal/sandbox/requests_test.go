@@ -44,8 +44,10 @@ func TestASandboxIsKilledIfItsLimitsCannotBeRestored(t *testing.T) {
 		c := f.run("app")
 		f.Backend.Fail("EnforceLimits", errInjected)
 
-		require.ErrorContains(t, c.Update(t.Context(), []byte(`{"pids":{"limit":50}}`)), "the container was killed")
+		err := c.Update(t.Context(), []byte(`{"pids":{"limit":50}}`))
+		require.ErrorContains(t, err, "the container was killed")
 		assert.Equal(t, map[string]string{"app": "its limits no longer hold"}, f.exitReasons())
+		assert.Equal(t, err, c.ExplainError(t.Context(), "update", err), "the exit must not hide its own cause")
 	})
 }
 
