@@ -81,11 +81,15 @@ func (h *host) ctr(stdin io.Reader, args ...string) result {
 
 // ctrRun runs a shell script with ctr run and the given flags.
 func (h *host) ctrRun(id, script string, flags ...string) result {
+	return h.ctr(nil, h.ctrRunArgs(id, script, flags...)...)
+}
+
+func (h *host) ctrRunArgs(id, script string, flags ...string) []string {
 	args := []string{"run", "--runtime", runtimeName, "--cgroup", cgroupRoot + "/" + id}
 	if h.policy != "" {
 		args = append(args, "--runtime-config-path", h.policy)
 	}
-	return h.ctr(nil, slices.Concat(args, flags, []string{imageName, id, "sh", "-c", script})...)
+	return slices.Concat(args, flags, []string{imageName, id, "sh", "-c", script})
 }
 
 // auditRecord is a line of the audit log.

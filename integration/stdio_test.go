@@ -1,15 +1,19 @@
 package integration
 
 import (
+	"bufio"
 	"crypto/sha256"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	containerd "github.com/containerd/containerd/v2/client"
@@ -110,6 +114,60 @@ func TestUnreadOutputDoesNotBlockKillOrDelete(t *testing.T) {
 		assert.Equal(t, 137, *h.exitRecord(id).ExitCode)
 		require.Zero(t, h.ctr(nil, "container", "delete", id).code)
 	})
+}
+
+// lastOutput returns a script that writes size bytes to stdout, and then a line to stderr.
+func lastOutput(size int) string {
+	return fmt.Sprintf("head -c %d /dev/zero; echo written >&2", size)
+}
+
+// countLate plays a client that is behind. It counts stdout, but starts only a moment after the line on stderr.
+func countLate(stdout, stderr io.Reader) int {
+	_, _ = bufio.NewReader(stderr).ReadString('\n')
+	time.Sleep(100 * time.Millisecond)
+	return len(must(io.ReadAll(stdout)))
+}
+
+// containerd's client closes its FIFOs when it deletes a process, so it loses whatever it has not read by then.
+func TestAClientThatIsBehindGetsTheLastOutput(t *testing.T) {
+	// Each size is more than the client can hold, and leaves a rest that fits in the FIFO.
+	const ctrSize, execSize = 120_000, 50_000
+
+	onEachBackend(t, "", func(t *testing.T, h *host) {
+		args := slices.Concat([]string{"--address", h.socket()}, h.ctrRunArgs(newID(), lastOutput(ctrSize), "--rm"))
+		ctr := exec.CommandContext(t.Context(), "ctr", args...)
+		stdout, stderr := must(ctr.StdoutPipe()), must(ctr.StderrPipe())
+		require.NoError(t, ctr.Start())
+		assert.Equal(t, ctrSize, countLate(stdout, stderr), "ctr run")
+		require.NoError(t, ctr.Wait())
+
+		c := h.startIdle()
+		for _, script := range []string{lastOutput(execSize), "sleep 1000 & " + lastOutput(execSize)} {
+			assert.Equal(t, execSize, c.execAndCountLate(script), script)
+		}
+	})
+}
+
+// execAndCountLate runs an exec, and deletes it as soon as it has exited. It returns what countLate makes of its output.
+func (c *container) execAndCountLate(script string) int {
+	h := c.host
+	stdout, stdoutWriter := io.Pipe()
+	stderr, stderrWriter := io.Pipe()
+	counted := make(chan int, 1)
+	go func() { counted <- countLate(stdout, stderr) }()
+
+	spec := must(c.meta.Spec(h.ctx)).Process
+	spec.Args = []string{"sh", "-c", script}
+	started, err := c.task.Exec(h.ctx, newID(), spec, cio.NewCreator(cio.WithStreams(nil, stdoutWriter, stderrWriter)))
+	require.NoError(h, err)
+	require.NoError(h, started.Start(h.ctx))
+	require.Zero(h, (&process{Process: started, host: h}).wait())
+	_, err = started.Delete(h.ctx)
+	require.NoError(h, err)
+
+	_ = stdoutWriter.Close()
+	_ = stderrWriter.Close()
+	return <-counted
 }
 
 func TestAnExecsChildDoesNotHoldUpItsDelete(t *testing.T) {

@@ -5,6 +5,8 @@
 //
 // A backend that relays output from a VM or another shim into the task service's pipe has the opposite problem: its
 // writes must finish before it reports the exit, even if the client is not reading. Dup and GrowBuffer are for that.
+//
+// Last, output that has reached the client's FIFO is still lost if the client closes it first. WaitUntilRead is for that.
 package drain
 
 import (

@@ -3,6 +3,7 @@ package stdio
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"time"
 
@@ -14,7 +15,9 @@ import (
 )
 
 const (
-	// drainTimeout is how long a slow client gets to read the last output.
+	// flushTimeout is how long the report of an exit waits for the client to read the last output.
+	flushTimeout = time.Second
+	// drainTimeout is how long a slow client gets to read it when the process is deleted.
 	drainTimeout = 5 * time.Second
 	// readerTimeout is how long a client gets to open the read side of a FIFO.
 	readerTimeout = time.Second
@@ -39,9 +42,12 @@ type output struct {
 
 	// The remaining fields are set by startCopying.
 	source *os.File
-	reader *drain.Reader
-	done   chan struct{}
-	warned bool
+	// untilExit reads the process's own output, and untilClose what its children write after its exit.
+	untilExit, untilClose *drain.Reader
+	// flushed is closed when the client has read the process's own output, or has had its time for that.
+	flushed chan struct{}
+	done    chan struct{}
+	warned  bool
 }
 
 // openOutput opens a log file or a FIFO. With no target, the output is discarded, because a process blocks on a
@@ -89,19 +95,28 @@ func waitForReader(ctx context.Context, path string) *os.File {
 // startCopying copies from a pipe or a pty master, and closes the client's side at the end.
 func (o *output) startCopying(source *os.File) {
 	o.source = source
-	o.reader = drain.NewReader(source)
+	o.untilExit = drain.NewReader(source)
+	o.untilClose = drain.NewReader(source)
+	o.flushed = make(chan struct{})
 	o.done = make(chan struct{})
 	go func() {
 		defer close(o.done)
-		defer closeFiles(o.client, o.heldReader)
-		o.copyToClient()
+		defer closeFiles(o.client)
+
+		o.copyToClient(o.untilExit)
+		o.waitForClient()
+		close(o.flushed)
+
+		if o.untilExit.Stopped() {
+			o.copyToClient(o.untilClose)
+		}
 	}()
 }
 
-func (o *output) copyToClient() {
+func (o *output) copyToClient(reader io.Reader) {
 	buf := make([]byte, minBufferSize)
 	for {
-		n, err := o.reader.Read(buf)
+		n, err := reader.Read(buf)
 		o.write(buf[:n])
 		if err != nil {
 			return
@@ -124,6 +139,28 @@ func (o *output) write(data []byte) {
 	}
 }
 
+// waitForClient waits for the client to read what is in its FIFO. It does nothing for a log file or a logger.
+func (o *output) waitForClient() {
+	if o.heldReader == nil {
+		return
+	}
+	// The shim's own reader would hide that the client has gone.
+	closeFiles(o.heldReader)
+	drain.WaitUntilRead(o.client, flushTimeout)
+}
+
+// flush waits for the client to read what the process wrote before its exit, or for ctx to end.
+func (o *output) flush(ctx context.Context) {
+	if o.source == nil {
+		return
+	}
+	o.untilExit.Stop()
+	select {
+	case <-o.flushed:
+	case <-ctx.Done():
+	}
+}
+
 // drainAndClose delivers what the process has written so far, and closes both sides.
 func (o *output) drainAndClose() {
 	if o.source == nil {
@@ -134,7 +171,10 @@ func (o *output) drainAndClose() {
 	closeFiles(o.heldReader)
 	_ = o.client.SetWriteDeadline(time.Now().Add(drainTimeout))
 
-	o.reader.Stop()
+	// The two readers share the source's read deadline, so the first must have ended before the second is stopped.
+	o.untilExit.Stop()
+	<-o.flushed
+	o.untilClose.Stop()
 	<-o.done
 	closeFiles(o.source)
 }

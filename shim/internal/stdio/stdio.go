@@ -180,6 +180,20 @@ func (s *IO) CloseStdin() {
 	s.stdin.allowEOF()
 }
 
+// Flush must be called when the process has exited, and before that is reported. It waits for the client to read the
+// process's output, because containerd's Go client closes its FIFOs when it deletes a process, whatever is still in them.
+// It waits no longer than flushTimeout for a client that does not read.
+func (s *IO) Flush(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
+	defer cancel()
+
+	var outputs sync.WaitGroup
+	for _, out := range s.outputs {
+		outputs.Go(func() { out.flush(ctx) })
+	}
+	outputs.Wait()
+}
+
 // Close delivers what the process has written, and then closes everything. It gives up on a client that does not read.
 // It does not wait for a child of the process that still holds the pipes.
 func (s *IO) Close() {

@@ -102,6 +102,39 @@ func TestCloseDeliversTheLastOutputAndDoesNotWaitForAChild(t *testing.T) {
 	assert.Equal(t, "last words", string(logged))
 }
 
+func TestFlushGivesUpOnAClientThatDoesNotReadAndKeepsItsOutput(t *testing.T) {
+	fifo := newFIFO(t)
+	client := openAsClient(t, fifo, os.O_RDONLY)
+	s := mustOpen(t, Config{Stdout: fifo})
+	stdout := inherit(t, s.ProcessEnds().Stdout)
+	s.CloseProcessEnds()
+
+	// This is more than the FIFO holds, so the shim is blocked in a write.
+	want := string(make([]byte, 100<<10))
+	write(t, stdout, want)
+	require.NoError(t, stdout.Close())
+	s.Flush(t.Context())
+
+	assert.Equal(t, want, readAll(t, client))
+}
+
+func TestAChildsOutputStillArrivesAfterFlush(t *testing.T) {
+	fifo := newFIFO(t)
+	client := openAsClient(t, fifo, os.O_RDONLY)
+	s := mustOpen(t, Config{Stdout: fifo})
+	heldByChild := inherit(t, s.ProcessEnds().Stdout)
+	s.CloseProcessEnds()
+
+	write(t, heldByChild, "parent")
+	readExactly(t, client, "parent")
+	s.Flush(t.Context())
+
+	write(t, heldByChild, "child")
+	readExactly(t, client, "child")
+	s.Close()
+	assert.Empty(t, readAll(t, client))
+}
+
 func TestOutputWaitsForAClientThatRestarts(t *testing.T) {
 	fifo := newFIFO(t)
 	first := openAsClient(t, fifo, os.O_RDONLY)

@@ -112,6 +112,7 @@ func (c *container) handleInitExit(ctx context.Context, exit backends.Exit, oomK
 	c.initExited = true
 	c.mu.Unlock()
 	c.sandboxed.InitExited(ctx)
+	c.init.state().io.Flush(ctx)
 
 	// Clients stop listening to a container at its exit event, so the exit events of its execs must go first.
 	c.waitForExecs()

@@ -159,6 +159,7 @@ func (c *container) addLiveExec(ctx context.Context) error {
 func (c *container) watchExec(ctx context.Context, p *process) {
 	defer c.liveExecs.Done()
 	exit := p.state().handle.Wait()
+	p.state().io.Flush(ctx)
 
 	p.lock()
 	defer p.unlock()
