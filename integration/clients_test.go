@@ -114,6 +114,11 @@ var clientStories = []struct {
 			usage := cli.do("stats", "--no-stream", "--format", "{{.MemUsage}}", name)
 			return regexp.MustCompile(`^[0-9.]*[1-9][0-9.]*[KM]iB /`).MatchString(usage)
 		})
+
+		// A log must be whole, although nerdctl's logger stops reading when it hears of the exit.
+		name = cli.detach(fmt.Sprintf("echo ready; sleep 0.3; seq %d; echo the end", scaled(10_000, 10)))
+		assert.Equal(t, "0\n", cli.do("wait", name))
+		cli.awaitLog(name, "the end\n")
 	}},
 	{"binds and volumes", func(t *testing.T, cli *client) {
 		dir, volume := t.TempDir(), newID()

@@ -5,10 +5,10 @@ import (
 	"errors"
 	"io"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/containerd/log"
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-runtime/bulkhead/internal/drain"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
@@ -19,8 +19,6 @@ const (
 	flushTimeout = time.Second
 	// drainTimeout is how long a slow client gets to read it when the process is deleted.
 	drainTimeout = 5 * time.Second
-	// readerTimeout is how long a client gets to open the read side of a FIFO.
-	readerTimeout = time.Second
 
 	// The copy buffer starts small, so that an idle container holds little memory. It grows when a read fills it.
 	minBufferSize = 4 << 10
@@ -36,9 +34,10 @@ const (
 // output copies one stream from the process to its client.
 type output struct {
 	client *os.File
-	// heldReader is the shim's own reader of the client's FIFO. While it is open, a write waits for a client that has
-	// gone away, as containerd does when it restarts, and does not fail with EPIPE.
-	heldReader *os.File
+	// isPipe is set if client leads to a FIFO or a logger, and so holds output that has not been read yet.
+	isPipe bool
+	// standIn is nil unless client is a FIFO.
+	standIn *standIn
 
 	// The remaining fields are set by startCopying.
 	source *os.File
@@ -64,34 +63,6 @@ func openOutput(ctx context.Context, target string) (*output, error) {
 	return openOutputFIFO(ctx, fifoPath(target))
 }
 
-func openOutputFIFO(ctx context.Context, path string) (*output, error) {
-	writer := waitForReader(ctx, path)
-	reader, err := mounts.OpenFIFO(path, os.O_RDONLY)
-	if err == nil && writer == nil {
-		// The client has not come yet. The shim's own reader lets the FIFO be opened for writing.
-		writer, err = mounts.OpenFIFO(path, os.O_WRONLY)
-	}
-	if err != nil {
-		closeFiles(writer, reader)
-		return nil, err
-	}
-	return &output{client: writer, heldReader: reader}, nil
-}
-
-// waitForReader opens a FIFO for writing once the client has opened it for reading. It returns nil if that does not
-// happen in time. A client whose open(2) came after a short-lived process had ended would block forever.
-func waitForReader(ctx context.Context, path string) *os.File {
-	deadline := time.Now().Add(readerTimeout)
-	for {
-		// A non-blocking open for writing fails with ENXIO while there is no reader.
-		writer, err := mounts.OpenFIFO(path, os.O_WRONLY)
-		if !errors.Is(err, unix.ENXIO) || time.Now().After(deadline) || ctx.Err() != nil {
-			return writer
-		}
-		time.Sleep(time.Millisecond)
-	}
-}
-
 // startCopying copies from a pipe or a pty master, and closes the client's side at the end.
 func (o *output) startCopying(source *os.File) {
 	o.source = source
@@ -104,7 +75,9 @@ func (o *output) startCopying(source *os.File) {
 		defer closeFiles(o.client)
 
 		o.copyToClient(o.untilExit)
-		o.waitForClient()
+		if o.isPipe {
+			drain.WaitUntilRead(o.client, flushTimeout)
+		}
 		close(o.flushed)
 
 		if o.untilExit.Stopped() {
@@ -132,31 +105,30 @@ func (o *output) write(data []byte) {
 	if len(data) == 0 {
 		return
 	}
-	_, err := o.client.Write(data)
+	n, err := o.client.Write(data)
+	if o.standIn != nil && errors.Is(err, syscall.EPIPE) {
+		err = o.standIn.write(o.client, data[n:])
+	}
 	if err != nil && !o.warned {
 		o.warned = true
 		log.L.WithError(err).Warn("dropping a process's output")
 	}
 }
 
-// waitForClient waits for the client to read what is in its FIFO. It does nothing for a log file or a logger.
-func (o *output) waitForClient() {
-	if o.heldReader == nil {
-		return
-	}
-	// The shim's own reader would hide that the client has gone.
-	closeFiles(o.heldReader)
-	drain.WaitUntilRead(o.client, flushTimeout)
-}
-
-// flush waits for the client to read what the process wrote before its exit, or for ctx to end.
+// flush waits until the client has read what the process wrote before its exit, or has gone, or ctx ends.
 func (o *output) flush(ctx context.Context) {
 	if o.source == nil {
 		return
 	}
+	var clientAway <-chan struct{}
+	if o.standIn != nil {
+		clientAway = o.standIn.active
+	}
+
 	o.untilExit.Stop()
 	select {
 	case <-o.flushed:
+	case <-clientAway:
 	case <-ctx.Done():
 	}
 }
@@ -164,11 +136,12 @@ func (o *output) flush(ctx context.Context) {
 // drainAndClose delivers what the process has written so far, and closes both sides.
 func (o *output) drainAndClose() {
 	if o.source == nil {
-		closeFiles(o.client, o.heldReader)
+		closeFiles(o.client)
 		return
 	}
-	// Without the shim's own reader, a write fails at once if the client has gone.
-	closeFiles(o.heldReader)
+	if o.standIn != nil {
+		o.standIn.dismiss()
+	}
 	_ = o.client.SetWriteDeadline(time.Now().Add(drainTimeout))
 
 	// The two readers share the source's read deadline, so the first must have ended before the second is stopped.

@@ -77,7 +77,7 @@ func (s *IO) openForTerminal(ctx context.Context) error {
 // addOutput opens the client's side of stdout or stderr.
 func (s *IO) addOutput(ctx context.Context, target string, stream int) (*output, error) {
 	if s.logger != nil {
-		out := &output{client: s.logger.streams[stream]}
+		out := &output{client: s.logger.streams[stream], isPipe: true}
 		s.outputs = append(s.outputs, out)
 		return out, nil
 	}
@@ -181,8 +181,8 @@ func (s *IO) CloseStdin() {
 }
 
 // Flush must be called when the process has exited, and before that is reported. It waits for the client to read the
-// process's output, because containerd's Go client closes its FIFOs when it deletes a process, whatever is still in them.
-// It waits no longer than flushTimeout for a client that does not read.
+// process's output, because ctr and nerdctl's logger stop reading when they hear of the exit, whatever is still unread.
+// It waits for flushTimeout at most, and not at all for a client that has gone.
 func (s *IO) Flush(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
 	defer cancel()

@@ -135,6 +135,33 @@ func TestAChildsOutputStillArrivesAfterFlush(t *testing.T) {
 	assert.Empty(t, readAll(t, client))
 }
 
+func TestFlushSeesThatTheClientHasGoneAndKeepsTheOutputForIt(t *testing.T) {
+	// The larger size is more than the FIFO holds, so the shim is blocked in a write.
+	for _, size := range []int{100, 100 << 10} {
+		fifo := newFIFO(t)
+		first := openAsClient(t, fifo, os.O_RDONLY)
+		s := mustOpen(t, Config{Stdout: fifo})
+		heldByChild := inherit(t, s.ProcessEnds().Stdout)
+		require.NoError(t, first.Close())
+
+		parents := string(make([]byte, size))
+		write(t, heldByChild, parents)
+		// Unlike Flush, this has no timeout.
+		s.outputs[stdoutIndex].flush(t.Context())
+		write(t, heldByChild, "child")
+
+		readExactly(t, openAsClient(t, fifo, os.O_RDONLY), parents+"child")
+	}
+}
+
+func TestOutputWaitsForAClientThatComesLate(t *testing.T) {
+	fifo := newFIFO(t)
+	s := mustOpen(t, Config{Stdout: fifo})
+
+	write(t, s.ProcessEnds().Stdout, "kept")
+	readExactly(t, openAsClient(t, fifo, os.O_RDONLY), "kept")
+}
+
 func TestOutputWaitsForAClientThatRestarts(t *testing.T) {
 	fifo := newFIFO(t)
 	first := openAsClient(t, fifo, os.O_RDONLY)
