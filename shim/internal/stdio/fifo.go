@@ -22,7 +22,7 @@ func openOutputFIFO(ctx context.Context, path string) (*output, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &output{client: writer, isPipe: true, standIn: newStandIn(path)}, nil
+	return &output{client: writer, isPipe: true, standIn: newStandIn()}, nil
 }
 
 // waitForReader opens a FIFO for writing once the client has opened it for reading. It fails with ENXIO if that does
@@ -55,7 +55,6 @@ func openWithoutReader(path string) (*os.File, error) {
 //
 // It does so for one write at a time, because a reader that stayed would hide whether the client is there.
 type standIn struct {
-	path string
 	// active holds a value during a write that found the client gone.
 	active chan struct{}
 	// dismiss makes the current write, and every later one, fail if the client is still gone.
@@ -63,15 +62,15 @@ type standIn struct {
 	dismissed context.Context
 }
 
-func newStandIn(path string) *standIn {
-	s := &standIn{path: path, active: make(chan struct{}, 1)}
+func newStandIn() *standIn {
+	s := &standIn{active: make(chan struct{}, 1)}
 	s.dismissed, s.dismiss = context.WithCancel(context.Background())
 	return s
 }
 
 // write writes to a FIFO that has no reader.
 func (s *standIn) write(fifo *os.File, data []byte) error {
-	reader, err := mounts.OpenFIFO(s.path, os.O_RDONLY)
+	reader, err := openReadSide(fifo)
 	if err != nil {
 		return err
 	}
@@ -86,4 +85,16 @@ func (s *standIn) write(fifo *os.File, data []byte) error {
 	default: // A flush has taken the value.
 	}
 	return err
+}
+
+// openReadSide opens the FIFO that writer writes to. It does not use the FIFO's path, which may have changed.
+func openReadSide(writer *os.File) (reader *os.File, err error) {
+	conn, err := writer.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	controlErr := conn.Control(func(fd uintptr) {
+		reader, err = os.OpenFile(mounts.ProcFDPath(int(fd)), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	})
+	return reader, errors.Join(controlErr, err)
 }

@@ -17,7 +17,7 @@ import (
 const (
 	// flushTimeout is how long the report of an exit waits for the client to read the last output.
 	flushTimeout = time.Second
-	// drainTimeout is how long a slow client gets to read it when the process is deleted.
+	// drainTimeout is how long the rest may wait for room in the client's FIFO when the process is deleted.
 	drainTimeout = 5 * time.Second
 
 	// The copy buffer starts small, so that an idle container holds little memory. It grows when a read fills it.

@@ -146,7 +146,7 @@ func TestFlushSeesThatTheClientHasGoneAndKeepsTheOutputForIt(t *testing.T) {
 
 		parents := string(make([]byte, size))
 		write(t, heldByChild, parents)
-		// Unlike Flush, this has no timeout.
+		// Unlike Flush, this would wait forever for a blocked write, unless it saw that the client has gone.
 		s.outputs[stdoutIndex].flush(t.Context())
 		write(t, heldByChild, "child")
 
@@ -160,6 +160,20 @@ func TestOutputWaitsForAClientThatComesLate(t *testing.T) {
 
 	write(t, s.ProcessEnds().Stdout, "kept")
 	readExactly(t, openAsClient(t, fifo, os.O_RDONLY), "kept")
+}
+
+func TestOutputWaitsInAFIFOThatHasBeenRenamed(t *testing.T) {
+	fifo := newFIFO(t)
+	first := openAsClient(t, fifo, os.O_RDONLY)
+	s := mustOpen(t, Config{Stdout: fifo})
+	require.NoError(t, first.Close())
+	require.NoError(t, os.Rename(fifo, fifo+".moved"))
+
+	write(t, s.ProcessEnds().Stdout, "kept")
+	s.Flush(t.Context())
+	client := openAsClient(t, fifo+".moved", os.O_RDONLY)
+	s.Close()
+	assert.Equal(t, "kept", readAll(t, client))
 }
 
 func TestOutputWaitsForAClientThatRestarts(t *testing.T) {
