@@ -19,6 +19,7 @@ const (
 func WaitUntilRead(writer *os.File, timeout time.Duration) {
 	deadline := time.Now().Add(timeout)
 	_ = control(writer, func(fd int) error {
+		watched := []unix.PollFd{{Fd: int32(fd)}} //nolint:gosec // A descriptor is a C int.
 		for interval := firstInterval; time.Now().Before(deadline); interval = min(2*interval, longestInterval) {
 			// TIOCINQ is another name for FIONREAD.
 			unread, err := unix.IoctlGetUint32(fd, unix.TIOCINQ)
@@ -28,7 +29,7 @@ func WaitUntilRead(writer *os.File, timeout time.Duration) {
 
 			// This asks for no event, so it sleeps. Only POLLERR ends it early, which means that there is no reader.
 			sleep := unix.NsecToTimespec(interval.Nanoseconds())
-			ready, err := unix.Ppoll([]unix.PollFd{{Fd: int32(fd)}}, &sleep, nil)
+			ready, err := unix.Ppoll(watched, &sleep, nil)
 			if ready != 0 && !errors.Is(err, unix.EINTR) {
 				return err
 			}
