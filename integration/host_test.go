@@ -76,7 +76,12 @@ var lastID atomic.Int64
 func newID() string { return fmt.Sprintf("c%d", lastID.Add(1)) }
 
 func (h *host) ctr(stdin io.Reader, args ...string) result {
-	return runCommand(stdin, "ctr", append([]string{"--address", h.socket(), "--namespace", h.namespace}, args...)...)
+	return runCommand(stdin, "ctr", h.ctrArgs(args...)...)
+}
+
+// ctrArgs puts the flags that lead ctr to the host's containerd before args.
+func (h *host) ctrArgs(args ...string) []string {
+	return append([]string{"--address", h.socket(), "--namespace", h.namespace}, args...)
 }
 
 // ctrRun runs a shell script with ctr run and the given flags.

@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -134,7 +133,7 @@ func TestAClientThatIsBehindGetsTheLastOutput(t *testing.T) {
 	const ctrSize, execSize = 120_000, 50_000
 
 	onEachBackend(t, "", func(t *testing.T, h *host) {
-		args := slices.Concat([]string{"--address", h.socket()}, h.ctrRunArgs(newID(), lastOutput(ctrSize), "--rm"))
+		args := h.ctrArgs(h.ctrRunArgs(newID(), lastOutput(ctrSize), "--rm")...)
 		ctr := exec.CommandContext(t.Context(), "ctr", args...)
 		stdout, stderr := must(ctr.StdoutPipe()), must(ctr.StderrPipe())
 		require.NoError(t, ctr.Start())

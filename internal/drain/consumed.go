@@ -18,7 +18,7 @@ const (
 // timeout.
 func WaitUntilRead(writer *os.File, timeout time.Duration) {
 	deadline := time.Now().Add(timeout)
-	_ = control(writer, func(fd int) error {
+	_ = Control(writer, func(fd int) error {
 		watched := []unix.PollFd{{Fd: int32(fd)}} //nolint:gosec // A descriptor is a C int.
 		for interval := firstInterval; time.Now().Before(deadline); interval = min(2*interval, longestInterval) {
 			// TIOCINQ is another name for FIONREAD.

@@ -70,7 +70,7 @@ func (r *Reader) readBuffered(buf []byte) (int, error) {
 	buf = buf[:min(len(buf), r.remaining)]
 
 	var n int
-	err := control(r.file, func(fd int) (err error) {
+	err := Control(r.file, func(fd int) (err error) {
 		n, err = unix.Read(fd, buf)
 		return err
 	})
@@ -83,9 +83,9 @@ func (r *Reader) readBuffered(buf []byte) (int, error) {
 	return n, nil
 }
 
-// control calls do with file's descriptor. Unlike File.Fd, it leaves the file non-blocking, and it keeps a concurrent
+// Control calls do with file's descriptor. Unlike File.Fd, it leaves the file non-blocking, and it keeps a concurrent
 // Close from releasing the descriptor.
-func control(file *os.File, do func(fd int) error) error {
+func Control(file *os.File, do func(fd int) error) error {
 	conn, err := file.SyscallConn()
 	if err != nil {
 		return err

@@ -98,7 +98,7 @@ func TestABusyChildCannotDelayTheEnd(t *testing.T) {
 
 func TestDupOfABlockingFileSupportsDeadlines(t *testing.T) {
 	readEnd, _ := newPipe(t)
-	if err := control(readEnd, func(fd int) error { return unix.SetNonblock(fd, false) }); err != nil {
+	if err := Control(readEnd, func(fd int) error { return unix.SetNonblock(fd, false) }); err != nil {
 		t.Fatal(err)
 	}
 	dup, err := Dup(readEnd)

@@ -12,7 +12,7 @@ import (
 // inherits, since programs do not expect non-blocking stdio.
 func Dup(file *os.File) (*os.File, error) {
 	var dup int
-	err := control(file, func(fd int) (err error) {
+	err := Control(file, func(fd int) (err error) {
 		dup, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 		return err
 	})
@@ -32,7 +32,7 @@ func Dup(file *os.File) (*os.File, error) {
 //
 // It is best effort, and does nothing to a file that is nil, closed or of another type. A socket needs CAP_NET_ADMIN.
 func GrowBuffer(file *os.File) {
-	_ = control(file, func(fd int) error {
+	_ = Control(file, func(fd int) error {
 		_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, MaxBuffered)
 		if err == nil {
 			return nil
@@ -43,5 +43,5 @@ func GrowBuffer(file *os.File) {
 
 // CloseWrite shuts down the sending side of a socket, so that its peer reads EOF although duplicates are still open.
 func CloseWrite(socket *os.File) error {
-	return control(socket, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
+	return Control(socket, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
 }

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-runtime/bulkhead/internal/drain"
 	"github.com/bulkhead-runtime/bulkhead/shim/internal/mounts"
 )
 
@@ -89,12 +90,9 @@ func (s *standIn) write(fifo *os.File, data []byte) error {
 
 // openReadSide opens the FIFO that writer writes to. It does not use the FIFO's path, which may have changed.
 func openReadSide(writer *os.File) (reader *os.File, err error) {
-	conn, err := writer.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	controlErr := conn.Control(func(fd uintptr) {
-		reader, err = os.OpenFile(mounts.ProcFDPath(int(fd)), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	err = drain.Control(writer, func(fd int) (err error) {
+		reader, err = os.OpenFile(mounts.ProcFDPath(fd), os.O_RDONLY|unix.O_NONBLOCK, 0)
+		return err
 	})
-	return reader, errors.Join(controlErr, err)
+	return reader, err
 }

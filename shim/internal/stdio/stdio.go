@@ -187,11 +187,10 @@ func (s *IO) Flush(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, flushTimeout)
 	defer cancel()
 
-	var outputs sync.WaitGroup
+	// Each stream has its own copier, so one that waits its turn here is not held up.
 	for _, out := range s.outputs {
-		outputs.Go(func() { out.flush(ctx) })
+		out.flush(ctx)
 	}
-	outputs.Wait()
 }
 
 // Close delivers what the process has written, and then closes everything. It gives up on a client that does not read.

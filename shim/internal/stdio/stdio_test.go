@@ -43,6 +43,15 @@ func mustOpen(t *testing.T, config Config) *IO {
 	return s
 }
 
+// openAndLeave opens a process's stdio for a client that then goes away. It also returns the path of stdout's FIFO.
+func openAndLeave(t *testing.T) (*IO, string) {
+	fifo := newFIFO(t)
+	client := openAsClient(t, fifo, os.O_RDONLY)
+	s := mustOpen(t, Config{Stdout: fifo})
+	require.NoError(t, client.Close())
+	return s, fifo
+}
+
 // inherit returns a process's own copy of one of its ends.
 func inherit(t *testing.T, end *os.File) *os.File {
 	fd, err := unix.FcntlInt(end.Fd(), unix.F_DUPFD_CLOEXEC, 0)
@@ -138,11 +147,8 @@ func TestAChildsOutputStillArrivesAfterFlush(t *testing.T) {
 func TestFlushSeesThatTheClientHasGoneAndKeepsTheOutputForIt(t *testing.T) {
 	// The larger size is more than the FIFO holds, so the shim is blocked in a write.
 	for _, size := range []int{100, 100 << 10} {
-		fifo := newFIFO(t)
-		first := openAsClient(t, fifo, os.O_RDONLY)
-		s := mustOpen(t, Config{Stdout: fifo})
+		s, fifo := openAndLeave(t)
 		heldByChild := inherit(t, s.ProcessEnds().Stdout)
-		require.NoError(t, first.Close())
 
 		parents := string(make([]byte, size))
 		write(t, heldByChild, parents)
@@ -163,10 +169,7 @@ func TestOutputWaitsForAClientThatComesLate(t *testing.T) {
 }
 
 func TestOutputWaitsInAFIFOThatHasBeenRenamed(t *testing.T) {
-	fifo := newFIFO(t)
-	first := openAsClient(t, fifo, os.O_RDONLY)
-	s := mustOpen(t, Config{Stdout: fifo})
-	require.NoError(t, first.Close())
+	s, fifo := openAndLeave(t)
 	require.NoError(t, os.Rename(fifo, fifo+".moved"))
 
 	write(t, s.ProcessEnds().Stdout, "kept")
@@ -177,21 +180,15 @@ func TestOutputWaitsInAFIFOThatHasBeenRenamed(t *testing.T) {
 }
 
 func TestOutputWaitsForAClientThatRestarts(t *testing.T) {
-	fifo := newFIFO(t)
-	first := openAsClient(t, fifo, os.O_RDONLY)
-	s := mustOpen(t, Config{Stdout: fifo})
-	require.NoError(t, first.Close())
+	s, fifo := openAndLeave(t)
 
 	write(t, s.ProcessEnds().Stdout, "kept")
 	readExactly(t, openAsClient(t, fifo, os.O_RDONLY), "kept")
 }
 
 func TestCloseDoesNotWaitForAClientThatHasGone(t *testing.T) {
-	fifo := newFIFO(t)
-	client := openAsClient(t, fifo, os.O_RDONLY)
-	s := mustOpen(t, Config{Stdout: fifo})
+	s, _ := openAndLeave(t)
 	stdout := inherit(t, s.ProcessEnds().Stdout)
-	require.NoError(t, client.Close())
 
 	// This is more than the FIFO holds, so the shim is blocked in a write.
 	write(t, stdout, string(make([]byte, 100<<10)))
